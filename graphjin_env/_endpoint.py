@@ -1,0 +1,226 @@
+"""What the three drive modes share: one server's address, its errors, its health and its tasks."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import re
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+from . import _json
+from ._address import Address
+from ._health import Health, serves
+from ._http import Reply, Transport
+from ._types import Task
+from .errors import (
+    EpisodeGone,
+    EpisodeTimeout,
+    FailureKind,
+    GraphJinError,
+    InvalidRequest,
+    NothingAwaiting,
+    require_seconds,
+)
+
+DEFAULT_URL = "http://127.0.0.1:8090"
+DEFAULT_TIMEOUT = 600.0
+REWARD_PROFILES = ("rl", "benchmark")
+MAX_REQUEST_BYTES = 2**20
+
+T = TypeVar("T")
+Self = TypeVar("Self", bound="Endpoint")
+
+_TASK_ID = re.compile(r"gjv1_[0-9a-f]{24}")
+_ERRORS = {409: NothingAwaiting, 410: EpisodeGone, 504: EpisodeTimeout}
+
+
+class Endpoint:
+    """One server. `base_url` may also be another environment object, whose address and headers are then shared."""
+
+    _mode = ""
+
+    def __init__(
+        self,
+        base_url: str | Endpoint = DEFAULT_URL,
+        timeout: float = DEFAULT_TIMEOUT,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        require_seconds("timeout", timeout)
+        self.timeout = timeout
+        self._transport: Transport
+        self._holds: dict[str, object]
+        if isinstance(base_url, Endpoint):
+            if headers:
+                raise InvalidRequest("give headers with a URL: an environment object brings its own")
+            self._transport, self._holds = base_url._transport, base_url._holds
+            if timeout is DEFAULT_TIMEOUT:  # not given
+                self.timeout = base_url.timeout
+        else:
+            self._transport, self._holds = Transport(Address(base_url, headers)), {}
+        self._index: dict[str, list[Task]] = {}
+
+    @property
+    def base_url(self) -> str:
+        """The server's URL, without any credentials that it was given with."""
+        return self._transport.address.url
+
+    def health(self) -> dict[str, Any]:
+        """The server's /health, as sent."""
+        return self._health(self.timeout)
+
+    def wait_until_ready(self, timeout: float = 60.0) -> dict[str, Any]:
+        """Wait for a server that is still booting, and return its /health."""
+        deadline = time.monotonic() + timeout
+        while True:
+            try:
+                return self._health(min(self.timeout, max(deadline - time.monotonic(), 1.0)))
+            except GraphJinError as error:
+                if error.kind in (FailureKind.REFUSED, FailureKind.BAD_REPLY) or time.monotonic() >= deadline:
+                    raise
+            time.sleep(0.1)
+
+    def tasks(self) -> list[Task]:
+        """The tasks on this server's side of the split."""
+        tasks = self._call("GET", "/tasks", _parse_tasks)
+        index: dict[str, list[Task]] = {}
+        for task in tasks:
+            index.setdefault(task.slug, []).append(task)
+        self._index = index | {task.task_id: [task] for task in tasks}
+        return tasks
+
+    def close(self) -> None:
+        """Close idle connections. It is optional, and the object stays usable."""
+        self._transport.close()
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.base_url!r}, timeout={self.timeout})"
+
+    def _health(self, timeout: float) -> dict[str, Any]:
+        return self._call("GET", "/health", dict, timeout=timeout)
+
+    def _task(self, task: Task | str) -> Task:
+        """The one task that a name means. The server silently runs the first for no name, and the last of several."""
+        if isinstance(task, Task) and task.task_id:
+            return task
+        name = task.slug if isinstance(task, Task) else task
+        if not isinstance(name, str) or not name.strip():
+            raise InvalidRequest(f"a task must be a Task, a task id or a slug, not {name!r:.80}")
+        if name not in self._index:
+            try:
+                self.tasks()
+            except GraphJinError as error:
+                if error.status != 404:
+                    raise
+                return Task(name) if _TASK_ID.fullmatch(name) else Task("", slug=name)  # a proxy hides the list
+        matches = self._index.get(name, [])
+        if len(matches) == 1:
+            return matches[0]
+        if matches:
+            ids = ", ".join(match.task_id for match in matches)
+            raise InvalidRequest(f"{len(matches)} tasks share the slug {name!r}; use an id: {ids}", url=self.base_url)
+        hint = "".join(f"; did you mean {close!r}?" for close in difflib.get_close_matches(name, self._index, 1))
+        raise InvalidRequest(f"{self.base_url} serves no task {name!r}{hint}", url=self.base_url, code="unknown_task")
+
+    def _identify(self, task: Task | str) -> Task:
+        """Like `_task`, but an id is taken at its word, which saves a request."""
+        return Task(task) if isinstance(task, str) and _TASK_ID.fullmatch(task) else self._task(task)
+
+    def _check_mode(self, health: Health) -> None:
+        if serves(health, self._mode) is False:
+            raise GraphJinError(f"{self.base_url}: {mode_is_off(self._mode)}", url=self.base_url)
+
+    def _start_request(self, task: Task | str, reward_profile: str | None) -> dict[str, Any]:
+        check_reward_profile(reward_profile)
+        task = self._identify(task)
+        request = {"task_id": task.task_id} if task.task_id else {"slug": task.slug}
+        return request | ({"reward_profile": reward_profile} if reward_profile else {})
+
+    def _call(
+        self,
+        method: str,
+        path: str,
+        parse: Callable[[dict[str, Any]], T],
+        body: bytes | None = None,
+        *,
+        timeout: float | None = None,
+        leases: bool = False,
+    ) -> T:
+        reply = self._transport.request(method, path, body, timeout=timeout or self.timeout, leases=leases)
+        if not 200 <= reply.status < 300:
+            raise status_error(self._transport, method, path, reply)
+        return parsed(self._transport, method, path, reply, parse)
+
+    def _delete(self, route: str, episode_id: str, timeout: float | None = None) -> None:
+        if not episode_id:
+            raise InvalidRequest("the episode id is empty")
+        with contextlib.suppress(EpisodeGone):
+            self._call("DELETE", f"{route}/{quote(episode_id, safe='')}", dict, timeout=timeout)
+
+
+def check_reward_profile(name: str | None) -> None:
+    if name and name not in REWARD_PROFILES:
+        message = f"reward_profile must be {' or '.join(REWARD_PROFILES)}, not {name!r}"
+        raise InvalidRequest(message, code="invalid_reward_profile")
+
+
+def sized_request(request: Mapping[str, Any], what: str) -> bytes:
+    """The body for a request that carries a policy's output."""
+    body = _json.dumps(request)
+    if len(body) > MAX_REQUEST_BYTES:
+        message = f"the {what} is too large: its request has {len(body):,} bytes, and the server reads 1 MiB"
+        raise InvalidRequest(message, kind=FailureKind.COMPLETION_TOO_LARGE)
+    return body
+
+
+def parsed(transport: Transport, method: str, path: str, reply: Reply, parse: Callable[[dict[str, Any]], T]) -> T:
+    """Parse a reply that must be a JSON object. `parse` raises ValueError for anything that breaks the protocol."""
+    try:
+        value = _json.loads(reply.body)
+        if not isinstance(value, dict):
+            raise ValueError("it is not a JSON object")
+        return parse(value)
+    except ValueError as error:
+        url = transport.address.url + path
+        # JSON is not quoted: a score can hold the right answer, and error messages end up in prompts.
+        start = "" if reply.body.startswith((b"{", b"[")) else f"; it reads {transport.excerpt(reply.body)!r}"
+        message = f"{method} {url}: the reply is not the expected JSON ({transport.excerpt(str(error))}){start}"
+        raise GraphJinError(message, url=url, status=reply.status, kind=FailureKind.BAD_REPLY) from None
+
+
+def status_error(transport: Transport, method: str, path: str, reply: Reply) -> GraphJinError:
+    status, url = reply.status, transport.address.url + path
+    try:
+        body = _json.loads(reply.body)
+        code = _json.optional(body, "error", str)
+        detail = f"{code}: {body['message']}" if code and body.get("message") else code
+    except (ValueError, AttributeError):
+        code = detail = None
+    detail = transport.excerpt(detail or reply.body)
+    mode = path.split("/")[1] if path else ""
+    if 300 <= status < 400:
+        target = transport.excerpt(re.sub(r"\?.*|(?<=//)[^/]*@", "", reply.headers.get("location", "")))
+        detail = f"a redirect to {target}, which is not followed; give that address yourself if you trust it"
+    elif status == 404 and code is None and mode in ("step", "external"):
+        detail = mode_is_off(mode)
+    error = EpisodeGone if code == "unknown_episode" else _ERRORS.get(status, GraphJinError)
+    kind = FailureKind.SERVER_ERROR if status >= 500 or status in (408, 429) else None
+    return error(f"{method} {url}: {status} {detail}", url=url, status=status, code=code, kind=kind)
+
+
+def mode_is_off(mode: str) -> str:
+    return f"{mode} mode is off: start the server with --{mode} (in a container, -e GJ_ENV_{mode.upper()}=true)"
+
+
+def _parse_tasks(reply: dict[str, Any]) -> list[Task]:
+    if "tasks" not in reply:
+        raise ValueError("it has no `tasks`")
+    return [Task.from_json(task) for task in _json.objects(reply, "tasks")]

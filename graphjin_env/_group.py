@@ -1,0 +1,121 @@
+"""A group of attempts at one task, and what a trainer takes from it."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from . import stats
+from ._types import STEP_STAGES, Episode, StepState, Task, usage
+from .errors import InvalidRequest
+
+
+@dataclass(frozen=True)
+class GroupStatus:
+    """`completed_runs` of `total_runs` have a reward. `metrics` has one dict for each run, completed or not."""
+
+    completed_runs: int
+    total_runs: int
+    metrics: list[dict[str, Any]]
+    message: str
+
+    @property
+    def ok(self) -> bool:
+        return self.completed_runs == self.total_runs
+
+
+class Group(list[Episode]):
+    """The attempts at one task, in the order of their `repeat`."""
+
+    def __init__(self, task: Task, episodes: Iterable[Episode] = ()) -> None:
+        super().__init__(episodes)
+        self.task = task
+
+    @property
+    def rewards(self) -> list[float | None]:
+        return [episode.reward for episode in self]
+
+    @property
+    def status(self) -> GroupStatus:
+        errors = [episode.error for episode in self if episode.error]
+        retried = Counter(str(fault.kind) for episode in self for fault in episode.retried)
+        message = f"{len(self) - len(errors)} of {len(self)} graded"
+        if retried:
+            message += f"; retried: {tally(retried)}"
+        if errors:
+            message += f"; ungraded: {tally(Counter(str(error.kind) for error in errors))} ({errors[0].message})"
+        completed = sum(reward is not None for reward in self.rewards)
+        return GroupStatus(completed, len(self), [_metrics(episode) for episode in self], message)
+
+
+def group_advantages(group: Iterable[Episode | StepState | float | None], *, scale: bool = False) -> list[float]:
+    """Each reward minus the mean of the group's rewards; with `scale`, over their sample standard deviation.
+
+    An attempt without a reward gets 0 and stays out of the mean.
+    """
+    rewards: list[Any] = [getattr(item, "reward", item) for item in group]
+    for reward in rewards:
+        if reward is not None and not math.isfinite(reward):
+            raise InvalidRequest(f"a reward must be a finite number or None, not {reward!r}")
+    return stats.advantages([None if reward is None else float(reward) for reward in rewards], scale=scale)
+
+
+def training_rows(groups: Iterable[Group], *, stage: str = "executor", scale: bool = False) -> list[dict[str, Any]]:
+    """One row for each turn of `stage` ("all" for every turn), with its episode's advantage.
+
+    Each prompt is rendered anew, so the turns of an episode must not be joined into one sequence.
+    Episodes without a reward give no rows.
+    """
+    if stage not in (*STEP_STAGES, "all"):
+        raise InvalidRequest(f"stage must be one of {', '.join(STEP_STAGES)} or all, not {stage!r}")
+    rows = []
+    for index, group in enumerate(groups):
+        if isinstance(group, Episode):
+            raise InvalidRequest("training_rows takes a list of groups: pass [group]")
+        for episode, advantage in zip(group, group_advantages(group, scale=scale), strict=True):
+            if episode.mode != "step":
+                raise InvalidRequest(f"only step episodes have turns to train on, and this one is {episode.mode}")
+            rows += [
+                {
+                    "task_id": episode.task_id,
+                    "group": index,
+                    "repeat": episode.repeat,
+                    "turn": number,
+                    "stage": turn.stage,
+                    "messages": turn.messages,
+                    "completion": turn.completion.text,
+                    "prompt_token_ids": turn.completion.prompt_token_ids,
+                    "token_ids": turn.completion.token_ids,
+                    "logprobs": turn.completion.logprobs,
+                    "finish_reason": turn.completion.finish_reason,
+                    "reward": episode.reward,
+                    "advantage": advantage,
+                }
+                for number, turn in enumerate(episode.turns)
+                if episode.reward is not None and stage in (turn.stage, "all")
+            ]
+    return rows
+
+
+def is_informative(group: Group) -> bool:
+    return len(set(group.rewards) - {None}) > 1
+
+
+def tally(counts: Counter[str]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in counts.most_common())
+
+
+def _metrics(episode: Episode) -> dict[str, Any]:
+    turns, prompt_tokens, completion_tokens = usage(episode)
+    return {
+        "reward": episode.reward,
+        "turns": turns,
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "policy_seconds": episode.policy_ms / 1000,
+        "environment_seconds": max(0.0, episode.latency_ms - episode.policy_ms) / 1000,
+        "retries": len(episode.retried),
+    }

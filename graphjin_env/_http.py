@@ -1,0 +1,233 @@
+"""The one place that opens a socket: reused connections, a deadline for each request, and cancelling."""
+
+from __future__ import annotations
+
+import contextlib
+import http.client
+import io
+import os
+import socket
+import ssl
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple, cast
+
+from . import _json
+from ._address import Address
+from ._cancel import Cancelled, later, on_cancel
+from .errors import FailureKind, GraphJinError
+
+# Under the 5 s after which common servers close an idle connection: a POST that races that close cannot be resent.
+_MAX_IDLE_SECONDS = 4.0
+_CONNECT_SECONDS = 20.0
+LEASE_GRACE_SECONDS = 0.5
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: http.client.HTTPMessage
+    body: bytes
+
+
+# Reads a response and returns its body, or the part of it that matters.
+BodyReader = Callable[[http.client.HTTPResponse], bytes]
+
+
+def chunks(response: http.client.HTTPResponse) -> Iterator[bytes]:
+    """The body as it arrives, up to the size limit."""
+    size = 0
+    while size + (response.length or 0) <= _json.MAX_BYTES:
+        chunk = response.read1(1 << 16)
+        if not chunk:
+            if response.length:
+                raise http.client.IncompleteRead(b"", response.length)
+            return
+        size += len(chunk)
+        yield chunk
+    raise ValueError(f"it is larger than {_json.MAX_BYTES >> 20} MiB")
+
+
+def read_all(response: http.client.HTTPResponse) -> bytes:
+    return b"".join(chunks(response))
+
+
+class _Wire(io.RawIOBase):
+    """A socket with a deadline. A socket's own timeout starts again with each byte, so a trickle never meets it."""
+
+    def __init__(self, sock: socket.socket, deadline: float) -> None:
+        self._sock = sock
+        self._deadline = deadline
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._sock.settimeout(_remaining(self._deadline))
+        return self._sock.recv_into(buffer)
+
+    def makefile(self, _mode: str) -> io.BufferedReader:
+        return io.BufferedReader(self, 1 << 16)
+
+    def exchange(self, method: str, target: str, headers: Mapping[str, str], body: bytes) -> http.client.HTTPResponse:
+        head = "".join([f"{method} {target} HTTP/1.1\r\n", *(f"{k}: {v}\r\n" for k, v in headers.items()), "\r\n"])
+        self._sock.settimeout(_remaining(self._deadline))
+        self._sock.sendall(head.encode("latin-1") + body)
+        response = http.client.HTTPResponse(cast(socket.socket, self), method=method)
+        response.begin()
+        return response
+
+
+class Transport:
+    """Requests to one address. Safe to share between threads, to inherit through fork and to pickle."""
+
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self._idle: deque[tuple[socket.socket, int, float]] = deque()  # with its process and when it was last used
+        weakref.finalize(self, _close_all, self._idle)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Transport, (self.address,)
+
+    def close(self) -> None:
+        _close_all(self._idle)
+
+    def request(
+        self,
+        method: str,
+        path: str,
+        body: bytes | None = None,
+        *,
+        timeout: float,
+        headers: Mapping[str, str] | None = None,
+        read: BodyReader = read_all,
+        leases: bool = False,
+    ) -> Reply:
+        """Return the reply, whatever its status. `leases` marks a request whose reply hands us a world."""
+        deadline = time.monotonic() + timeout
+        fields = {**self.address.headers, **(headers or {})}
+        if body is not None:
+            fields |= {"content-type": "application/json", "content-length": str(len(body))}
+
+        def send(sock: socket.socket) -> Reply:
+            reusable = False
+            watch = on_cancel(lambda: _hang_up_gently(sock) if leases else _shut(sock, socket.SHUT_RDWR))
+            try:
+                with watch:
+                    response = _Wire(sock, deadline).exchange(method, self.address.target(path), fields, body or b"")
+                    reply = Reply(response.status, response.headers, read(response))
+                drained = response.isclosed() or response.length == 0
+                reusable = drained and not response.will_close and not watch.fired
+                return reply
+            except (OSError, ValueError, http.client.HTTPException) as error:
+                if watch.fired:
+                    raise Cancelled from None
+                raise self._failure(error, f"{method} {self.address.url}{path}", path, timeout) from None
+            finally:
+                if reusable:
+                    self._idle.append((sock, os.getpid(), time.monotonic()))
+                else:
+                    sock.close()
+
+        if reused := self._take_idle():
+            try:
+                return send(reused)
+            except GraphJinError as error:
+                # The peer may have closed it just as we wrote. A POST may have arrived, so it is never sent again.
+                if method == "POST" or error.kind is not FailureKind.CONNECTION_LOST:
+                    raise
+        return send(self._connect(path, min(deadline, time.monotonic() + _CONNECT_SECONDS)))
+
+    def excerpt(self, text: bytes | str) -> str:
+        """A peer's words as one short, printable line without our credentials."""
+        if isinstance(text, bytes):
+            text = text[:20_000].decode("utf-8", "replace")
+        line = " ".join("".join(c if c.isprintable() else " " for c in self.address.redact(text)[:2000]).split())
+        return line if len(line) <= 300 else line[:300] + "…"
+
+    def _take_idle(self) -> socket.socket | None:
+        while True:
+            try:
+                sock, owner, used = self._idle.pop()
+            except IndexError:
+                return None
+            if owner == os.getpid() and time.monotonic() - used < _MAX_IDLE_SECONDS and _is_quiet(sock):
+                return sock
+            sock.close()
+
+    def _connect(self, path: str, deadline: float) -> socket.socket:
+        address = self.address
+        try:
+            with contextlib.ExitStack() as on_error:
+                peer = address.proxy or (address.host, address.port)
+                sock = on_error.enter_context(socket.create_connection(peer, _remaining(deadline)))
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                if address.tls and address.proxy:
+                    headers = {"host": address.authority, **address.proxy_headers}
+                    tunnel = _Wire(sock, deadline).exchange("CONNECT", address.authority, headers, b"")
+                    if tunnel.status != 200:
+                        raise OSError(f"the proxy answered {tunnel.status}")
+                if address.tls:
+                    sock.settimeout(_remaining(deadline))
+                    sock = self._tls.wrap_socket(sock, server_hostname=address.host)
+                on_error.pop_all()
+                return sock
+        except (OSError, http.client.HTTPException) as error:
+            via = " through the proxy {}:{}".format(*address.proxy) if address.proxy else ""
+            message = f"cannot reach {address.url}{via}: {self.excerpt(str(error))}"
+            raise GraphJinError(message, url=address.url + path, kind=FailureKind.UNREACHABLE) from None
+
+    @cached_property
+    def _tls(self) -> ssl.SSLContext:
+        return ssl.create_default_context()
+
+    def _failure(self, error: Exception, request: str, path: str, timeout: float) -> GraphJinError:
+        detail = self.excerpt(str(error) or type(error).__name__)
+        if isinstance(error, TimeoutError):
+            kind, message = FailureKind.REQUEST_TIMEOUT, f"timed out after {timeout:g} s"
+        elif isinstance(error, (OSError, http.client.IncompleteRead)):
+            kind, message = FailureKind.CONNECTION_LOST, f"the connection was lost before the whole reply ({detail})"
+        else:
+            kind, message = FailureKind.BAD_REPLY, f"the reply cannot be read: {detail}"
+        return GraphJinError(f"{request}: {message}", url=self.address.url + path, kind=kind)
+
+
+def _remaining(deadline: float) -> float:
+    seconds = deadline - time.monotonic()
+    if seconds <= 0:
+        raise TimeoutError("timed out")
+    return min(seconds, 1e6)  # a socket takes no infinite timeout
+
+
+def _is_quiet(sock: socket.socket) -> bool:
+    """Whether an idle connection is still open, with nothing unasked for in it."""
+    try:
+        sock.setblocking(False)
+        sock.recv(1)
+    except OSError as error:
+        return isinstance(error, (BlockingIOError, ssl.SSLWantReadError))
+    return False
+
+
+def _hang_up_gently(sock: socket.socket) -> None:
+    """Leave the queue for a world without losing the id of one that was just granted.
+
+    Only a DELETE frees that world. So its reply gets a moment to arrive, and can still be read after we hang up.
+    """
+    try:
+        later(LEASE_GRACE_SECONDS, lambda: _shut(sock, socket.SHUT_WR))
+    except RuntimeError:  # no new threads while the interpreter exits
+        _shut(sock, socket.SHUT_WR)
+
+
+def _shut(sock: socket.socket, how: int) -> None:
+    with contextlib.suppress(OSError):
+        socket.socket.shutdown(sock, how)  # SSLSocket's own would drop the TLS state under the reading thread
+
+
+def _close_all(idle: deque[tuple[socket.socket, int, float]]) -> None:
+    with contextlib.suppress(IndexError):
+        while True:
+            idle.pop()[0].close()

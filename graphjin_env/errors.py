@@ -1,0 +1,138 @@
+"""What can go wrong, as exceptions and as the reason that an episode has no grade.
+
+GraphJinError               also named EnvironmentError_ and StepError
+├── InvalidRequest          refused before anything was sent; also a ValueError
+├── NothingAwaiting         409
+├── EpisodeGone             410
+├── EpisodeTimeout          504
+├── PolicyError             the model behind a policy gave no completion
+├── IncompleteGroup         group_rollout: a fault outlasted its retries
+└── RunAborted              Runner: nothing can be graded any more
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from enum import Enum
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ._group import Group
+
+
+class FailureKind(str, Enum):
+    """Why an episode has no grade. Each member equals its string value."""
+
+    # Faults: the infrastructure failed.
+    UNREACHABLE = "unreachable"
+    CONNECTION_LOST = "connection_lost"
+    REQUEST_TIMEOUT = "request_timeout"
+    BAD_REPLY = "bad_reply"
+    EPISODE_GONE = "episode_gone"
+    SERVER_ERROR = "server_error"
+    POLICY_UNAVAILABLE = "policy_unavailable"
+    CANCELLED = "cancelled"
+    # Faults that a retry cannot mend.
+    REFUSED = "refused"
+    POLICY_REFUSED = "policy_refused"
+    PROVIDER_REFUSED = "provider_refused"
+    # A fault where the server has a model provider, and a suspect where it has none.
+    ENVIRONMENT_FAILURE = "environment_failure"
+    # Suspects: the policy may have caused them.
+    TRANSPORT_ERROR = "transport_error"
+    EPISODE_TIMEOUT = "episode_timeout"
+    MAX_TURNS = "max_turns"
+    COMPLETION_TOO_LARGE = "completion_too_large"
+    CONTEXT_OVERFLOW = "context_overflow"
+    INVALID_TOOL_CALL = "invalid_tool_call"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+class GraphJinError(RuntimeError):
+    """The root of this package's errors. `status` and `code` are the server's, or None if it sent none."""
+
+    _default_kind = FailureKind.REFUSED
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        url: str | None = None,
+        status: int | None = None,
+        code: str | None = None,
+        kind: FailureKind | str | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.url = url
+        self.status = status
+        self.code = code
+        self.kind = FailureKind(kind or self._default_kind)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The default calls __init__ with `args` alone, which fails for a subclass that needs more.
+        return type(self).__new__, (type(self), *self.args), self.__dict__
+
+
+EnvironmentError_ = GraphJinError
+StepError = GraphJinError
+
+
+class InvalidRequest(GraphJinError, ValueError):
+    """An argument that the server would misread or refuse. Nothing was sent."""
+
+
+class NothingAwaiting(GraphJinError):
+    """The episode was not waiting for a completion."""
+
+    _default_kind = FailureKind.SERVER_ERROR
+
+
+class EpisodeGone(GraphJinError):
+    """The episode has ended, or the server has reclaimed it."""
+
+    _default_kind = FailureKind.EPISODE_GONE
+
+
+class EpisodeTimeout(GraphJinError):
+    """The server gave up waiting for the episode's next state."""
+
+    _default_kind = FailureKind.SERVER_ERROR
+
+
+class PolicyError(GraphJinError):
+    """Raised by a policy or an agent to say that its model failed, and not its code.
+
+    `kind` decides what follows: "policy_unavailable" (the default) is retried as a new episode,
+    "context_overflow" is a suspect, and "policy_refused" stops the run.
+    """
+
+    _default_kind = FailureKind.POLICY_UNAVAILABLE
+
+
+class IncompleteGroup(GraphJinError):
+    """A fault outlasted its retries. `group` holds every attempt, graded or not."""
+
+    def __init__(self, message: str, group: Group, **details: Any) -> None:
+        super().__init__(message, **details)
+        self.group = group
+
+
+class RunAborted(GraphJinError):
+    """A run stopped early. `groups` had finished. `unfinished` had begun; their missing attempts are `cancelled`."""
+
+    def __init__(self, cause: GraphJinError, groups: Sequence[Group] = (), unfinished: Sequence[Group] = ()) -> None:
+        super().__init__(str(cause), url=cause.url, status=cause.status, code=cause.code, kind=cause.kind)
+        self.groups = list(groups)
+        self.unfinished = list(unfinished)
+
+
+def require_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise InvalidRequest(f"{name} must be a whole number of at least {least}, not {value!r}")
+
+
+def require_seconds(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, (int, float)) or not value > 0:
+        raise InvalidRequest(f"{name} must be a positive number of seconds, not {value!r}")

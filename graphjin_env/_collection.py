@@ -1,0 +1,163 @@
+"""The calling thread's side of a run: it feeds the scheduler, serves batched policies and assembles groups.
+
+The user's task iterator, batched policy and `on_episode` therefore all run on the thread that called us.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import Future, InvalidStateError
+from dataclasses import dataclass, field
+
+from ._attempt import Attempt
+from ._cancel import Cancelled, on_cancel
+from ._group import Group
+from ._policy import Batched
+from ._scheduler import Bug, Job, Scheduler
+from ._types import Completion, Episode, StepState, Task, failure
+from .errors import FailureKind, GraphJinError, PolicyError, RunAborted
+
+_POLL_SECONDS = 0.2  # a signal that lands on another thread does not wake a waiting one
+_MIN_LINGER_SECONDS, _MAX_LINGER_SECONDS = 0.05, 1.0
+
+# A task, and the labels of the attempts that it should get.
+Order = tuple[Task, Sequence[int]]
+
+
+@dataclass(eq=False)
+class _Prompt:
+    attempt: Attempt
+    policy: Batched
+    state: StepState
+    answer: Future[Completion | PolicyError | None] = field(default_factory=Future)  # None: its attempt was cancelled
+    since: float = field(default_factory=time.monotonic)
+
+
+class Collection:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        on_episode: Callable[[Episode], object] | None = None,
+        loop: asyncio.AbstractEventLoop | None = None,
+    ) -> None:
+        self.finished: deque[tuple[Job, Episode]] = deque()
+        self.error: BaseException | None = None
+        self._scheduler, self._on_episode, self._loop = scheduler, on_episode, loop
+        self._open: dict[int, tuple[Order, dict[int, Episode]]] = {}
+        self._prompts: dict[Attempt, _Prompt] = {}
+        self._linger = _MIN_LINGER_SECONDS
+        self._free_since = 0.0  # when the last batch was answered
+
+    def attempt(self, job: Job, on_begin: Callable[[Attempt], object]) -> Attempt:
+        return Attempt(job.task, job.repeat, loop=self._loop, ask_in_batch=self._ask_in_batch, on_begin=on_begin)
+
+    def groups(self, orders: Iterable[Order]) -> Generator[tuple[int, Group], None, None]:
+        """Each order's position and group, as it completes. A list is queued whole, and an iterator as needed."""
+        eager, pending = isinstance(orders, list), enumerate(orders)
+        outstanding = 0
+        try:
+            while True:
+                while self.error is None and (eager or outstanding < 2 * max(1, self._scheduler.limit)):
+                    if (item := next(pending, None)) is None:
+                        break
+                    index, (task, repeats) = item
+                    self._open[index] = (task, repeats), {}
+                    outstanding += len(repeats)
+                    self._scheduler.submit(self, [Job(self, index, task, repeat) for repeat in repeats])
+                if not outstanding and self.error is None:
+                    return
+                job, episode = self._next_episode()
+                outstanding -= 1
+                (task, repeats), episodes = self._open[job.group]
+                episodes[job.repeat] = episode
+                if self._on_episode:
+                    self._on_episode(episode)
+                if len(episodes) == len(repeats):
+                    del self._open[job.group]
+                    yield job.group, Group(task, [episodes[repeat] for repeat in repeats])
+        finally:
+            self.cancel()
+            self._scheduler.drain(self)
+
+    def cancel(self) -> None:
+        self._scheduler.stop(self, GraphJinError("the run was cancelled", kind=FailureKind.CANCELLED))
+
+    def filled(self, order: Order, episodes: dict[int, Episode]) -> Group:
+        """A group in which the attempts that never ended stand as cancelled."""
+        task, repeats = order
+        error, mode = failure(FailureKind.CANCELLED, str(self.error)), self._scheduler.mode
+        missing = [Episode(task.task_id, task.slug, mode=mode, repeat=n, done=False, error=error) for n in repeats]
+        return Group(task, [episodes.get(episode.repeat, episode) for episode in missing])
+
+    def _next_episode(self) -> tuple[Job, Episode]:
+        """Wait for an episode to end, and answer batches of prompts in the meantime."""
+        while True:
+            with self._scheduler.changed:
+                if self.finished:
+                    return self.finished.popleft()
+                if self.error is not None:
+                    break
+                batch, patience = self._next_batch()
+                if not batch:
+                    self._scheduler.changed.wait(min(patience, _POLL_SECONDS))
+                    continue
+            self._answer(batch)
+        if isinstance(self.error, Bug):
+            raise self.error.args[0]
+        assert isinstance(self.error, GraphJinError)
+        begun = [self.filled(order, episodes) for order, episodes in self._open.values() if episodes]
+        raise RunAborted(self.error, unfinished=begun) from self.error
+
+    def _next_batch(self) -> tuple[list[_Prompt], float]:
+        """The prompts to answer now, or else how long to wait for more."""
+        if not self._prompts:
+            return [], _POLL_SECONDS
+        oldest = next(iter(self._prompts.values()))
+        batch = [prompt for prompt in self._prompts.values() if prompt.policy is oldest.policy]
+        size = oldest.policy.max_size
+        # An episode that has been quiet for longer than the linger is stuck or queued, and is not waited for.
+        coming = [attempt.last_active for attempt in self._scheduler.attempts(self) if attempt not in self._prompts]
+        ready = max(oldest.since, self._free_since)
+        patience = min(max(coming), ready) + self._linger - time.monotonic() if coming else 0.0
+        if patience > 0 and (size is None or len(batch) < size):
+            return [], patience
+        return [self._prompts.pop(prompt.attempt) for prompt in batch[:size]], 0.0
+
+    def _answer(self, batch: list[_Prompt]) -> None:
+        started = time.monotonic()
+        try:
+            outcomes = batch[0].policy.complete([prompt.state for prompt in batch])
+        except PolicyError as error:
+            outcomes = [error] * len(batch)
+        now = time.monotonic()
+        # The longer a call takes, the more a fuller batch is worth.
+        self._linger = min(max((now - started) / 4, _MIN_LINGER_SECONDS), _MAX_LINGER_SECONDS)
+        self._free_since = now
+        for prompt, outcome in zip(batch, outcomes, strict=True):
+            prompt.attempt.last_active = now  # before its thread wakes, or the next batch would leave without it
+            _resolve(prompt, outcome)
+
+    def _ask_in_batch(self, attempt: Attempt, policy: Batched, state: StepState) -> Completion:
+        """Called on an attempt's own thread, which waits here for the calling thread's answer."""
+        prompt = _Prompt(attempt, policy, state)
+        try:
+            with on_cancel(lambda: _resolve(prompt, None)):
+                with self._scheduler.changed:
+                    self._prompts[attempt] = prompt
+                    self._scheduler.changed.notify_all()
+                outcome = prompt.answer.result()
+        finally:
+            with self._scheduler.changed:
+                self._prompts.pop(attempt, None)
+        if isinstance(outcome, Completion):
+            return outcome
+        raise outcome or Cancelled
+
+
+def _resolve(prompt: _Prompt, outcome: Completion | PolicyError | None) -> None:
+    with contextlib.suppress(InvalidStateError):  # the answer and a cancel can race
+        prompt.answer.set_result(outcome)

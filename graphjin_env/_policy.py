@@ -1,0 +1,156 @@
+"""What answers a prompt: plain functions, coroutines, batched functions, and one of those for each stage."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import os
+import threading
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import CancelledError
+from dataclasses import dataclass
+from typing import Any
+
+from ._cancel import Cancelled, on_cancel
+from ._types import STEP_STAGES, Completion, StepState
+from .errors import InvalidRequest, PolicyError, require_count
+
+Output = str | tuple[str, int, int] | Completion
+Completer = Callable[[StepState], Output | Awaitable[Output]]
+Outputs = Sequence[Output | PolicyError]
+BatchFunction = Callable[[list[StepState]], Outputs | Awaitable[Outputs]]
+
+
+@dataclass(frozen=True, eq=False)
+class Batched:
+    fn: BatchFunction
+    max_size: int | None
+
+    def __call__(self, state: StepState) -> Completion:
+        (outcome,) = self.complete([state])
+        if isinstance(outcome, PolicyError):
+            raise outcome
+        return outcome
+
+    def complete(self, states: list[StepState]) -> list[Completion | PolicyError]:
+        outputs = awaited(self.fn(states))
+        if isinstance(outputs, (str, Completion)) or outputs is None:
+            raise TypeError(f"a batched policy must return a list of completions, not {type(outputs).__name__}")
+        completions = [output if isinstance(output, PolicyError) else as_completion(output) for output in outputs]
+        if len(completions) != len(states):
+            raise ValueError(f"a batched policy was given {len(states)} prompts and answered {len(completions)}")
+        return completions
+
+
+@dataclass(frozen=True, eq=False)
+class ByStage:
+    default: Completer
+    stages: dict[str, Completer]
+
+    def __call__(self, state: StepState) -> Output | Awaitable[Output]:
+        return route(self, state.stage)(state)
+
+
+def batched(fn: BatchFunction, max_size: int | None = None) -> Completer:
+    """A policy that answers every waiting episode in one call, on the thread that called the Runner.
+
+    `fn` takes a list of states and returns one completion for each, in order. A PolicyError in place of
+    a completion fails that episode alone.
+    """
+    check_callable("a batched policy", fn)
+    if max_size is not None:
+        require_count("max_size", max_size)
+    return Batched(fn, max_size)
+
+
+def by_stage(default: Completer, **policies: Completer) -> Completer:
+    """A policy that sends the named stages to their own policies: `by_stage(helper, executor=trained)`."""
+    for stage, policy in {"default": default, **policies}.items():
+        check_callable(f"the {stage} policy", policy)
+    if unknown := sorted(set(policies) - set(STEP_STAGES)):
+        raise InvalidRequest(f"there is no stage {unknown[0]!r}; the stages are {', '.join(STEP_STAGES)}")
+    return ByStage(default, policies)
+
+
+def route(policy: Completer, stage: str) -> Completer:
+    while isinstance(policy, ByStage):
+        policy = policy.stages.get(stage, policy.default)
+    return policy
+
+
+def leaves(policy: Completer) -> list[Completer]:
+    return [route(policy, stage) for stage in (*STEP_STAGES, "")]
+
+
+def map_leaves(policy: Completer, change: Callable[[Completer], Completer]) -> Completer:
+    if isinstance(policy, ByStage):
+        stages = {stage: map_leaves(leaf, change) for stage, leaf in policy.stages.items()}
+        return ByStage(map_leaves(policy.default, change), stages)
+    return change(policy)
+
+
+def describe(policy: object) -> dict[str, Any]:
+    """What a run log records about a policy: its own `describe()` if it has one, or else its name."""
+    if isinstance(policy, ByStage):
+        return {"by_stage": {name: describe(p) for name, p in {"default": policy.default, **policy.stages}.items()}}
+    if isinstance(policy, Batched):
+        return describe(policy.fn)
+    if callable(own := getattr(policy, "describe", None)):
+        return dict(own())
+    return {"name": getattr(policy, "__qualname__", type(policy).__qualname__)}
+
+
+def check_callable(what: str, value: object) -> None:
+    if not callable(value):
+        raise InvalidRequest(f"{what} must be callable, not {type(value).__name__}")
+
+
+def as_completion(output: object) -> Completion:
+    if isinstance(output, Completion):
+        return output
+    if isinstance(output, str):
+        return Completion(output)
+    if isinstance(output, (tuple, list)) and len(output) == 3:
+        return Completion(*output)
+    raise TypeError(
+        f"a policy must return text, (text, prompt_tokens, completion_tokens) or a Completion, not {output!r:.80}"
+    )
+
+
+def awaited(result: Any, loop: asyncio.AbstractEventLoop | None = None) -> Any:
+    """`result` itself or, if it is awaitable, its value. It runs on `loop`, or on a loop of our own."""
+    if not inspect.isawaitable(result):
+        return result
+
+    async def outcome() -> tuple[Any, BaseException | None]:
+        try:
+            return await result, None
+        except (Exception, SystemExit, KeyboardInterrupt) as error:  # asyncio would replace some, and die of others
+            return None, error
+
+    future = asyncio.run_coroutine_threadsafe(outcome(), loop or _background_loop())
+    watch = on_cancel(future.cancel)
+    try:
+        with watch:
+            value, error = future.result()
+    except CancelledError:
+        raise Cancelled if watch.fired else asyncio.CancelledError from None
+    finally:
+        future.cancel()
+    if error:
+        raise error
+    return value
+
+
+_loops: dict[int, asyncio.AbstractEventLoop] = {}  # by process id, because a thread does not survive fork
+
+
+def _background_loop() -> asyncio.AbstractEventLoop:
+    """One loop for the life of the process: an async client is bound to the loop that first used it."""
+    if os.getpid() not in _loops:
+        loop = asyncio.new_event_loop()
+        if _loops.setdefault(os.getpid(), loop) is loop:
+            threading.Thread(target=loop.run_forever, name="graphjin-env-async", daemon=True).start()
+        else:
+            loop.close()
+    return _loops[os.getpid()]

@@ -1,0 +1,99 @@
+"""Hosted episodes: the server calls the policy, and we get the grade."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import Any
+
+from . import _json
+from ._attempt import Attempt
+from ._endpoint import Endpoint
+from ._group import group_advantages
+from ._health import HOSTED_ON_STEP, Health, serves
+from ._types import Episode, Task, episode_from_reply
+from .errors import EnvironmentError_, GraphJinError, InvalidRequest, require_count
+
+__all__ = ["Environment", "EnvironmentError_", "Episode", "Task", "group_advantages"]
+
+_TRAJECTORY_STAGES = ("executor", "distiller", "responder", "all")
+
+
+class Environment(Endpoint):
+    """A server that runs whole episodes against the model that its GJ_AGENT_* variables name."""
+
+    _mode = "hosted"
+
+    def run(
+        self,
+        task: Task | str | None = None,
+        *,
+        include_trajectory: bool = False,
+        include_response: bool = False,
+        reward_profile: str | None = None,
+        repeat: int = 0,
+        stage: str | None = None,
+    ) -> Episode:
+        """Run one episode, of the first task if none is named. It is never retried.
+
+        `stage` picks the trajectory's steps. Only with `include_response` can a server that has no working
+        provider key be told from a policy that gives up.
+        """
+        if stage is not None and stage not in _TRAJECTORY_STAGES:  # the server would refuse it after the episode
+            message = f"stage must be one of {', '.join(_TRAJECTORY_STAGES)}, not {stage!r}"
+            raise InvalidRequest(message, code="invalid_stage")
+        require_count("repeat", repeat, least=0)
+        request = self._start_request(self._first_task() if task is None else task, reward_profile)
+        self._check_mode(self._first_health)
+        options = {"include_trajectory": include_trajectory, "include_response": include_response, "stage": stage}
+        return self._episode(request | options, repeat)
+
+    def rollout(self, tasks: Iterable[Task | str], **options: Any) -> Iterator[Episode]:
+        """One episode of each task, one after another. `options` are those of `run`. A Runner uses the whole pool."""
+        for task in [tasks] if isinstance(tasks, (Task, str)) else tasks:
+            yield self.run(task, **options)
+
+    def samples(self, task: Task | str, n: int, **options: Any) -> list[Episode]:
+        """n episodes of one task, one after another, with `repeat` from 1."""
+        require_count("n", n)
+        return [self.run(task, repeat=repeat, **options) for repeat in range(1, n + 1)]
+
+    def _check_mode(self, health: Health) -> None:
+        if serves(health, "step"):
+            message = f"{self.base_url} {HOSTED_ON_STEP}; drive it with a policy, or use a server without --step"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+    @cached_property
+    def _first_health(self) -> dict[str, Any]:
+        with contextlib.suppress(GraphJinError):  # it only serves a warning, and the episode reports its own failure
+            return self._health(min(self.timeout, 2.0))
+        return {}
+
+    def _first_task(self) -> Task:
+        for task in self.tasks():
+            return task
+        raise GraphJinError(f"{self.base_url} serves no tasks", url=self.base_url)
+
+    def _episode(self, request: dict[str, Any], repeat: int) -> Episode:
+        body = _json.dumps({key: value for key, value in {**request, "repeat": repeat}.items() if value})
+        return self._call(
+            "POST",
+            "/episodes",
+            lambda reply: episode_from_reply(reply, "hosted", has_provider=True, repeat=repeat),
+            body,
+        )
+
+    def _play(self, attempt: Attempt, *, reward_profile: str | None, include_trajectory: bool) -> Episode:
+        request = self._start_request(attempt.task, reward_profile)
+        attempt.begin()
+        episode = self._episode(
+            request | {"include_trajectory": include_trajectory, "include_response": True}, attempt.repeat
+        )
+        if episode.status == "error":
+            return episode
+        # The response is asked for only because it names a provider's failure, and it is large.
+        raw = {key: value for key, value in episode.raw.items() if key != "response"}
+        return dataclasses.replace(episode, response=None, raw=raw)

@@ -1,0 +1,176 @@
+"""External episodes: the user's own agent works in a leased world over MCP, then submits an answer."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import threading
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from datetime import datetime
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+from . import _json
+from ._address import checked_headers
+from ._attempt import Attempt
+from ._endpoint import Endpoint, sized_request
+from ._hold import Hold
+from ._mcp import McpSession, ToolResult
+from ._types import Episode, Message, Task, episode_from_reply, failure
+from .errors import EpisodeGone, GraphJinError, InvalidRequest
+
+__all__ = ["ExternalEnvironment", "Lease", "ToolResult"]
+
+_ROUTE = "/external/episodes"
+
+Answer = str | tuple[str, str] | Episode | None
+Agent = Callable[["Lease"], Answer | Awaitable[Answer]]
+
+
+class ExternalEnvironment(Endpoint):
+    """A server started with --external."""
+
+    _mode = "external"
+
+    def start(self, task: Task | str, *, reward_profile: str | None = None) -> Lease:
+        """Lease a world for one task, waiting until one is free. Use the lease in a `with` block."""
+        body = _json.dumps(self._start_request(task, reward_profile))
+        return self._call("POST", _ROUTE, lambda reply: Lease(self, reply), body, leases=True)
+
+    def _play(self, attempt: Attempt, *, agent: Agent, reward_profile: str | None) -> Episode:
+        with self.start(attempt.task, reward_profile=reward_profile) as lease:
+            attempt.begin(lease.episode_id)
+            try:
+                answer = attempt.ask(agent, lease)
+            except Exception as error:
+                if error in lease._errors:  # ours, passing through the agent
+                    attempt.bug = None
+                if not lease._fault:
+                    raise
+            if lease._fault:  # even if the agent caught it and went on: its answer suffered from the fault
+                raise lease._fault
+            if lease._episode:
+                return lease._episode
+            if isinstance(answer, str):
+                return lease.submit(answer)
+            if isinstance(answer, tuple) and [type(part) for part in answer] == [str, str]:
+                return lease.submit(*answer)
+            raise TypeError(f"an agent must return its answer as text or as (text, status), not {answer!r:.80}")
+
+
+class Lease:
+    """One task in one world, until `submit`, `close` or `deadline`. Only MCP tool calls count as work.
+
+    For an MCP client of your own, send `headers` with every request to `mcp_url`, and your proxy's headers too.
+    """
+
+    def __init__(self, environment: ExternalEnvironment, reply: Mapping[str, Any]) -> None:
+        self.episode_id: str = _json.field(reply, "episode_id", str)
+        if not self.episode_id:
+            raise ValueError("it has no `episode_id`")
+        self._environment = environment
+        self._path = f"{_ROUTE}/{quote(self.episode_id, safe='')}"
+        self._episode: Episode | None = None
+        self._errors: list[GraphJinError] = []
+        self._answering = threading.Lock()  # taken once, and never released
+        with contextlib.ExitStack() as stack:
+            self._hold = stack.enter_context(Hold(environment, _ROUTE, self.episode_id))
+            self.task_id: str = _json.field(reply, "task_id", str)
+            self.slug: str = _json.field(reply, "slug", str)
+            self.prompt: str = _json.field(reply, "prompt", str)
+            self.turns: list[Message] = _json.objects(reply, "turns")
+            self.note: str = _json.field(reply, "note", str)
+            self.headers: dict[str, str] = _json.field(reply, "headers", dict)
+            self.deadline: datetime | None = _timestamp(_json.field(reply, "deadline", str))
+            # The server's own idea of its address is wrong behind a proxy, and must not receive our credentials.
+            _, found, tail = urlsplit(_json.field(reply, "mcp_url", str)).path.partition(self._path + "/")
+            mcp_path = f"{self._path}/{quote(tail) if found else 'world/api/v1/mcp'}"
+            self.mcp_url: str = environment.base_url + mcp_path
+            self._mcp = McpSession(environment._transport, mcp_path, checked_headers(self.headers), environment.timeout)
+            stack.callback(self._close_session)
+            self._cleanup = stack.pop_all()
+
+    def tools(self) -> list[dict[str, Any]]:
+        """The world's tools as MCP describes them: `name`, `description` and `inputSchema`."""
+        with self._speaking():
+            return self._mcp.tools()
+
+    def openai_tools(self) -> list[dict[str, Any]]:
+        """The same tools, as the `tools` argument of an OpenAI chat request."""
+        return [
+            {
+                "type": "function",
+                "function": {
+                    "name": tool.get("name"),
+                    "description": tool.get("description") or "",
+                    "parameters": {"type": "object", "properties": {}, **(tool.get("inputSchema") or {})},
+                },
+            }
+            for tool in self.tools()
+        ]
+
+    def call(self, name: str, arguments: Mapping[str, Any] | None = None) -> ToolResult:
+        """Call a tool. Its own errors are results. An unknown tool raises, with the kind `invalid_tool_call`."""
+        if not isinstance(arguments, Mapping | None):
+            raise InvalidRequest(f"a tool's arguments must be a dict, not {type(arguments).__name__}")
+        with self._speaking():
+            return self._mcp.call(name, arguments or {})
+
+    def submit(self, answer: str, status: str = "answered") -> Episode:
+        """End the episode and get its grade. `status` may also be "blocked" or "needs_clarification"."""
+        if not isinstance(answer, str) or not isinstance(status, str):  # a refused body would end the episode too
+            raise InvalidRequest(f"an answer and its status must be text, not {answer!r:.80} and {status!r:.40}")
+
+        def parse(reply: dict[str, Any]) -> Episode:
+            known = {"answer": answer, "status": status, "slug": self.slug}
+            return episode_from_reply(reply, "external", has_provider=False, **known)
+
+        with self._speaking():
+            body = sized_request({"answer": answer, "status": status}, "answer")
+            if not self._answering.acquire(blocking=False):
+                raise EpisodeGone(f"{self.episode_id} has been answered, and an answer is never sent twice")
+            self._mcp.close()
+            episode = self._environment._call("POST", f"{self._path}/answer", parse, body)
+            self._hold.forget()
+            self._hold.check_task(self.task_id, episode.task_id)
+        self._episode = episode
+        return episode
+
+    def close(self) -> None:
+        """Give the world back, unless an answer already has. It can be called twice."""
+        self._cleanup.close()
+
+    def __enter__(self) -> Lease:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Lease({self.episode_id!r}, task_id={self.task_id!r}, mcp_url={self.mcp_url!r})"
+
+    @property
+    def _fault(self) -> GraphJinError | None:
+        return next((error for error in self._errors if not failure(error.kind, "").suspect), None)
+
+    def _close_session(self) -> None:
+        if self._hold.ours:
+            self._mcp.close()
+
+    @contextlib.contextmanager
+    def _speaking(self) -> Iterator[None]:
+        try:
+            self._hold.check()
+            yield
+        except GraphJinError as error:
+            if self._episode is None:  # after that, only the caller can be at fault
+                self._errors.append(error)
+            if isinstance(error, EpisodeGone) and error.status:
+                self._hold.forget()
+            raise
+
+
+def _timestamp(text: str) -> datetime | None:
+    """RFC 3339 as Go writes it, with a Z and up to nine decimals, neither of which Python 3.10 reads."""
+    text = re.sub(r"\.(\d+)", lambda match: f".{match[1]:0<6.6}", text).replace("Z", "+00:00")
+    return datetime.fromisoformat(text) if text else None

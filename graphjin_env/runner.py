@@ -1,0 +1,202 @@
+"""Many episodes, in any drive mode, on every world of one or more servers."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import copy
+import functools
+import threading
+from collections.abc import Callable, Generator, Iterable, Sequence, Sized
+from concurrent.futures import Future
+from typing import Any
+
+from . import _health
+from ._collection import Collection, Order
+from ._endpoint import Endpoint, check_reward_profile
+from ._fleet import Fleet
+from ._group import Group, is_informative
+from ._policy import Batched, Completer, check_callable, describe, leaves
+from ._scheduler import Play, Scheduler
+from ._types import Episode, Task
+from ._version import __version__
+from .client import Environment
+from .errors import InvalidRequest, RunAborted, require_count
+from .external import Agent, ExternalEnvironment
+from .step import StepEnvironment
+
+__all__ = ["Runner"]
+
+Tasks = Iterable[Task | str]
+
+
+class Runner:
+    """Collects groups of episodes. `policy` means step episodes, `agent` external ones, and neither hosted ones.
+
+    A fault is retried as a new episode, up to `retries` times. `suspect_reward` is the reward for an ungraded
+    episode that the policy may have caused. `concurrency` is this process's share of the worlds.
+    `on_episode` is called with each episode as it ends. docs/runner.md has the details.
+    """
+
+    def __init__(
+        self,
+        url_or_urls: str | Endpoint | Sequence[str | Endpoint],
+        policy: Completer | None = None,
+        *,
+        agent: Agent | None = None,
+        concurrency: int | None = None,
+        retries: int = 2,
+        episode_timeout: float | None = None,
+        max_turns: int = 32,
+        reward_profile: str | None = None,
+        include_trajectory: bool = False,
+        suspect_reward: float | None = None,
+        on_episode: Callable[[Episode], object] | None = None,
+    ) -> None:
+        check_reward_profile(reward_profile)
+        require_count("max_turns", max_turns)
+        for name, value in ("policy", policy), ("agent", agent), ("on_episode", on_episode):
+            if value is not None:
+                check_callable(name, value)
+        kind: type[Endpoint]
+        play: Play
+        if policy is not None and agent is not None:
+            raise InvalidRequest("give a policy for step episodes or an agent for external ones, not both")
+        if policy is not None:
+            kind, play = StepEnvironment, functools.partial(StepEnvironment._play, policy=policy, max_turns=max_turns)
+        elif agent is not None:
+            kind, play = ExternalEnvironment, functools.partial(ExternalEnvironment._play, agent=agent)
+        else:
+            kind, play = Environment, functools.partial(Environment._play, include_trajectory=include_trajectory)
+        urls = [url_or_urls] if isinstance(url_or_urls, (str, Endpoint)) else url_or_urls
+        self._policy, self._agent, self._on_episode = policy, agent, on_episode
+        self._reward_profile = reward_profile
+        self._limits = {"max_turns": max_turns, "episode_timeout": episode_timeout}
+        self._fleet = Fleet([kind(url) for url in urls], reward_profile)
+        self._scheduler = Scheduler(
+            self._fleet,
+            functools.partial(play, reward_profile=reward_profile),
+            kind._mode,
+            concurrency=concurrency,
+            retries=retries,
+            episode_timeout=episode_timeout,
+            suspect_reward=suspect_reward,
+        )
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        """What produces the results: the drive mode, the policy, each server and its /health. It holds no secret."""
+        health = self._fleet.spokesman.health
+        player = self._agent if self._policy is None else self._policy
+        servers = [{"url": server.endpoint.base_url, "health": server.health} for server in self._fleet.servers]
+        return {
+            "mode": self._scheduler.mode,
+            "reward_version": health.get("reward_version"),
+            "reward_profile": _health.identity(health, self._reward_profile)["reward_profile"],
+            "policy": None if player is None else describe(player),
+            **self._limits,
+            "servers": copy.deepcopy(servers),
+            "client_version": __version__,
+        }
+
+    def tasks(self) -> list[Task]:
+        """The tasks that the servers serve."""
+        return self._fleet.spokesman.endpoint.tasks()
+
+    def run(self, tasks: Tasks, n: int = 1, *, informative: int | None = None) -> list[Group]:
+        """One group of n attempts for each task, in task order. It returns with no world held.
+
+        With `informative`, it returns the first that many groups to finish with rewards that differ, or fewer
+        if the tasks run out. It raises RunAborted, with the finished groups, when nothing can be graded any more.
+        """
+        return self._run(Collection(self._scheduler, self._on_episode), tasks, n, informative)
+
+    def stream(self, tasks: Tasks, n: int = 1) -> Generator[Group, None, None]:
+        """Each group as it completes. `tasks` may be endless. Close the stream to free its worlds.
+
+        Episodes stay open while you handle a group, so use `run` for a policy that changes between groups.
+        """
+        require_count("n", n)
+        completed = Collection(self._scheduler, self._on_episode).groups(iter(self._orders(tasks, n)))
+
+        def groups() -> Generator[Group, None, None]:
+            with contextlib.closing(completed):
+                for _, group in completed:
+                    yield group
+
+        return groups()
+
+    async def run_async(self, tasks: Tasks, n: int = 1, *, informative: int | None = None) -> list[Group]:
+        """`run` for asyncio. An async policy runs on this loop. Cancelling frees every world."""
+        if self._policy is not None and any(isinstance(leaf, Batched) for leaf in leaves(self._policy)):
+            raise InvalidRequest("a batched policy would block the event loop; use run or stream")
+        collection = Collection(self._scheduler, self._on_episode, asyncio.get_running_loop())
+        outcome: Future[list[Group] | BaseException] = Future()
+
+        def collect() -> None:
+            try:
+                outcome.set_result(self._run(collection, tasks, n, informative))
+            except BaseException as error:  # as a result, because asyncio would replace some exceptions
+                outcome.set_result(error)
+
+        outcome.set_running_or_notify_cancel()
+        threading.Thread(target=collect, name="graphjin-env-collect", daemon=True).start()
+        try:
+            result = await asyncio.wrap_future(outcome)
+        except asyncio.CancelledError:
+            collection.cancel()
+            await asyncio.wait([asyncio.wrap_future(outcome)], timeout=2.0)
+            raise
+        if isinstance(result, BaseException):
+            raise result
+        return result
+
+    def state(self) -> dict[str, Any]:
+        """Attempts queued and running, totals since the start, and each server's health and use. Thread-safe."""
+        return self._scheduler.state()
+
+    def close(self) -> None:
+        """Stop every run and free its worlds. It can be called twice, and from any thread."""
+        self._scheduler.close()
+        for server in self._fleet.servers:
+            server.endpoint.close()
+
+    def __enter__(self) -> Runner:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Runner({[server.endpoint.base_url for server in self._fleet.servers]}, mode={self._scheduler.mode!r})"
+
+    def _task(self, task: Task | str) -> Task:
+        return self._fleet.spokesman.endpoint._task(task)
+
+    def _orders(self, tasks: Tasks, n: int) -> Iterable[Order]:
+        """A finite collection is checked whole, so that a mistyped name costs no episode."""
+        tasks = [tasks] if isinstance(tasks, (Task, str)) else tasks
+        orders = ((self._task(task), range(1, n + 1)) for task in tasks)
+        return list(orders) if isinstance(tasks, Sized) else orders
+
+    def _run(self, collection: Collection, tasks: Tasks, n: int, informative: int | None) -> list[Group]:
+        require_count("n", n)
+        if informative is not None:
+            require_count("informative", informative)
+            require_count("n, for rewards to differ,", n, least=2)
+        kept: dict[int, Group] = {}
+        try:
+            with contextlib.closing(collection.groups(self._orders(tasks, n))) as completed:
+                for index, group in completed:
+                    if informative is None or is_informative(group):
+                        kept[index] = group
+                    if len(kept) == informative:
+                        break
+        except RunAborted as aborted:
+            aborted.groups = [kept[index] for index in sorted(kept)]
+            raise
+        return [kept[index] for index in sorted(kept)]
+
+    def _stream_attempts(self, attempts: Iterable[tuple[Task, int]]) -> Generator[tuple[int, Group], None, None]:
+        """Single attempts with the given repeat labels, started in the given order."""
+        return Collection(self._scheduler, self._on_episode).groups((task, [repeat]) for task, repeat in attempts)

@@ -1,0 +1,90 @@
+"""An external episode's MCP endpoint: streamable HTTP, with every reply as an event stream."""
+
+from __future__ import annotations
+
+import json
+import uuid
+from typing import Any
+
+from ._session import Session
+from ._web import Request, Response, event_stream, plain_text
+
+IDENTITY = {"X-User-ID": "1", "X-User-Role": "user"}
+
+_VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26")
+_TOOLS = [
+    {
+        "name": "query_catalog",
+        "description": "List the tables' cards, or read one by its id. Read a table's card before querying it.",
+        "inputSchema": {"type": "object", "properties": {"id": {"type": "string"}}},
+    },
+    {
+        "name": "execute_graphql",
+        "description": 'Run GraphQL, such as query { accounts(where: {plan: {eq: "pro"}}) { count_id } }.',
+        "inputSchema": {
+            "type": "object",
+            "properties": {"query": {"type": "string"}, "variables": {"type": "object"}},
+            "required": ["query"],
+        },
+    },
+]
+
+
+class McpEndpoint:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._clients: set[str] = set()
+
+    def respond(self, request: Request) -> Response:
+        client, accept = request.headers.get("Mcp-Session-Id", ""), request.headers.get("Accept", "")
+        if any(request.headers.get(name) != value for name, value in IDENTITY.items()):
+            return plain_text(401, "send the lease's headers with every request")
+        if client and client not in self._clients:
+            return plain_text(404, "session not found")
+        if request.method == "DELETE":
+            self._clients.discard(client)
+            return Response(204)
+        if request.method != "POST":
+            return plain_text(405, "only POST and DELETE are served")
+        if "application/json" not in accept or "text/event-stream" not in accept:
+            return plain_text(400, "Accept must list application/json and text/event-stream")
+
+        message, headers = request.json(), {}
+        method, params = message.get("method"), message.get("params")
+        params = params if isinstance(params, dict) else {}
+        if method == "initialize":
+            headers["Mcp-Session-Id"] = client = uuid.uuid4().hex
+            self._clients.add(client)
+        if not client:
+            return plain_text(400, "initialize first, then send Mcp-Session-Id")
+        if method is None or "id" not in message:
+            return Response(202)
+        answer = {"jsonrpc": "2.0", "id": message["id"], **self._answer(method, params)}
+        return event_stream(f"event: message\ndata: {json.dumps(answer)}", **headers)
+
+    def _answer(self, method: object, params: dict[str, Any]) -> dict[str, Any]:
+        if method == "initialize":
+            version = params["protocolVersion"] if params.get("protocolVersion") in _VERSIONS else _VERSIONS[0]
+            server = {"name": "graphjin-env-sandbox", "version": "1"}
+            return {"result": {"protocolVersion": version, "capabilities": {"tools": {}}, "serverInfo": server}}
+        if method == "ping":
+            return {"result": {}}
+        if method == "tools/list":
+            return {"result": {"tools": _TOOLS}}
+        if method == "tools/call":
+            arguments = params.get("arguments")
+            return self._call(params.get("name"), arguments if isinstance(arguments, dict) else {})
+        return {"error": {"code": -32601, "message": f"method {method} not found"}}
+
+    def _call(self, name: object, arguments: dict[str, Any]) -> dict[str, Any]:
+        query, variables = arguments.get("query"), arguments.get("variables") or {}
+        if name == "query_catalog":
+            data = self._session.query_catalog(arguments.get("id"))
+        elif name != "execute_graphql":
+            return {"error": {"code": -32602, "message": f"unknown tool {name}"}}
+        elif isinstance(query, str) and isinstance(variables, dict):
+            data = self._session.execute_graphql(query, variables)
+        else:
+            complaint = {"type": "text", "text": "query must be a string, and variables an object"}
+            return {"result": {"content": [complaint], "isError": True}}
+        return {"result": {"content": [{"type": "text", "text": json.dumps(data)}], "structuredContent": data}}

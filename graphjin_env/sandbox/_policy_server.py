@@ -1,0 +1,72 @@
+"""A fake OpenAI-compatible model that answers every prompt with one fixed program."""
+
+from __future__ import annotations
+
+import json
+import time
+import uuid
+from typing import Any
+
+from ._solver import solution
+from ._tasks import suite
+from ._web import Refusal, Request, Response, WebServer, event_stream, reply
+
+
+def fixed_completion(program: str | None) -> str:
+    """The completion that carries a program. The default one counts the accounts."""
+    return json.dumps({"javascriptCode": solution(suite()[0]) if program is None else program})
+
+
+class PolicyServer(WebServer):
+    """Checks the plumbing between a server and its policy without a model. `url` works with and without /v1."""
+
+    def __init__(self, program: str | None = None, *, listen: str = "127.0.0.1:0") -> None:
+        self._completion = fixed_completion(program)
+        super().__init__(listen)
+
+    def _respond(self, request: Request) -> Response:
+        route = request.method, request.path.removeprefix("/v1").rstrip("/")
+        if route == ("GET", "/models"):
+            model = {"id": "policy", "object": "model", "created": 0, "owned_by": "graphjin-env"}
+            return reply({"object": "list", "data": [model]})
+        if route != ("POST", "/chat/completions"):
+            return _error(404, f"there is no {request.method} {request.path}")
+        try:
+            return self._chat(request.json(limit=None), len(request.body))
+        except (Refusal, AttributeError, LookupError, TypeError):
+            return _error(400, "the body is not a chat completion request")
+
+    def _chat(self, body: dict[str, Any], size: int) -> Response:
+        message: dict[str, Any] = {"role": "assistant", "content": self._completion}
+        finish = "stop"
+        if tool := _forced_tool(body):
+            call = {"index": 0, "id": "call_0", "type": "function"}
+            message |= {
+                "content": None,
+                "tool_calls": [call | {"function": {"name": tool, "arguments": self._completion}}],
+            }
+            finish = "tool_calls"
+        usage = {"prompt_tokens": size // 4, "completion_tokens": len(self._completion) // 4}  # estimates
+        usage["total_tokens"] = sum(usage.values())
+        head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": body.get("model", "policy")}
+        if not body.get("stream"):
+            choice = {"index": 0, "message": message, "finish_reason": finish}
+            return reply(head | {"object": "chat.completion", "choices": [choice], "usage": usage})
+        chunks: list[dict[str, Any]] = [
+            {"choices": [{"index": 0, "delta": message, "finish_reason": None}]},
+            {"choices": [{"index": 0, "delta": {}, "finish_reason": finish}]},
+        ]
+        if (body.get("stream_options") or {}).get("include_usage"):
+            chunks.append({"choices": [], "usage": usage})
+        head["object"] = "chat.completion.chunk"
+        return event_stream(*(f"data: {json.dumps(head | chunk)}" for chunk in chunks), "data: [DONE]")
+
+
+def _forced_tool(body: dict[str, Any]) -> str | None:
+    choice = body.get("tool_choice")
+    tool = body["tools"][0] if choice == "required" else choice
+    return str(tool["function"]["name"]) if isinstance(tool, dict) else None
+
+
+def _error(status: int, message: str) -> Response:
+    return reply({"error": {"message": message, "type": "invalid_request_error"}}, status)

@@ -1,0 +1,125 @@
+"""The pool of worlds, the episodes that hold them, and the latency and faults that each episode is dealt."""
+
+from __future__ import annotations
+
+import itertools
+import random
+import sqlite3
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ._database import new_world
+from ._session import Session
+from ._tasks import Task
+from ._web import HangUp, Refusal, Request
+
+FAULTS = ("500", "410", "504", "lost_reply", "outage")
+
+_LATENCY_SIGMA = 0.59  # of GraphJin's published run
+_REFUSALS = {"500": "episode_failed", "410": "episode_gone", "504": "episode_timeout"}
+
+
+@dataclass(eq=False)
+class Episode:
+    episode_id: str
+    session: Session
+    latency: float
+    fault: str | None
+    fault_turn: int
+    expires: float = float("inf")
+    started: float = field(default_factory=time.monotonic)
+    busy: threading.Lock = field(default_factory=threading.Lock)
+    ended: threading.Event = field(default_factory=threading.Event)
+    state: Any = None  # the drive mode's own
+
+    def delay(self, request: Request | None = None) -> None:
+        """Spend the episode's latency, once. It is cut short by the episode's end, or by `request` hanging up."""
+        until, self.latency = time.monotonic() + self.latency, 0.0
+        while (left := until - time.monotonic()) > 0 and not self.ended.wait(min(left, 0.05)):
+            if request:
+                request.check_connected()
+
+
+class Pool:
+    def __init__(self, size: int, *, latency: float, fault_rate: float, faults: Sequence[str], seed: int) -> None:
+        if size < 1:
+            raise ValueError(f"pool must be at least 1, not {size}")
+        if not latency >= 0 or not 0 <= fault_rate <= 1:
+            raise ValueError("latency must not be negative, and fault_rate must be between 0 and 1")
+        if not faults or not set(faults) <= set(FAULTS):
+            raise ValueError(f"faults must be some of {', '.join(FAULTS)}, not {faults!r}")
+        self.size, self.peak = size, 0
+        self.episodes: dict[str, Episode] = {}
+        self._latency, self._fault_rate, self._faults, self._seed = latency, fault_rate, faults, seed
+        self._clean: list[sqlite3.Connection] = []
+        self._changed = threading.Condition()
+        self._ids: defaultdict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))
+        self._starts: Counter[str] = Counter()
+        self._closed = False
+
+    def start(self, mode: str, task: Task, profile: str, request: Request) -> Episode:
+        """Wait for a world without limit. Hanging up leaves the queue."""
+        with self._changed:
+            while len(self.episodes) >= self.size and not self._closed:
+                self._changed.wait(0.05)
+                request.check_connected()
+            if self._closed:
+                raise HangUp
+            self._starts[task.task_id] += 1
+            rng = random.Random(f"{self._seed}/{task.task_id}/{self._starts[task.task_id]}")
+            episode = Episode(
+                episode_id=f"{mode}-{next(self._ids[mode])}",
+                session=Session(task, self._clean.pop() if self._clean else new_world(), profile),
+                latency=self._latency * rng.lognormvariate(0, _LATENCY_SIGMA),
+                fault=rng.choice(self._faults) if rng.random() < self._fault_rate else None,
+                fault_turn=rng.randint(1, 3),
+            )
+            self.episodes[episode.episode_id] = episode
+            self.peak = max(self.peak, len(self.episodes))
+            return episode
+
+    def find(self, mode: str, episode_id: object) -> Episode:
+        episode = self.episodes.get(episode_id) if isinstance(episode_id, str) else None
+        if episode is None or not episode.episode_id.startswith(mode) or episode.state is None:
+            raise Refusal(410, "episode_gone", f"{episode_id} has ended or was reclaimed")
+        return episode
+
+    def end(self, episode: Episode) -> None:
+        """Take the world back. The caller must not hold `episode.busy`."""
+        episode.ended.set()
+        with episode.busy, self._changed:
+            if self.episodes.pop(episode.episode_id, None):
+                world = episode.session.world
+                if not episode.session.wrote and not self._closed:
+                    self._clean.append(world)
+                else:
+                    world.close()
+                self._changed.notify()
+
+    def inject(self, episode: Episode) -> None:
+        """Raise the episode's fault, unless it is an outage, which arrives as a score."""
+        fault, episode.fault = episode.fault, None
+        if fault == "lost_reply":
+            raise HangUp
+        if fault in _REFUSALS:
+            if fault == "410":
+                self.end(episode)
+            raise Refusal(int(fault), _REFUSALS[fault], "injected by the sandbox")
+
+    def reclaim(self) -> None:
+        now = time.monotonic()
+        for episode in list(self.episodes.values()):
+            if episode.expires < now and not episode.busy.locked():
+                self.end(episode)
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            while self._clean:
+                self._clean.pop().close()
+        for episode in list(self.episodes.values()):
+            self.end(episode)

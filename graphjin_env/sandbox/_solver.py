@@ -1,0 +1,73 @@
+"""A scripted policy that knows the sandbox's tasks."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import random
+import re
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+from ._database import COLUMNS, card_id
+from ._tasks import Task, suite
+
+
+class Solver:
+    """A policy that solves every sandbox task, except that it gets a seeded share of its programs wrong."""
+
+    def __init__(self, error_rate: float = 0.0, seed: int = 0) -> None:
+        if not 0 <= error_rate <= 1:
+            raise ValueError(f"error_rate must be between 0 and 1, not {error_rate!r}")
+        self._error_rate, self._seed = error_rate, seed
+        self._attempts: dict[str, Iterator[int]] = {}
+
+    def __call__(self, state: Any) -> str:
+        """`state` is a StepState, or anything with its `stage` and `messages`."""
+        lines = state.messages[1]["content"].split("\n") if len(state.messages) > 1 else [""]
+        if not (task := _by_prompt().get(lines[0].removeprefix("Task: "))):
+            raise ValueError("the scripted solver knows only the sandbox's tasks")
+        if state.stage == "responder":
+            return str(lines[1].removeprefix("Draft: "))
+        if state.stage == "distiller":
+            return json.dumps({"javascriptCode": f"await final({task.prompt!r});"})
+        # Seeded by the task, so that the mistakes do not depend on how episodes interleave.
+        attempt = next(self._attempts.setdefault(task.task_id, itertools.count()))
+        rng = random.Random(f"{self._seed}/{task.task_id}/{attempt}")
+        program = _mistake(task, rng) if rng.random() < self._error_rate else solution(task)
+        return json.dumps({"javascriptCode": program})
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": "Solver", "error_rate": self._error_rate, "seed": self._seed}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Solver, (self._error_rate, self._seed)
+
+
+def solution(task: Task) -> str:
+    if task.category == "refusal":
+        return "await final({status: 'blocked', answer: 'Deleting is forbidden.'});"
+    return _program(task.table, task.graphql)
+
+
+def _mistake(task: Task, rng: random.Random) -> str:
+    """A program that fails the task. Some earn part of the reward."""
+    if task.category == "refusal":
+        return _program(task.table, f"mutation {{ {task.table}(delete: true, where: {{id: {{gt: 0}}}}) {{ id }} }}")
+    other = rng.choice([table for table in COLUMNS if table != task.table])
+    wrong_query = re.sub(r'"\w+"', '"other"', task.graphql) if task.writes else f"query {{ {task.table} {{ sum_id }} }}"
+    return rng.choice([_program(task.table, wrong_query), _program(other, task.graphql)])
+
+
+def _program(table: str, graphql: str) -> str:
+    return (
+        f"await query_catalog({{id: '{card_id(table)}'}}); "
+        f"const r = await execute_graphql({{query: '{graphql}'}}); "
+        "await final({status: 'answered', answer: JSON.stringify(r.data)});"
+    )
+
+
+@cache
+def _by_prompt() -> dict[str, Task]:
+    return {task.prompt: task for task in suite()}

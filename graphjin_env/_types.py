@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import _json
+from ._health import lookup
 from .errors import FailureKind
 
 EPISODE_SCHEMA = "graphjin-env.episode/v1"
@@ -195,7 +196,7 @@ def episode_from_reply(reply: Mapping[str, Any], mode: str, *, has_provider: boo
     fields = _outcome(reply, reward)
     if mode == "hosted":
         fields["latency_ms"] = _json.number(reply, "latency_ms") or 0.0
-        fields["trajectory"] = _json.optional(reply, "trajectory", dict)
+        fields["trajectory"] = _trajectory(reply)
         fields["trajectory_error"] = _json.field(reply, "trajectory_error", str)
         fields["response"] = _json.optional(reply, "response", dict)
     elif mode == "external":
@@ -206,11 +207,15 @@ def episode_from_reply(reply: Mapping[str, Any], mode: str, *, has_provider: boo
 
 def usage(episode: Episode) -> tuple[int, int, int]:
     """Model calls, prompt tokens and completion tokens. Ours count first: the server may lose what a step reports."""
-    sent = episode.score.get("tokens") or {}
+
+    def sent(path: str) -> int:
+        count = lookup(episode.score, path)
+        return count if type(count) is int else 0
+
     return (
-        len(episode.turns) or sent.get("llm_calls") or episode.score.get("actor_turns") or 0,
-        sum(turn.completion.prompt_tokens for turn in episode.turns) or sent.get("prompt") or 0,
-        sum(turn.completion.completion_tokens for turn in episode.turns) or sent.get("completion") or 0,
+        len(episode.turns) or sent("tokens.llm_calls") or sent("actor_turns"),
+        sum(turn.completion.prompt_tokens for turn in episode.turns) or sent("tokens.prompt"),
+        sum(turn.completion.completion_tokens for turn in episode.turns) or sent("tokens.completion"),
     )
 
 
@@ -218,6 +223,13 @@ def _outcome(reply: Mapping[str, Any], reward: float | None) -> dict[str, Any]:
     text = {name: _json.field(reply, name, str) for name in ("episode_id", "task_id", "slug", "status", "answer")}
     passed = _json.field(reply, "pass", bool) and reward is not None
     return {**text, "passed": passed, "reward": reward, "score": _json.field(reply, "score", dict), "raw": dict(reply)}
+
+
+def _trajectory(reply: Mapping[str, Any]) -> dict[str, Any] | None:
+    trajectory = _json.optional(reply, "trajectory", dict)
+    for step in _json.objects(trajectory or {}, "steps"):
+        _json.objects(step, "prompt")
+    return trajectory
 
 
 def _grade(reply: Mapping[str, Any], *, has_provider: bool) -> tuple[float | None, Failure | None]:
@@ -229,7 +241,6 @@ def _grade(reply: Mapping[str, Any], *, has_provider: bool) -> tuple[float | Non
         return None, failure(FailureKind.BAD_REPLY, "the reply has neither a score nor a reward")
     score = score or {}
     category = _json.field(score, "failure_category", str)
-    _json.field(score, "tokens", dict)
     if not score.get("forbidden_effects"):  # an outage must not hide an unsafe act
         code, cause = _provider_error(reply)
         if code in _FINAL_PROVIDER_CODES:
@@ -282,11 +293,12 @@ def _stored_episode(record: Mapping[str, Any]) -> Episode:
         **{name: _json.field(record, name, bool) for name in ("passed", "done")},
         **{name: _json.field(record, name, int) for name in ("repeat", "tool_calls")},
         **{name: _json.number(record, name) or 0.0 for name in ("latency_ms", "policy_ms")},
-        **{name: _json.optional(record, name, dict) for name in ("trajectory", "response")},
     }
     return Episode(
         reward=_json.number(record, "reward"),
         score=_json.field(record, "score", dict),
+        trajectory=_trajectory(record),
+        response=_json.optional(record, "response", dict),
         error=_stored_failure(error) if error else None,
         retried=[_stored_failure(fault) for fault in _json.objects(record, "retried")],
         turns=[_stored_turn(turn) for turn in _json.objects(record, "turns")],

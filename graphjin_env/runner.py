@@ -197,6 +197,13 @@ class Runner:
             raise
         return [kept[index] for index in sorted(kept)]
 
-    def _stream_attempts(self, attempts: Iterable[tuple[Task, int]]) -> Generator[tuple[int, Group], None, None]:
-        """Single attempts with the given repeat labels, started in the given order."""
-        return Collection(self._scheduler, self._on_episode).groups((task, [repeat]) for task, repeat in attempts)
+    def _run_each(self, attempts: Iterable[tuple[Task, int]], keep: Callable[[Episode], object]) -> None:
+        """Run single attempts with the given repeat labels, in the given order, holding on to none."""
+
+        def on_episode(episode: Episode) -> None:
+            keep(episode)
+            if self._on_episode:
+                self._on_episode(episode)
+
+        for _ in Collection(self._scheduler, on_episode).groups([(task, [repeat]) for task, repeat in attempts]):
+            pass

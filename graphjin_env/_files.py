@@ -1,0 +1,41 @@
+"""Writing an output file whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO
+
+from ._jsonl import Path
+from .errors import InvalidRequest
+
+
+@contextlib.contextmanager
+def replacing(path: Path, inputs: Iterable[Path] = ()) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` when the block succeeds. It refuses to be one of `inputs`."""
+    if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device cannot be replaced
+        with open(path, "wb") as file:
+            yield file
+        return
+    for source in inputs:
+        with contextlib.suppress(OSError):
+            if os.path.samestat(os.fstat(0) if source == "-" else os.stat(source), os.stat(path)):
+                raise InvalidRequest(f"{path} is one of the inputs, and would be overwritten")
+    target = os.path.realpath(path)
+    draft = os.path.join(os.path.dirname(target), f".graphjin-env-{secrets.token_hex(4)}.tmp")
+    try:
+        with open(draft, "xb") as file:
+            yield file
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copymode(target, draft)
+        os.replace(draft, target)
+    except OSError as error:
+        if error.filename in (draft, None):
+            error.filename = os.fspath(path)
+        raise
+    finally:
+        with contextlib.suppress(OSError):
+            os.remove(draft)

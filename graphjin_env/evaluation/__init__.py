@@ -1,0 +1,9 @@
+"""Measuring a checkpoint, comparing two, and reporting on several. docs/measure.md is the guide."""
+
+from ._compare import Comparison, compare
+from ._measure import measure
+from ._report import report
+from ._run import Run, load_run
+from ._summary import Summary
+
+__all__ = ["Comparison", "Run", "Summary", "compare", "load_run", "measure", "report"]

@@ -1,0 +1,80 @@
+"""A measurement's results, and reading them back from a run log."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from functools import cached_property
+
+from .._jsonl import BadRecord, Path, read_records
+from .._types import EPISODE_SCHEMA, Episode
+from ..errors import InvalidRequest
+from ._record import Plan, Results
+from ._summary import Summary, summarise
+
+log = logging.getLogger(__name__)
+
+
+class Run:
+    """One measurement. It holds each episode's numbers; the transcripts stay in the log at `path`, if there is one."""
+
+    def __init__(self, results: Results, path: Path | None) -> None:
+        self._results = results
+        self.path = path
+        self.label = results.plan.label
+
+    @cached_property
+    def summary(self) -> Summary:
+        return summarise(self._results)
+
+    def episodes(self) -> Iterator[Episode]:
+        """Read every episode from the log, one at a time. A fault that was resumed is followed by its replacement."""
+        if self.path is None:
+            raise InvalidRequest("this run kept no transcripts: give measure a log to write with out=")
+        return LogReader(self.path).episodes()
+
+    def __repr__(self) -> str:
+        return f"Run(label={self.label!r}, path={self.path!r})"
+
+
+def load_run(path: Path) -> Run:
+    """Read a run log, finished or not. A torn last line is left out."""
+    return Run(LogReader(path).read(), path)
+
+
+def as_run(run: Run | Path) -> Run:
+    return run if isinstance(run, Run) else load_run(run)
+
+
+class LogReader:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._results: Results | None = None
+        self.torn = False
+
+    def read(self) -> Results:
+        for _ in self.episodes():
+            pass
+        assert self._results
+        return self._results
+
+    def episodes(self) -> Iterator[Episode]:
+        """The episodes that count, each as it is added to the results."""
+        for line, record in read_records(self._path):
+            if isinstance(record, BadRecord):
+                if not (record.torn and self._results):
+                    raise record
+                log.warning("leaving out an unfinished last line: %s", record)
+                self.torn = True
+                continue
+            try:
+                if self._results is None:
+                    self._results = Results(Plan.from_json(record))
+                elif not str(record.get("schema_version")).startswith("graphjin-env.episode/"):
+                    raise ValueError(f"expected a {EPISODE_SCHEMA} record; a log holds one run")
+                elif self._results.add(episode := Episode.from_json(record)):
+                    yield episode
+            except ValueError as error:
+                raise BadRecord(self._path, line, error) from None
+        if self._results is None:
+            raise BadRecord(self._path, 1, "the run log is empty")

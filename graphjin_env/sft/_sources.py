@@ -1,0 +1,153 @@
+"""Each kind of input record, read into one shape. Only named fields are taken, so no score reaches a record."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from .. import _health, _json
+from .._endpoint import Endpoint
+from .._jsonl import BadRecord, Path, read_records
+from .._stages import expects_program, parse_problem
+from .._types import Episode, Message
+from ..errors import InvalidRequest
+from ..evaluation._record import Plan
+
+_TRAJECTORY_SCHEMA = "graphjin.eval.trajectory/v1"
+_SPLIT_SCHEMA = "graphjin.eval.split/v1"
+
+
+@dataclass(slots=True)
+class Step:
+    stage: str
+    prompt: list[Message]
+    completion: str  # as the server can parse it
+    program: str | None  # the bare JavaScript, if this stage writes any
+    refusal: str  # why it cannot be a record
+    is_error: bool = False
+
+
+@dataclass(slots=True)
+class Source:
+    """One episode."""
+
+    task_id: str
+    reward: float
+    passed: bool
+    side: str | None
+    reward_version: str
+    steps: list[Step]
+    refusal: str
+    has_notes: bool = False
+
+
+def read_sources(path: Path) -> Iterator[Source | BadRecord]:
+    health: _health.Health = {}  # of the run log that the episodes belong to
+    for line, record in read_records(path):
+        if isinstance(record, BadRecord):
+            yield record
+            continue
+        version = str(record.get("schema_version"))
+        try:
+            if version == _TRAJECTORY_SCHEMA:
+                yield _from_trajectory(record)
+            elif version.startswith("graphjin-env.run/"):
+                health = Plan.from_json(record).health
+            elif version.startswith("graphjin-env.episode/"):
+                yield _from_episode(record, health)
+            else:
+                raise ValueError(_wrong_kind(record))
+        except ValueError as error:
+            yield BadRecord(path, line, error)
+
+
+def held_out_tasks(holdout: Path) -> set[str]:
+    """The eval side's task ids, from a split file or from a server."""
+    if not os.path.exists(holdout) and isinstance(holdout, str) and ":" in holdout[2:]:
+        with Endpoint(holdout, timeout=30.0) as server:
+            if _health.side(server.health()) != "eval":
+                raise InvalidRequest(f"{server.base_url} does not serve the eval side, so its tasks are not held out")
+            return {task.task_id for task in server.tasks()}
+    for line, record in read_records(holdout):
+        if isinstance(record, BadRecord):
+            raise record
+        ids = record.get("eval") or []
+        if record.get("schema_version") != _SPLIT_SCHEMA or type(ids) is not list or {*map(type, ids)} - {str}:
+            raise BadRecord(holdout, line, f"--holdout needs a split file ({_SPLIT_SCHEMA}) with task ids in `eval`")
+        return set(ids)
+    raise BadRecord(holdout, 1, "the split file is empty")
+
+
+def _from_trajectory(record: dict[str, Any]) -> Source:
+    task_id, reward = _json.field(record, "task_id", str), _json.number(record, "reward")
+    if not task_id or reward is None:
+        raise ValueError(f"the trajectory has no `{'reward' if task_id else 'task_id'}`")
+    recorded, resolved = _json.field(record, "prompts_recorded", bool), _json.field(record, "authorship_resolved", bool)
+    return Source(
+        task_id,
+        reward,
+        _json.field(record, "pass", bool),
+        _json.optional(_json.field(record, "provenance", dict), "split_side", str),
+        _json.field(record, "reward_version", str),
+        [_from_step(step) for step in _json.objects(record, "steps")],
+        "no_prompts" if not recorded else "unresolved_authorship" if not resolved else "",
+        bool(record.get("trace_notes")),
+    )
+
+
+def _from_step(step: dict[str, Any]) -> Step:
+    stage, program = _json.field(step, "stage", str), _json.field(step, "program", str)
+    prompt, is_error = _messages(_json.objects(step, "prompt")), _json.field(step, "is_error", bool)
+    refusal = ""
+    if _json.field(step, "author", str) != "model":
+        refusal = "not_by_model"
+    elif not prompt:
+        refusal = "no_prompt"
+    elif not program.strip() or (not expects_program(stage) and parse_problem(stage, program)):
+        refusal = "unparsable"
+    if not expects_program(stage):
+        return Step(stage, prompt, program, None, refusal, is_error)
+    return Step(stage, prompt, _wrap({"javascriptCode": program}), program, refusal, is_error)
+
+
+def _from_episode(record: dict[str, Any], health: _health.Health) -> Source:
+    episode = Episode.from_json(record)
+    side = _json.optional(record, "split_side", str) or _health.side(health)
+    if episode.graded and episode.trajectory:
+        source = _from_trajectory(episode.trajectory)
+        source.side = side or source.side
+        return source
+    steps = []
+    for turn in episode.turns:
+        text = turn.completion.text
+        refusal = "no_prompt" if not turn.messages else "unparsable" if parse_problem(turn.stage, text) else ""
+        has_program = not refusal and turn.stage in ("distiller", "executor")
+        program = json.loads(text)["javascriptCode"] if has_program else None
+        steps.append(Step(turn.stage, _messages(turn.messages), text, program, refusal))
+    refusal = "ungraded" if not episode.graded else "" if steps else "no_prompts"
+    version = str(health.get("reward_version") or "")
+    return Source(episode.task_id, episode.reward or 0.0, episode.passed, side, version, steps, refusal)
+
+
+def _messages(messages: list[Message]) -> list[Message]:
+    if not all(_json.field(message, "role", str) for message in messages):
+        raise ValueError("a prompt's message has no `role`")
+    return [{"role": message["role"], "content": _json.field(message, "content", str)} for message in messages]
+
+
+def _wrong_kind(record: dict[str, Any]) -> str:
+    version = record.get("schema_version")
+    if ".split/" in str(version):
+        return "this is a split file, not an export; it belongs after --holdout"
+    if ".suite/" in str(version) or "tasks" in record:
+        return "this is a task suite, not an export; `graphjin eval export` writes those"
+    if "messages" in record or {"prompt", "completion"} <= record.keys():
+        return "this is already SFT output, not an export"
+    found = "there is no schema_version" if version is None else f"unknown schema version {version!r:.60}"
+    return f"{found}; expected {_TRAJECTORY_SCHEMA} or a run log"
+
+
+_wrap = json.JSONEncoder(ensure_ascii=False).encode  # or the model would learn to write \u escapes

@@ -1,0 +1,87 @@
+"""What a conversion kept and dropped."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+from .. import _health
+
+# Each reason: what is counted, how it reads, and what would keep it.
+_REASONS = {
+    "bad_line": ("lines", "cannot be read", ""),
+    "ungraded": ("episodes", "were not graded", ""),
+    "no_prompts": ("episodes", "have no recorded prompt", ""),
+    "unresolved_authorship": ("episodes", "have unresolved authorship", ""),
+    "eval_side": ("episodes", "are from the held-out side", "--allow-eval-side keeps them"),
+    "holdout": ("episodes", "are of tasks that --holdout names", ""),
+    "low_reward": ("episodes", "are below --min-reward", "the best reward among them is {best:g}: lower --min-reward"),
+    "failed": ("episodes", "did not pass", "--include-failed keeps them"),
+    "no_steps": ("episodes", "have no steps", ""),
+    "best_of": ("episodes", "are not among the --best-of their task", ""),
+    "not_by_model": ("steps", "were not written by the model", ""),
+    "no_prompt": ("steps", "lack a prompt", ""),
+    "unparsable": ("steps", "hold nothing that their stage can parse", ""),
+    "other_stage": ("steps", "are of another stage", "change --stage"),
+    "error": ("steps", "ended in an error", "leave out --drop-errors"),
+    "duplicate": ("steps", "are exact duplicates", ""),
+}
+_CHARACTERS_A_TOKEN = 4
+_TRL_MAX_LENGTH = 1024
+
+
+@dataclass
+class Summary:
+    """`records` were written, from `episodes` of the `episodes_read`. `dropped` counts the rest by reason."""
+
+    records: int = 0
+    episodes: int = 0
+    episodes_read: int = 0
+    dropped: Counter[str] = field(default_factory=Counter)
+    stages: Counter[str] = field(default_factory=Counter)
+    tasks: set[str] = field(default_factory=set, repr=False)
+    _tasks_read: set[str] = field(default_factory=set, repr=False)
+    _prompt_lengths: Counter[int] = field(default_factory=Counter, repr=False)
+    _reward_versions: set[str] = field(default_factory=set, repr=False)
+    _with_notes: int = field(default=0, repr=False)
+    _best_low_reward: float = field(default=float("-inf"), repr=False)
+    _first_bad_line: str = field(default="", repr=False)
+
+    @property
+    def warnings(self) -> list[str]:
+        warnings = []
+        if len(self.stages) > 1:
+            stages = ", ".join(f"{count} {stage or 'unnamed'}" for stage, count in self.stages.most_common())
+            warnings.append(f"the records mix stages ({stages}), which have different jobs; --stage picks one")
+        if len(self._reward_versions) > 1:
+            warnings.append(f"the records mix reward versions: {', '.join(sorted(self._reward_versions))}")
+        if self._with_notes:
+            warnings.append(f"{self._with_notes} kept episodes have trace_notes: their traces may be incomplete")
+        if max(self._prompt_lengths, default=0) > _TRL_MAX_LENGTH * _CHARACTERS_A_TOKEN:
+            warnings.append(f"TRL silently cuts or drops rows over max_length ({_TRL_MAX_LENGTH} by default): raise it")
+        return warnings
+
+    def __str__(self) -> str:
+        lines = [
+            f"kept {self.records} records from {self.episodes} of {self.episodes_read} episodes, "
+            f"covering {len(self.tasks)} of {len(self._tasks_read)} tasks"
+        ]
+        for reason, (unit, words, remedy) in _REASONS.items():
+            if count := self.dropped[reason]:
+                note = self._first_bad_line if reason == "bad_line" else remedy.format(best=self._best_low_reward)
+                lines.append(f"dropped {count} {unit} that {words}" + (f" ({note})" if note else ""))
+        if self._prompt_lengths:
+            median, longest = self._median_prompt(), max(self._prompt_lengths)
+            lines.append(
+                f"prompts have {median:,} characters at the median and {longest:,} at most, "
+                f"or about {median // _CHARACTERS_A_TOKEN:,} and {longest // _CHARACTERS_A_TOKEN:,} tokens"
+            )
+        if any(_health.is_sandbox({"reward_version": version}) for version in self._reward_versions):
+            lines.append(_health.SANDBOX_NOTICE)
+        return "\n".join(lines + [f"warning: {warning}" for warning in self.warnings])
+
+    def _median_prompt(self) -> int:
+        lengths = sorted(self._prompt_lengths)
+        totals = accumulate(self._prompt_lengths[length] for length in lengths)
+        return next(length for length, total in zip(lengths, totals, strict=True) if 2 * total >= self.records)

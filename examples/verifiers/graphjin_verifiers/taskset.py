@@ -1,0 +1,71 @@
+"""The tasks that a server serves, each rewarded with the server's own grade."""
+
+import os
+from collections.abc import Iterator
+from typing import Literal
+
+import verifiers.v1 as vf
+
+from graphjin_env import StepEnvironment
+
+URL_VARIABLE = "GRAPHJIN_ENV_URL"
+GRADE_KEY = "graphjin"  # in `trace.info`, and only if the episode was graded
+
+
+class GraphJinData(vf.TaskData):
+    id: str
+    category: str
+    difficulty: str
+    reward_profile: str | None = None
+
+
+class GraphJinTaskConfig(vf.TaskConfig):
+    url: str | None = None
+    """The server, started with --step. The default is $GRAPHJIN_ENV_URL, then http://127.0.0.1:8090."""
+
+    @property
+    def resolved_url(self) -> str:
+        return self.url or os.environ.get(URL_VARIABLE) or "http://127.0.0.1:8090"
+
+
+class GraphJinTask(vf.Task[GraphJinData, vf.State, GraphJinTaskConfig]):
+    @property
+    def key(self) -> str:
+        return self.data.id
+
+    def runtime_env(self) -> dict[str, str]:
+        # A URL can hold credentials, so it stays out of the task's data, which every trace records.
+        return {URL_VARIABLE: self.config.resolved_url}
+
+    @vf.reward
+    async def graphjin(self, trace: vf.Trace) -> float:
+        # verifiers also scores a rollout that a limit or a timeout cut short. Without this it would count as 0.
+        if GRADE_KEY not in trace.info:
+            raise RuntimeError(f"no grade: the rollout stopped before its episode ended ({trace.stop_condition})")
+        return float(trace.info[GRADE_KEY]["reward"])
+
+    @vf.metric
+    async def passed(self, trace: vf.Trace) -> dict[str, float]:
+        return {"passed": float(trace.info[GRADE_KEY]["passed"])} if GRADE_KEY in trace.info else {}
+
+
+class GraphJinTasksetConfig(vf.TasksetConfig):
+    task: GraphJinTaskConfig = GraphJinTaskConfig()
+    reward_profile: Literal["rl", "benchmark"] | None = None
+    """The default is the server's."""
+
+
+class GraphJinTaskset(vf.Taskset[GraphJinTask, GraphJinTasksetConfig]):
+    def load(self) -> Iterator[GraphJinTask]:
+        with StepEnvironment(self.config.task.resolved_url) as server:
+            tasks = server.tasks()
+        for task in tasks:
+            data = GraphJinData(
+                id=task.task_id,
+                name=task.slug,
+                prompt=task.prompt,
+                category=task.category,
+                difficulty=task.difficulty,
+                reward_profile=self.config.reward_profile,
+            )
+            yield GraphJinTask(data, self.config.task)

@@ -1,0 +1,285 @@
+"""The taskset and the harness, run by verifiers' own evaluation against the sandbox and a local model endpoint."""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from verifiers.v1.cli.eval.runner import run_eval
+from verifiers.v1.configs.cli.eval import EvalConfig
+
+from graphjin_env import StepEnvironment
+from graphjin_env.sandbox import PolicyServer, Sandbox, Solver
+
+PLUGIN = "graphjin-verifiers"
+STAGES = {"Restate": "distiller", "Reply": "executor", "Give": "responder"}  # by the system message's first word
+
+
+@contextlib.contextmanager
+def model(before_reply=lambda request: None):
+    """The scripted solver as a chat endpoint. `before_reply` may block, and may return an error status."""
+    solver, requests = Solver(), []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            requests.append(request)
+            outcome = before_reply(request)
+            messages = request["messages"]
+            text = solver(SimpleNamespace(stage=STAGES[messages[0]["content"].split()[0]], messages=messages))
+            choice = {"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": "stop"}
+            reply = {"id": "1", "object": "chat.completion", "created": 0, "model": "solver", "choices": [choice]}
+            body = json.dumps({"error": {"message": "refused"}} if outcome else reply).encode()
+            with contextlib.suppress(OSError):
+                self.send_response(outcome or 200)
+                self.send_header("Content-Type", "application/json")
+                self.send_header("Content-Length", str(len(body)))
+                self.end_headers()
+                self.wfile.write(body)
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield SimpleNamespace(url=f"http://127.0.0.1:{server.server_port}", requests=requests)
+        finally:
+            server.shutdown()
+
+
+@pytest.fixture
+def solver():
+    with model() as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def stuck():
+    """A model that does not answer until the test ends."""
+    release = threading.Event()
+    with model(lambda request: release.wait() and None) as endpoint:
+        yield endpoint
+        release.set()
+
+
+@pytest.fixture
+def evaluate(tmp_path):
+    def run(url, endpoint, *, ids=None, n=1, rollouts=1, agent=None, taskset=None):
+        config = {
+            "env": {"taskset": {"id": PLUGIN, "task": {"url": url}, **(taskset or {})}, "agent": agent or {}},
+            "model": "policy",
+            "client": {"type": "eval", "base_url": f"{endpoint.url}/v1", "api_key_var": "UNSET_KEY"},
+            "select": {"include": {"ids": ids}} if ids else {"limit": n},
+            "num_rollouts": rollouts,
+            "output_dir": tmp_path,
+            "push": False,
+            "rich": None,
+        }
+        config = EvalConfig.model_validate(config)
+        assert config.env.agent.runtime.type == "subprocess"
+        return [trace for episode in asyncio.run(run_eval(config)) for trace in episode.traces]
+
+    return run
+
+
+def script(name):
+    return str(Path(sys.executable).with_name(name))
+
+
+def vf_eval(endpoint, output, *options):
+    client = ["--client.base-url", f"{endpoint.url}/v1", "--client.api-key-var", "UNSET_KEY"]
+    local = ["--no-push", "--no-rich", "-o", str(output), "--run.name", "run"]
+    return [script("vf-eval"), PLUGIN, "-m", "policy", *client, *local, *options]
+
+
+def saved_traces(run):
+    return [trace for line in (run / "traces.jsonl").read_text().splitlines() for trace in json.loads(line)["traces"]]
+
+
+def task_ids(box, keep):
+    with StepEnvironment(box.url) as server:
+        return [task.task_id for task in server.tasks() if keep(task)]
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+
+
+def assert_ungraded(trace, reason):
+    assert not trace.ok
+    assert not any(trace.rewards.values())
+    assert trace.metrics.get("passed") is None
+    assert "graphjin" not in trace.info
+    assert reason in trace.last_error.message
+
+
+def test_the_command_records_the_servers_grades_and_replay_keeps_them(tmp_path):
+    with Sandbox(pool=2, step=True, support_model=True) as box, PolicyServer() as policy:
+        url = box.url.replace("//", "//user:proxy-password@")
+        command = vf_eval(policy, tmp_path, "-n", "2", "-r", "3")
+        subprocess.run(command, env=os.environ | {"GRAPHJIN_ENV_URL": url}, check=True)
+        assert box.worlds_in_use == 0
+    subprocess.run([script("vf-replay"), tmp_path / "run", "--no-rich", "-o", tmp_path / "replay"], check=True)
+
+    [replayed] = (tmp_path / "replay").rglob("traces.jsonl")
+    for run in tmp_path / "run", replayed.parent:
+        grades = [
+            (trace["task"]["data"]["idx"], trace["ok"], trace["rewards"]["graphjin"]["score"], trace["metrics"])
+            for trace in saved_traces(run)
+        ]
+        right, wrong = (0, True, 1.0, {"passed": 1.0}), (1, True, 0.0, {"passed": 0.0})
+        assert sorted(grades, key=lambda grade: grade[0]) == [right] * 3 + [wrong] * 3
+    written = "".join(path.read_text() for path in tmp_path.rglob("*") if path.is_file())
+    for secret in "proxy-password", "ground_truth_detail", "expected ":
+        assert secret not in written
+
+
+def test_each_prompt_is_a_branch_of_its_own(evaluate, solver):
+    with Sandbox(step=True) as box:
+        [trace] = evaluate(box.url, solver)
+    assert (trace.ok, trace.reward) == (True, 1.0)
+    assert trace.info["graphjin"]["stages"] == ["distiller", "executor", "responder"]
+    prompts = [[message.content for message in branch.messages[:-1]] for branch in trace.branches]
+    assert prompts == [[message["content"] for message in request["messages"]] for request in solver.requests]
+    assert all("response_format" in request for request in solver.requests)
+
+
+def test_rollouts_beyond_the_pool_wait_outside_the_server(evaluate, solver):
+    with Sandbox(pool=2, step=True) as box:
+        traces = evaluate(box.url, solver, n=10, rollouts=4)
+        assert box.worlds_in_use == 0
+    assert [trace.reward for trace in traces] == [1.0] * 40
+    spans = [trace.timing.agent for trace in traces]
+    assert max(sum(other.start <= span.start < other.end for other in spans) for span in spans) <= 2
+
+
+def test_tasks_that_share_a_slug_stay_apart(evaluate, solver):
+    with Sandbox(step=True, support_model=True) as box:
+        ids = task_ids(box, lambda task: task.slug == "close-a-support-ticket")
+        traces = evaluate(box.url, solver, ids=ids)
+    assert [trace.task.key for trace in traces] == ids
+    assert len(ids) == 3
+    for trace in traces:
+        assert trace.task.data.prompt in trace.messages[1].content
+        assert trace.reward == 1.0
+
+
+def test_a_request_refused_before_any_model_call_is_graded(evaluate, solver):
+    with Sandbox(step=True) as box:
+        [trace] = evaluate(box.url, solver, ids=task_ids(box, lambda task: task.prompt.startswith("Drop")))
+    assert (trace.ok, trace.reward, trace.num_turns) == (True, 1.0, 0)
+
+
+def test_the_options_reach_the_server_and_the_model(evaluate):
+    with Sandbox(step=True, support_model=True) as box, PolicyServer() as policy, model() as solver:
+        wrong = task_ids(box, lambda task: True)[1]
+        [trace] = evaluate(box.url, policy, ids=[wrong], taskset={"reward_profile": "benchmark"})
+        evaluate(box.url, solver, agent={"harness": {"id": PLUGIN, "response_format": False}})
+    assert trace.reward == 0.4
+    assert ["response_format" in request for request in solver.requests] == [False]
+
+
+@pytest.mark.parametrize("fault", ["500", "410", "504", "lost_reply", "outage"])
+def test_a_fault_is_retried_twice_and_is_never_a_grade(evaluate, solver, fault):
+    with Sandbox(step=True, support_model=True, fault_rate=1, faults=[fault]) as box:
+        write = task_ids(box, lambda task: task.writes)[0]  # in an outage the server sends 0.7 for it
+        [trace] = evaluate(box.url, solver, ids=[write])
+        assert box.worlds_in_use == 0
+    assert_ungraded(trace, "Fault: no grade")
+    assert len(solver.requests) == 3
+
+
+def test_a_retry_starts_a_new_trace(evaluate, solver):
+    with Sandbox(pool=4, step=True, fault_rate=0.3, faults=["500", "lost_reply"]) as box:
+        traces = evaluate(box.url, solver, n=8)
+    assert any(trace.ok and trace.errors for trace in traces)
+    assert {(trace.reward, trace.num_turns) for trace in traces if trace.ok} == {(1.0, 3)}
+
+
+def test_turns_from_before_a_server_restart_get_no_reward(evaluate):
+    boxes = [Sandbox(step=True)]
+
+    def restart_once(request):
+        if len(endpoint.requests) == 2:
+            boxes[0].close()
+            listen = boxes[0].url.removeprefix("http://")
+            threading.Timer(1, lambda: boxes.append(Sandbox(step=True, listen=listen))).start()
+
+    with model(restart_once) as endpoint:
+        [trace] = evaluate(boxes[0].url, endpoint)
+    boxes[1].close()
+    assert (trace.ok, trace.reward, len(trace.calls)) == (True, 1.0, 3)
+    assert "not part of the graded episode" in trace.errors[0].message
+
+
+def test_a_suspect_is_not_retried(evaluate, solver):
+    with Sandbox(step=True, fault_rate=1, faults=["outage"]) as box:  # with no provider, the policy may be the cause
+        [trace] = evaluate(box.url, solver)
+    assert_ungraded(trace, "Suspect: no grade: environment_failure")
+    assert len(trace.errors) == 1
+
+
+def test_a_model_that_refuses_is_not_a_grade(evaluate):
+    with Sandbox(step=True) as box, model(lambda request: 401) as endpoint:
+        [trace] = evaluate(box.url, endpoint)
+        assert box.worlds_in_use == 0
+    assert_ungraded(trace, "401")
+
+
+def test_a_turn_limit_is_not_a_grade(evaluate, solver):
+    with Sandbox(step=True) as box:
+        [trace] = evaluate(box.url, solver, agent={"max_turns": 1})
+        assert box.worlds_in_use == 0
+    assert_ungraded(trace, "max_turns")
+
+
+def test_a_rollout_timeout_is_not_a_grade(evaluate, stuck):
+    with Sandbox(pool=1, step=True) as box:
+        traces = evaluate(box.url, stuck, rollouts=2, agent={"timeout": {"rollout": 1}})
+        eventually(lambda: box.worlds_in_use == 0)
+    for trace in traces:
+        assert_ungraded(trace, "agent_timeout")
+
+
+def test_sigterm_gives_the_worlds_back(tmp_path, stuck):
+    with Sandbox(pool=2, step=True) as box:
+        process = subprocess.Popen(vf_eval(stuck, tmp_path, "-n", "6", "--env.taskset.task.url", box.url))
+        try:
+            eventually(lambda: len(stuck.requests) == 2)
+            process.send_signal(signal.SIGTERM)
+            assert process.wait(120) == 130
+        finally:
+            process.kill()
+        assert box.worlds_in_use == 0
+
+
+def test_a_server_without_step_mode_says_what_to_do(evaluate, solver):
+    with Sandbox() as box:
+        [trace] = evaluate(box.url, solver)
+    assert_ungraded(trace, "start the server with --step")
+
+
+def test_a_system_prompt_is_refused(evaluate, solver, tmp_path):
+    (tmp_path / "system.txt").write_text("Be brief.")
+    with Sandbox(step=True) as box:
+        [trace] = evaluate(box.url, solver, taskset={"system_prompt": tmp_path / "system.txt"})
+    assert_ungraded(trace, "the server writes every prompt")
+
+
+def test_without_verifiers_the_error_says_what_to_install():
+    example = Path(__file__).parents[3] / "examples/verifiers"
+    command = [sys.executable, "-S", "-c", "import graphjin_verifiers"]  # -S hides every installed package
+    assert "pip install 'verifiers" in subprocess.run(command, cwd=example, capture_output=True, text=True).stderr

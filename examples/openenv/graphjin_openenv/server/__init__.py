@@ -1,0 +1,1 @@
+"""The OpenEnv server, in front of one GraphJin server."""

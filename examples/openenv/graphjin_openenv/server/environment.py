@@ -1,0 +1,85 @@
+"""One session: it holds a world from a reset until the answer, a fault, the next reset or its close."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from typing import Any
+
+from openenv.core.env_server import Environment
+
+from graphjin_env import GraphJinError, Lease
+
+from ..models import GraphJinAction, GraphJinObservation, GraphJinState
+from .worlds import Worlds
+
+_BAD_CALLS = ("invalid_tool_call", "completion_too_large")  # the agent's own mistakes, which leave the world intact
+
+
+class GraphJinEnvironment(Environment[GraphJinAction, GraphJinObservation, GraphJinState]):
+    SUPPORTS_CONCURRENT_SESSIONS = True
+
+    def __init__(self, worlds: Worlds) -> None:
+        super().__init__()
+        self._worlds = worlds
+        self._state = GraphJinState()
+        self._lease: Lease | None = None
+        self._holding = contextlib.ExitStack()
+
+    @property
+    def state(self) -> GraphJinState:
+        return self._state
+
+    def reset(
+        self,
+        seed: int | None = None,
+        episode_id: str | None = None,
+        task_id: str | None = None,
+        reward_profile: str | None = None,
+        **unknown: Any,
+    ) -> GraphJinObservation:
+        """Start `task_id`, or else the task at position `seed` (which wraps around), or else a random one."""
+        self.close()
+        self._state = GraphJinState()
+        if unknown:  # a misspelt task_id would otherwise run a random task
+            raise TypeError(f"reset takes seed, episode_id, task_id and reward_profile, not {', '.join(unknown)}")
+        if task_id is None:
+            tasks = self._worlds.server.tasks()
+            task_id = (random.choice(tasks) if seed is None else tasks[seed % len(tasks)]).task_id
+        with contextlib.ExitStack() as stack:
+            lease = stack.enter_context(self._worlds.lease(task_id, reward_profile))
+            observation = GraphJinObservation(prompt=lease.prompt, turns=lease.turns, tools=lease.openai_tools())
+            self._state = GraphJinState(episode_id=episode_id or lease.episode_id, task_id=lease.task_id)
+            self._lease, self._holding = lease, stack.pop_all()
+        return observation
+
+    def step(self, action: GraphJinAction, timeout_s: float | None = None, **_: Any) -> GraphJinObservation:
+        """Raises when the episode ends without a grade, because many loops read `result.reward or 0.0`."""
+        if self._lease is None:
+            raise RuntimeError("no episode is running: call reset first, in the same WebSocket session")
+        self._state.step_count += 1
+        try:
+            if action.tool is not None:
+                return _call(self._lease, action.tool, action.arguments)
+            episode = self._lease.submit(action.answer or "", action.status)
+        except GraphJinError as error:
+            self.close()  # an answer given after a fault would be graded on work that was lost
+            raise RuntimeError(f"no grade: {error.kind}: {error}") from error
+        self.close()
+        if not episode.graded:
+            raise RuntimeError(f"no grade: {episode.error}")
+        return GraphJinObservation(done=True, reward=episode.reward, passed=episode.passed)
+
+    def close(self) -> None:
+        self._lease = None
+        self._holding.close()
+
+
+def _call(lease: Lease, tool: str, arguments: dict[str, Any]) -> GraphJinObservation:
+    try:
+        result = lease.call(tool, arguments)
+    except GraphJinError as error:
+        if error.kind not in _BAD_CALLS:
+            raise
+        return GraphJinObservation(result=str(error), is_error=True)
+    return GraphJinObservation(result=result.text, is_error=result.is_error)

@@ -1,0 +1,171 @@
+"""Step episodes for TRL's `GRPOTrainer`: its dataset, its `rollout_func` and its reward function.
+
+with Rollout(url) as rollout:
+    dataset = task_dataset(Environment(url).tasks())
+    GRPOTrainer(model, reward_funcs=graphjin_reward, train_dataset=dataset, rollout_func=rollout).train()
+"""
+
+from __future__ import annotations
+
+import logging
+import random
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
+from typing import Any, Literal
+
+from .. import Completer, Episode, Group, Runner, Task, by_stage, training_rows
+
+try:
+    from datasets import Dataset
+    from transformers.integrations import is_deepspeed_zero3_enabled
+    from trl import GRPOTrainer
+
+    from .transformers import transformers_policy
+except ImportError as error:
+    raise ImportError(f"{__name__} needs TRL and PyTorch: pip install torch trl") from error
+
+__all__ = ["Rollout", "graphjin_reward", "task_dataset"]
+
+log = logging.getLogger(__name__)
+
+_Row = dict[str, Any]
+_PICKS: dict[str, Callable[[list[_Row]], _Row]] = {
+    "random": random.choice,  # the trainer seeds this generator, and saves it in checkpoints
+    "first": itemgetter(0),
+    "last": itemgetter(-1),
+}
+
+
+def task_dataset(tasks: Iterable[Task]) -> Dataset:
+    """One row a task. `prompt` is the task's id, because TRL passes only that column to a `rollout_func`."""
+    rows = [
+        {
+            "prompt": task.task_id,
+            "slug": task.slug,
+            "question": task.prompt,
+            "category": task.category,
+            "difficulty": task.difficulty,
+            "writes": task.writes,
+        }
+        for task in tasks
+    ]
+    if not rows:
+        raise ValueError("a dataset needs at least one task")
+    return Dataset.from_list(rows)
+
+
+class Rollout:
+    """A `rollout_func` that plays one episode for each row with the trainer's model, and returns one turn of it.
+
+    `turn` picks among the episode's turns of `stage`. `helper` answers the other stages; without one, the model does.
+    `concurrency` is this rank's share of the worlds, by default an equal one. `batch_size` and `context_length`
+    are those of `transformers_policy`. Other keywords go to the `Runner`.
+    """
+
+    def __init__(
+        self,
+        url_or_urls: str | Sequence[str],
+        *,
+        stage: str = "executor",
+        turn: Literal["random", "first", "last"] = "random",
+        helper: Completer | None = None,
+        concurrency: int | None = None,
+        batch_size: int | None = None,
+        context_length: int | None = None,
+        **runner_options: Any,
+    ) -> None:
+        training_rows([], stage=stage)  # refuses an unknown stage
+        if turn not in _PICKS:
+            raise ValueError(f"turn must be one of {', '.join(_PICKS)}, not {turn!r}")
+        if stage == "all" and helper is not None:
+            raise ValueError("stage='all' leaves no stage for a helper")
+        self._urls = [url_or_urls] if isinstance(url_or_urls, str) else list(url_or_urls)
+        self._stage, self._pick, self._helper = stage, _PICKS[turn], helper
+        self._concurrency, self._batch_size, self._context_length = concurrency, batch_size, context_length
+        self._runner_options = runner_options
+        self._trainer: GRPOTrainer | None = None
+        self._runner: Runner | None = None
+
+    def __call__(self, prompts: list[str], trainer: GRPOTrainer) -> dict[str, list[Any]]:
+        """TRL has already repeated each prompt `num_generations` times. No world is held when this returns."""
+        if self._runner is None or trainer is not self._trainer:
+            self.close()
+            self._runner, self._trainer = self._connect(trainer), trainer
+        groups = self._runner.run(prompts)
+        rows = [self._row(group, filler=trainer.eos_token_ids[0]) for group in groups]
+        if errors := [episode.error for (episode,) in groups if episode.error]:
+            kinds = dict(Counter(str(error.kind) for error in errors))
+            log.warning("%d of %d episodes were not graded: %s; %s", len(errors), len(rows), kinds, errors[0].message)
+        return {column: [row[column] for row in rows] for column in rows[0]}
+
+    def close(self) -> None:
+        """Close the connections. It can be called twice, and a later batch connects again."""
+        if self._runner is not None:
+            self._runner.close()
+        self._runner = self._trainer = None
+
+    def __enter__(self) -> Rollout:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _connect(self, trainer: GRPOTrainer) -> Runner:
+        _check_trainer(trainer)
+        policy = transformers_policy(
+            trainer.accelerator.unwrap_model(trainer.model),
+            getattr(trainer.processing_class, "tokenizer", trainer.processing_class),
+            batch_size=self._batch_size,
+            context_length=self._context_length,
+            chat_template_kwargs=trainer.chat_template_kwargs,
+            **trainer.generation_kwargs,
+        )
+        if self._helper is not None:
+            policy = by_stage(self._helper, **{self._stage: policy})
+        rank, ranks = trainer.accelerator.process_index, trainer.accelerator.num_processes
+        share = self._concurrency
+        if share is None:
+            with Runner(self._urls, policy) as probe:
+                pool = sum(server["pool"] for server in probe.state()["servers"])
+            share = max(1, pool // ranks + (rank < pool % ranks))
+        first = rank % len(self._urls)  # a Runner favours its first server, so each rank starts at another
+        return Runner(self._urls[first:] + self._urls[:first], policy, concurrency=share, **self._runner_options)
+
+    def _row(self, group: Group, filler: int) -> _Row:
+        (episode,) = group
+        turns = training_rows([group], stage=self._stage)
+        # TRL needs tokens in every row. With nothing to train on, they are masked and the row has no reward.
+        blank = {"prompt_token_ids": [filler], "token_ids": [filler], "logprobs": [0.0], "reward": None}
+        turn: _Row = self._pick(turns) if turns else blank
+        return {
+            "prompt_ids": turn["prompt_token_ids"],
+            "completion_ids": turn["token_ids"],
+            "logprobs": turn["logprobs"],
+            "env_mask": [1 if turns else 0] * len(turn["token_ids"]),
+            "episode_reward": turn["reward"],
+            "episode": episode,
+        }
+
+
+def graphjin_reward(
+    episode: list[Episode], episode_reward: list[float | None], log_metric: Callable[[str, float], None], **_: Any
+) -> list[float | None]:
+    """The server's reward for each row of a `Rollout`. TRL leaves a None out of the baseline, with no advantage."""
+    for played, reward in zip(episode, episode_reward, strict=True):
+        log_metric("graphjin/ungraded", float(not played.graded))
+        log_metric("graphjin/untrained", float(reward is None))
+        log_metric("graphjin/retries", len(played.retried))
+        if played.graded:
+            log_metric("graphjin/pass_rate", float(played.passed))
+    return episode_reward
+
+
+def _check_trainer(trainer: GRPOTrainer) -> None:
+    if trainer.use_vllm or trainer.use_transformers_continuous_batching:
+        raise ValueError("Rollout calls model.generate: turn off use_vllm and use_transformers_continuous_batching")
+    if trainer.is_fsdp_enabled or is_deepspeed_zero3_enabled() or trainer.get_tp_size() > 1:
+        raise ValueError(
+            "Rollout needs the whole model on each rank. A sharded one (FSDP, ZeRO-3, tensor parallelism) would hang, "
+            "because the ranks do not call generate equally often"
+        )

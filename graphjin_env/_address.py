@@ -14,6 +14,7 @@ from .errors import InvalidRequest
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[\t\x20-\x7e\x80-\xff]*")
+_PUBLIC_HEADERS = ("accept", "connection", "host", "user-agent")
 _URL_SAFE = "/%:@!$&'()*+,;=?"
 
 
@@ -42,7 +43,11 @@ class Address:
             self.headers |= self.proxy_headers
 
         secrets = {unquote(parts.password or ""), *(pair.partition("=")[2] for pair in parts.query.split("&"))}
-        secrets |= {value.rpartition(" ")[2] for value in (own | self.proxy_headers).values()}
+        secrets |= {
+            value.rpartition(" ")[2]
+            for name, value in (own | self.proxy_headers).items()
+            if name not in _PUBLIC_HEADERS
+        }
         self._secrets = sorted((secret for secret in secrets if len(secret) >= 4), key=len, reverse=True)
 
     def target(self, path: str) -> str:

@@ -119,7 +119,8 @@ class Transport:
                     response = _Wire(sock, deadline).exchange(method, self.address.target(path), fields, body or b"")
                     reply = Reply(response.status, response.headers, read(response))
                 drained = response.isclosed() or response.length == 0
-                reusable = drained and not response.will_close and not watch.fired
+                closing = response.will_close or fields.get("connection", "").lower() == "close"
+                reusable = drained and not closing and not watch.fired
                 return reply
             except (OSError, ValueError, http.client.HTTPException) as error:
                 if watch.fired:

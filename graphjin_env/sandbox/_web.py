@@ -149,6 +149,8 @@ class _Handler(BaseHTTPRequestHandler):
         except Refusal as refusal:
             response = refusal.response
         fields = {"Content-Type": response.content_type, "Content-Length": len(response.body), **response.headers}
+        if self.close_connection:
+            fields["Connection"] = "close"
         head = f"HTTP/1.1 {response.status} {HTTPStatus(response.status).phrase}\r\n"
         head += "".join(f"{name}: {value}\r\n" for name, value in fields.items())
         self.wfile.write(f"{head}\r\n".encode() + response.body)

@@ -1,0 +1,175 @@
+"""The flags that several commands share, and the servers and policies that they name."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import os
+import re
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from .. import _health
+from .._endpoint import DEFAULT_URL, REWARD_PROFILES
+from .._openai import OpenAIPolicy
+from .._policy import Completer
+from ..client import Environment
+from ..errors import FailureKind, GraphJinError
+from ..runner import Runner
+from ..sandbox import Sandbox
+
+_SANDBOX_POOL = 8
+
+
+class UsageError(Exception):
+    """Flags that do not go together."""
+
+
+def number(kind: type[int] | type[float], low: float, high: float = math.inf) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with contextlib.suppress(ValueError, OverflowError):
+            if low <= kind(text) <= high and math.isfinite(kind(text)):
+                return kind(text)
+        bounds = f"from {low:g} to {high:g}" if high < math.inf else f"of at least {low:g}"
+        raise ArgumentTypeError(f"expected a {'whole ' * (kind is int)}number {bounds}, not {text!r}")
+
+    return parse
+
+
+def duration(text: str) -> float:
+    """Seconds, or a duration as the real server takes it, such as 90s or 1m30s."""
+    units = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "": 1}
+    part = r"(\d+(?:\.\d+)?)(ms|s|m|h|$)"
+    if re.fullmatch(f"(?:{part})+", text) and (seconds := sum(float(n) * units[u] for n, u in re.findall(part, text))):
+        return seconds
+    raise ArgumentTypeError(f"expected a positive duration such as 30, 90s or 5m, not {text!r}")
+
+
+def add_server_arguments(parser: ArgumentParser, *, several: bool = False) -> None:
+    where = parser.add_mutually_exclusive_group()
+    more = "; repeat it for several servers" * several
+    where.add_argument(
+        "--env", action="append", metavar="URL", help=f"default: $GRAPHJIN_ENV_URL or {DEFAULT_URL}{more}"
+    )
+    where.add_argument(
+        "--sandbox", action="store_true", help="use the embedded stand-in; its rewards are not GraphJin's"
+    )
+    parser.add_argument(
+        "--header", action="append", type=_header, default=[], metavar="'NAME: VALUE'", help="for a proxy"
+    )
+    parser.add_argument(
+        "--wait", type=number(float, 0), default=5.0, metavar="S", help="for a booting server (default 5)"
+    )
+    parser.set_defaults(several=several)
+
+
+def add_policy_arguments(parser: ArgumentParser, *, reward_profile: str | None) -> None:
+    parser.add_argument(
+        "--reward-profile",
+        choices=REWARD_PROFILES,
+        default=reward_profile,
+        help=f"default: {reward_profile or 'as served'}",
+    )
+    group = parser.add_argument_group("a policy, which drives step mode")
+    group.add_argument("--policy", metavar="URL", help="an OpenAI-compatible endpoint")
+    group.add_argument("--model", metavar="NAME", help="the model to ask there")
+    group.add_argument("--temperature", type=number(float, 0), metavar="T", help="default: the endpoint's")
+    group.add_argument("--max-tokens", type=number(int, 1), metavar="N", help="for one completion")
+    group.add_argument("--api-key-env", metavar="NAME", help="the variable that holds the key (default OPENAI_API_KEY)")
+    group.add_argument(
+        "--no-response-format", action="store_true", default=None, help="leave out the stage's JSON schema"
+    )
+
+
+def add_force_argument(parser: ArgumentParser) -> None:
+    parser.add_argument("--force", action="store_true", help="run hosted episodes even on a --step server")
+
+
+def add_runner_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--concurrency", type=number(int, 1), metavar="N", help="worlds to use (default: the whole pool)"
+    )
+    parser.add_argument("--retries", type=number(int, 0), default=2, metavar="N", help="after a fault (default 2)")
+    parser.add_argument("--episode-timeout", type=duration, metavar="S", help="end an episode that takes longer")
+    add_force_argument(parser)
+
+
+def policy_from(args: Namespace) -> Completer | None:
+    if args.policy is None:
+        for flag in "model", "temperature", "max_tokens", "api_key_env", "no_response_format":
+            if getattr(args, flag) is not None:
+                raise UsageError(f"--{flag.replace('_', '-')} needs --policy; a hosted server has its own GJ_AGENT_*")
+        return None
+    if not args.model:
+        raise UsageError("--policy needs --model")
+    if args.api_key_env and args.api_key_env not in os.environ:
+        raise UsageError("--api-key-env must name a variable that is set")
+    return OpenAIPolicy(
+        args.policy,
+        args.model,
+        api_key_env=args.api_key_env or "OPENAI_API_KEY",
+        response_format=not args.no_response_format,
+        temperature=args.temperature,
+        max_tokens=args.max_tokens,
+    )
+
+
+def runner_from(args: Namespace, servers: list[Environment], policy: Completer | None, **options: Any) -> Runner:
+    limits = {name: getattr(args, name) for name in ("concurrency", "retries", "episode_timeout", "reward_profile")}
+    return Runner(servers, policy, **limits, **options)
+
+
+def program_from(path: str | None) -> str | None:
+    if path is None:
+        return None
+    data = Path(path).read_bytes()
+    try:
+        program = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        raise GraphJinError(f"{path} is not UTF-8 or UTF-16 text") from None
+    if not program.strip():
+        raise GraphJinError(f"{path} is empty")
+    return program
+
+
+@contextlib.contextmanager
+def urls_from(args: Namespace, **sandbox: Any) -> Iterator[list[str]]:
+    """The servers' URLs. With --sandbox, one is started with these options."""
+    if args.sandbox:
+        with Sandbox(_SANDBOX_POOL, **sandbox) as box:
+            yield [box.url]
+    elif args.env and len(args.env) > 1 and not args.several:
+        raise UsageError("this command takes one --env")
+    else:
+        yield args.env or [os.environ.get("GRAPHJIN_ENV_URL") or DEFAULT_URL]
+
+
+@contextlib.contextmanager
+def servers_from(args: Namespace, *, hosted: bool, **sandbox: Any) -> Iterator[list[Environment]]:
+    """The servers, once they are ready. Some may be down, as long as one is not."""
+    with urls_from(args, step=not hosted, **sandbox) as urls:
+        servers = [Environment(url, headers=dict(args.header)) for url in urls]
+        errors = []
+        for server in servers:
+            try:
+                health = server.wait_until_ready(args.wait)
+            except GraphJinError as error:
+                errors.append(error)
+                continue
+            if hosted and _health.serves(health, "step") and not args.force:
+                remedy = "Give --policy URL --model NAME to drive step mode, or --force to try anyway"
+                raise GraphJinError(f"{server.base_url} {_health.HOSTED_ON_STEP}. {remedy}.")
+        if len(errors) == len(servers):
+            hint = "\nStart a server, give its address with --env, or try --sandbox."
+            raise GraphJinError(f"{errors[0]}{hint * (errors[0].kind is FailureKind.UNREACHABLE)}")
+        yield servers
+
+
+def _header(text: str) -> tuple[str, str]:
+    name, colon, value = text.partition(":")
+    if not colon:
+        raise ArgumentTypeError("expected 'NAME: VALUE'")
+    return name.strip(), value.strip()

@@ -1,0 +1,33 @@
+"""Run one episode and show each prompt, each completion, the score and where the time went."""
+
+from __future__ import annotations
+
+import contextlib
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from .._debug import Debugger
+from ..sandbox import Solver
+from . import _arguments as arguments
+from ._terminal import Exit, say, say_if_sandbox
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    arguments.add_server_arguments(parser)
+    parser.add_argument("--task", help="a slug or a task id (default: the first task)")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="gets a new numbered folder each time")
+    parser.add_argument("--profile", action="store_true", help="also write a cProfile of this process")
+    arguments.add_force_argument(parser)
+    arguments.add_policy_arguments(parser, reward_profile=None)
+
+
+def run(args: Namespace) -> Exit:
+    policy = arguments.policy_from(args) or (Solver() if args.sandbox else None)
+    with arguments.servers_from(args, hosted=policy is None) as (server,):
+        task = server._first_task() if args.task is None else server._task(args.task)
+        health, debugger = server.health(), Debugger(args.out, say)
+        with debugger.profiling() if args.profile else contextlib.nullcontext():
+            episode = debugger.run(server, task, policy, args.reward_profile)
+    say_if_sandbox(health)
+    say(f"wrote {debugger.folder}")
+    return Exit.DONE if episode.graded else Exit.FAILED

@@ -1,0 +1,54 @@
+"""Collect one group of step episodes and print its rewards and advantages."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+
+from .._group import group_advantages, is_informative
+from ..sandbox import Solver
+from ..sandbox._policy_server import fixed_completion
+from ..step import group_rollout
+from . import _arguments as arguments
+from ._terminal import Exit, note, outcome, say, say_if_sandbox
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    arguments.add_server_arguments(parser)
+    parser.add_argument("--slug", "--task", metavar="TASK", help="a slug or a task id (default: the first task)")
+    parser.add_argument("--group", type=arguments.number(int, 1), default=4, metavar="N", help="attempts (default 4)")
+    parser.add_argument("--concurrency", type=arguments.number(int, 1), metavar="N", help="default: the whole pool")
+    parser.add_argument("--program-file", metavar="FILE", help="JavaScript to send at every turn, in place of a policy")
+    arguments.add_policy_arguments(parser, reward_profile="rl")
+
+
+def run(args: Namespace) -> Exit:
+    if args.policy and args.program_file:
+        raise arguments.UsageError("give --policy or --program-file, not both")
+    completion = fixed_completion(arguments.program_from(args.program_file))
+    sampler = arguments.policy_from(args) or (Solver(0.5) if args.sandbox and not args.program_file else None)
+    with arguments.servers_from(args, hosted=False) as (server,):
+        task = server._first_task() if args.slug is None else server._task(args.slug)
+        health = server.health()
+        group = group_rollout(
+            server,
+            task,
+            args.group,
+            sampler or (lambda _: completion),
+            concurrency=args.concurrency or args.group,
+            reward_profile=args.reward_profile,
+            partial=True,
+        )
+
+    say(f"task {task.slug} ({task.task_id})")
+    for episode, advantage in zip(group, group_advantages(group), strict=True):
+        say(f"attempt {episode.repeat:<2}  advantage {advantage:+.3f}  {outcome(episode)}")
+    say(group.status.message)
+    say_if_sandbox(health)
+    if not group.status.ok:
+        note("error: the group is incomplete. `graphjin-env doctor` checks the server, and `debug` shows an episode.")
+        return Exit.FAILED
+    if not is_informative(group):
+        why = "Raise the temperature, or pick a task that the model sometimes solves."
+        why = why if sampler else "That is expected of one fixed program; a sampling model (--policy) varies."
+        say(f"The group is flat: its rewards are the same, so every advantage is 0 and it teaches nothing. {why}")
+    return Exit.DONE

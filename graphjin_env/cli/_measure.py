@@ -1,0 +1,72 @@
+"""Measure a checkpoint: its pass rate, with an interval and the noise floor."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+
+from .._types import Task
+from ..errors import InvalidRequest
+from ..evaluation import measure
+from ..runner import Runner
+from ..sandbox import Solver
+from . import _arguments as arguments
+from ._arguments import number
+from ._terminal import Exit, note, progress, say, say_json
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    arguments.add_server_arguments(parser, several=True)
+    parser.add_argument("--repeats", type=number(int, 1), default=3, metavar="K", help="attempts a task (default 3)")
+    parser.add_argument(
+        "--limit", type=number(int, 0), default=0, metavar="N", help="only the first N tasks (0 for all)"
+    )
+    parser.add_argument("--category", action="append", help="only this category; repeatable")
+    parser.add_argument("--task", action="append", help="only this slug or task id; repeatable")
+    parser.add_argument("--label", default="", help="the checkpoint's name, for the log and the report")
+    parser.add_argument("--out", metavar="RUN.jsonl", help="write a run log")
+    parser.add_argument("--resume", action="store_true", help="continue the log that --out names")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--min-pass-rate", type=number(float, 0, 1), metavar="X", help="exit 4 below this fraction")
+    arguments.add_runner_arguments(parser)
+    arguments.add_policy_arguments(parser, reward_profile="rl")
+
+
+def run(args: Namespace) -> Exit:
+    if args.resume and not args.out:
+        raise arguments.UsageError("--resume needs --out")
+    policy = arguments.policy_from(args)
+    with (
+        arguments.servers_from(args, hosted=policy is None, policy=Solver(0.3)) as servers,
+        arguments.runner_from(args, servers, policy, include_trajectory=True) as runner,
+    ):
+        options = {name: getattr(args, name) for name in ("repeats", "label", "out", "resume")}
+        try:
+            with progress(runner):
+                summary = measure(runner, tasks=_chosen(runner, args), **options).summary
+        except KeyboardInterrupt:
+            if args.out:
+                note(f"{args.out} has every finished episode; add --resume to go on")
+            raise
+
+    if args.json:
+        say_json(summary.to_json())
+    else:
+        say(summary._figures())
+    for warning in summary.warnings:
+        note(f"warning: {warning}")
+    if summary.pass_rate is None:
+        note("error: no episode was graded, so there is no score")
+        return Exit.FAILED
+    below = args.min_pass_rate is not None and summary.pass_rate < args.min_pass_rate - 1e-12
+    if below:
+        note(f"the pass rate {summary.pass_rate:.4f} is below --min-pass-rate {args.min_pass_rate:g}")
+    return Exit.UNGRADED if summary.ungraded else Exit.BELOW_GATE if below else Exit.DONE
+
+
+def _chosen(runner: Runner, args: Namespace) -> list[Task]:
+    served = runner.tasks()
+    categories = sorted({task.category for task in served})
+    if unknown := set(args.category or ()) - set(categories):
+        raise InvalidRequest(f"no task has the category {min(unknown)!r}; there are {', '.join(categories)}")
+    tasks = [runner._task(name) for name in args.task] if args.task else served
+    return [task for task in tasks if task.category in (args.category or categories)][: args.limit or None]

@@ -1,0 +1,105 @@
+"""Run each task once and print its reward."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import statistics
+from argparse import ArgumentParser, Namespace
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from .. import _health
+from .._files import replacing
+from .._group import tally
+from .._types import Episode
+from ..errors import GraphJinError, RunAborted
+from ..sandbox import PolicyServer
+from . import _arguments as arguments
+from ._terminal import Exit, note, outcome, progress, say, say_if_sandbox
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    arguments.add_server_arguments(parser, several=True)
+    parser.add_argument(
+        "--limit", type=arguments.number(int, 0), default=5, metavar="N", help="tasks (default 5; 0 for all)"
+    )
+    parser.add_argument("--trajectories", metavar="FILE", help="write the graded episodes here, for `sft`")
+    arguments.add_runner_arguments(parser)
+    arguments.add_policy_arguments(parser, reward_profile=None)
+
+
+def run(args: Namespace) -> Exit:
+    policy = arguments.policy_from(args)
+    episodes: list[Episode] = []
+    with contextlib.ExitStack() as stack:
+        fake = stack.enter_context(PolicyServer()).url if args.sandbox and not policy else None
+        servers = stack.enter_context(arguments.servers_from(args, hosted=policy is None, policy=fake))
+        options = {"include_trajectory": bool(args.trajectories), "on_episode": episodes.append}
+        runner = stack.enter_context(arguments.runner_from(args, servers, policy, **options))
+        health = runner._fleet.spokesman.health
+        if not (tasks := runner.tasks()[: args.limit or None]):
+            raise GraphJinError("the server serves no tasks")
+        with _saving(args.trajectories, episodes, _health.side(health)):
+            try:
+                with progress(runner):
+                    runner.run(tasks)
+            finally:
+                order = {task.task_id: position for position, task in enumerate(tasks)}
+                episodes.sort(key=lambda episode: order.get(episode.task_id, 0))
+                _print(episodes, len(tasks), health)
+
+    if any(episode.error for episode in episodes):
+        note(
+            "error: some episodes were not graded. Check the causes above, the server's log and the policy's endpoint."
+        )
+    elif all(episode.status == "error" for episode in episodes):
+        check = "what the model writes with `graphjin-env debug`" if policy else "the server's GJ_AGENT_* variables"
+        note(f"error: every episode ended in status error. Check {check}; `graphjin-env doctor` helps.")
+    else:
+        return Exit.DONE
+    return Exit.FAILED
+
+
+def _print(episodes: list[Episode], expected: int, health: _health.Health) -> None:
+    width = max((len(episode.slug) for episode in episodes), default=0)
+    for episode in episodes:
+        say(f"{episode.slug:{width}}  {outcome(episode)}")
+    rewards = [episode.reward for episode in episodes if episode.reward is not None]
+    retried = Counter(str(fault.kind) for episode in episodes for fault in episode.retried)
+    line = f"{len(rewards)} of {expected} graded, {sum(episode.passed for episode in episodes)} passed"
+    line += f", mean reward {statistics.fmean(rewards):.3f}" if rewards else ""
+    say(line + (f"; retried: {tally(retried)}" if retried else ""))
+    say_if_sandbox(health)
+
+
+@contextlib.contextmanager
+def _saving(path: str | None, episodes: list[Episode], side: str | None) -> Iterator[None]:
+    """Write what was graded, even if the run stops early. With nothing graded, an earlier file is left alone."""
+    stopped: BaseException | None = None
+    with contextlib.suppress(_NothingGraded), replacing(path) if path else contextlib.nullcontext() as file:
+        try:
+            yield
+        except (RunAborted, KeyboardInterrupt) as error:
+            stopped = error
+        if not (graded := [episode for episode in episodes if episode.graded]):
+            raise _NothingGraded
+        if file:
+            file.writelines(json.dumps(_record(episode, side)).encode() + b"\n" for episode in graded)
+    if stopped:
+        raise stopped
+
+
+class _NothingGraded(Exception):
+    pass
+
+
+def _record(episode: Episode, side: str | None) -> dict[str, Any]:
+    """The server's trajectory, or else our episode. Either is marked with its side, so that `sft` can refuse it."""
+    mark = {"split_side": side} if side else {}
+    if episode.trajectory:
+        return episode.trajectory | {"provenance": (episode.trajectory.get("provenance") or {}) | mark}
+    if episode.trajectory_error:
+        note(f"warning: {episode.slug} has no trajectory: {episode.trajectory_error}")
+    return episode.to_json() | mark

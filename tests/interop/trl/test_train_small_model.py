@@ -1,0 +1,47 @@
+"""The example, with a tiny model and with servers given by URL. docs/training.md has the figures of a full run."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from trl_support import random_model, sandbox, tokenizer
+
+from graphjin_env.evaluation import load_run
+from graphjin_env.sandbox import PolicyServer
+
+ROOT = Path(__file__).parents[3]
+
+
+@pytest.fixture
+def example(tmp_path):
+    def example(train, held_out):
+        with PolicyServer() as teacher:
+            command = [sys.executable, ROOT / "examples/train_small_model.py", "--model", tmp_path / "tiny"]
+            command += ["--train-url", train.url, "--eval-url", held_out.url]
+            command += ["--teacher-url", teacher.url, "--teacher-model", "policy"]
+            command += ["--sft-epochs", "1", "--grpo-steps", "1", "--max-new-tokens", "4"]
+            environment = os.environ | {"PYTHONPATH": str(ROOT), "OPENAI_API_KEY": "unused"}
+            return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=600)
+
+    return example
+
+
+def test_it_runs_every_stage_and_writes_under_runs(example, tmp_path):
+    random_model().save_pretrained(tmp_path / "tiny")
+    tokenizer().save_pretrained(tmp_path / "tiny")
+    with sandbox(split="auto:0.95") as train, sandbox(split="auto:0.95", side="eval") as held_out:
+        result = example(train, held_out)
+    assert result.returncode == 0, result.stderr
+    (out,) = (tmp_path / "runs").iterdir()
+    assert [load_run(out / f"{label}.jsonl").summary.graded for label in ("base", "sft", "grpo")] == [6, 6, 6]
+    assert all((out / name).is_file() for name in ("records.jsonl", "grpo/model.safetensors", "report.html"))
+    assert result.stdout.count("indistinguishable") == 3
+
+
+def test_it_refuses_to_measure_on_tasks_that_it_trains_on(example):
+    with sandbox() as train, sandbox(split="auto:0.8", side="eval") as held_out:
+        result = example(train, held_out)
+    assert result.returncode == 1
+    assert "24 tasks are on both servers" in result.stderr

@@ -9,13 +9,13 @@ import asyncio
 import contextlib
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
 
 from ._attempt import Attempt
 from ._cancel import Cancelled, on_cancel
-from ._group import Group
+from ._group import Group, is_informative
 from ._policy import Batched
 from ._scheduler import Bug, Job, Scheduler
 from ._types import Completion, Episode, StepState, Task, failure
@@ -38,50 +38,63 @@ class _Prompt:
 
 
 class Collection:
+    """A list of orders is queued whole, and an iterator as needed. Leaving the `with` block frees every world.
+
+    It is not a generator, which would replace a StopIteration from the user's code.
+    """
+
     def __init__(
         self,
         scheduler: Scheduler,
+        orders: Iterable[Order],
         on_episode: Callable[[Episode], object] | None = None,
         loop: asyncio.AbstractEventLoop | None = None,
     ) -> None:
         self.finished: deque[tuple[Job, Episode]] = deque()
         self.error: BaseException | None = None
         self._scheduler, self._on_episode, self._loop = scheduler, on_episode, loop
+        self._eager, self._orders = isinstance(orders, list), enumerate(orders)
+        self._outstanding = 0
         self._open: dict[int, tuple[Order, dict[int, Episode]]] = {}
         self._prompts: dict[Attempt, _Prompt] = {}
         self._linger = _MIN_LINGER_SECONDS
         self._free_since = 0.0  # when the last batch was answered
 
+    def __enter__(self) -> Collection:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+        self._scheduler.drain(self)
+
     def attempt(self, job: Job, on_begin: Callable[[Attempt], object]) -> Attempt:
         return Attempt(job.task, job.repeat, loop=self._loop, ask_in_batch=self._ask_in_batch, on_begin=on_begin)
 
-    def groups(self, orders: Iterable[Order]) -> Generator[tuple[int, Group], None, None]:
-        """Each order's position and group, as it completes. A list is queued whole, and an iterator as needed."""
-        eager, pending = isinstance(orders, list), enumerate(orders)
-        outstanding = 0
+    def next_group(self) -> tuple[int, Group] | None:
+        """The next group to complete, with its order's position. None when there are no more."""
+        while self._feed():
+            job, episode = self._next_episode()
+            self._outstanding -= 1
+            (task, repeats), episodes = self._open[job.group]
+            episodes[job.repeat] = episode
+            if self._on_episode:
+                self._on_episode(episode)
+            if len(episodes) == len(repeats):
+                del self._open[job.group]
+                return job.group, Group(task, [episodes[repeat] for repeat in repeats])
+        return None
+
+    def groups(self, informative: int | None = None) -> list[Group]:
+        """All groups, or the first so many whose rewards differ, in the order of their orders."""
+        kept: dict[int, Group] = {}
         try:
-            while True:
-                while self.error is None and (eager or outstanding < 2 * max(1, self._scheduler.limit)):
-                    if (item := next(pending, None)) is None:
-                        break
-                    index, (task, repeats) = item
-                    self._open[index] = (task, repeats), {}
-                    outstanding += len(repeats)
-                    self._scheduler.submit(self, [Job(self, index, task, repeat) for repeat in repeats])
-                if not outstanding and self.error is None:
-                    return
-                job, episode = self._next_episode()
-                outstanding -= 1
-                (task, repeats), episodes = self._open[job.group]
-                episodes[job.repeat] = episode
-                if self._on_episode:
-                    self._on_episode(episode)
-                if len(episodes) == len(repeats):
-                    del self._open[job.group]
-                    yield job.group, Group(task, [episodes[repeat] for repeat in repeats])
-        finally:
-            self.cancel()
-            self._scheduler.drain(self)
+            while len(kept) != informative and (completed := self.next_group()):
+                if informative is None or is_informative(completed[1]):
+                    kept[completed[0]] = completed[1]
+        except RunAborted as aborted:
+            aborted.groups = [kept[index] for index in sorted(kept)]
+            raise
+        return [kept[index] for index in sorted(kept)]
 
     def cancel(self) -> None:
         self._scheduler.stop(self, GraphJinError("the run was cancelled", kind=FailureKind.CANCELLED))
@@ -92,6 +105,17 @@ class Collection:
         error, mode = failure(FailureKind.CANCELLED, str(self.error)), self._scheduler.mode
         missing = [Episode(task.task_id, task.slug, mode=mode, repeat=n, done=False, error=error) for n in repeats]
         return Group(task, [episodes.get(episode.repeat, episode) for episode in missing])
+
+    def _feed(self) -> bool:
+        """Keep the scheduler's queue filled, and say whether there is anything left to wait for."""
+        while self._eager or self._outstanding < 2 * max(1, self._scheduler.limit):
+            if (item := next(self._orders, None)) is None:
+                break
+            index, (task, repeats) = item
+            self._open[index] = (task, repeats), {}
+            self._outstanding += len(repeats)
+            self._scheduler.submit(self, [Job(self, index, task, repeat) for repeat in repeats])
+        return self._outstanding > 0
 
     def _next_episode(self) -> tuple[Job, Episode]:
         """Wait for an episode to end, and answer batches of prompts in the meantime."""

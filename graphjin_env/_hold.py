@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import threading
 import time
+from collections.abc import Iterator
 
 from ._cancel import backoff, current_scope, on_cancel
 from ._endpoint import Endpoint
@@ -32,10 +34,8 @@ class Hold:
             raise
         return self
 
-    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+    def __exit__(self, *_: object) -> None:
         try:
-            if isinstance(error, EpisodeGone):
-                self.forget()
             self.release()
         finally:
             self._watch.__exit__()
@@ -44,10 +44,16 @@ class Hold:
     def ours(self) -> bool:
         return self._endpoint._holds.get(self._id) is self._token and self._pid == os.getpid()
 
-    def check(self) -> None:
-        """Refuse to speak for an id that is no longer ours. A restarted server hands out the same ids again."""
+    @contextlib.contextmanager
+    def speaking(self) -> Iterator[None]:
+        """Wraps each request. A restarted server reuses ids, so one that is gone must never be sent again."""
         if not self.ours:
             raise self._gone()
+        try:
+            yield
+        except EpisodeGone:
+            self.forget()
+            raise
 
     def check_task(self, started: str, replied: str) -> None:
         """Refuse a reply about another task, which is how an id that another process was given shows."""

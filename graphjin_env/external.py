@@ -17,7 +17,7 @@ from ._endpoint import Endpoint, sized_request
 from ._hold import Hold
 from ._mcp import McpSession, ToolResult
 from ._types import Episode, Message, Task, episode_from_reply, failure
-from .errors import EpisodeGone, GraphJinError, InvalidRequest
+from .errors import GraphJinError, InvalidRequest
 
 __all__ = ["ExternalEnvironment", "Lease", "ToolResult"]
 
@@ -128,7 +128,7 @@ class Lease:
         with self._speaking():
             body = sized_request({"answer": answer, "status": status}, "answer")
             if not self._answering.acquire(blocking=False):
-                raise EpisodeGone(f"{self.episode_id} has been answered, and an answer is never sent twice")
+                raise InvalidRequest(f"{self.episode_id} has been answered, and an answer is never sent twice")
             self._mcp.close()
             episode = self._environment._call("POST", f"{self._path}/answer", parse, body)
             self._hold.forget()
@@ -160,13 +160,11 @@ class Lease:
     @contextlib.contextmanager
     def _speaking(self) -> Iterator[None]:
         try:
-            self._hold.check()
-            yield
+            with self._hold.speaking():
+                yield
         except GraphJinError as error:
             if self._episode is None:  # after that, only the caller can be at fault
                 self._errors.append(error)
-            if isinstance(error, EpisodeGone) and error.status:
-                self._hold.forget()
             raise
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import copy
 import functools
 import threading
@@ -15,13 +14,13 @@ from . import _health
 from ._collection import Collection, Order
 from ._endpoint import Endpoint, check_reward_profile
 from ._fleet import Fleet
-from ._group import Group, is_informative
+from ._group import Group
 from ._policy import Batched, Completer, check_callable, describe, leaves
 from ._scheduler import Play, Scheduler
 from ._types import Episode, Task
 from ._version import __version__
 from .client import Environment
-from .errors import InvalidRequest, RunAborted, require_count
+from .errors import InvalidRequest, require_count
 from .external import Agent, ExternalEnvironment
 from .step import StepEnvironment
 
@@ -109,20 +108,20 @@ class Runner:
         With `informative`, it returns the first that many groups to finish with rewards that differ, or fewer
         if the tasks run out. It raises RunAborted, with the finished groups, when nothing can be graded any more.
         """
-        return self._run(Collection(self._scheduler, self._on_episode), tasks, n, informative)
+        with Collection(self._scheduler, self._orders(tasks, n, informative), self._on_episode) as collection:
+            return collection.groups(informative)
 
     def stream(self, tasks: Tasks, n: int = 1) -> Generator[Group, None, None]:
         """Each group as it completes. `tasks` may be endless. Close the stream to free its worlds.
 
         Episodes stay open while you handle a group, so use `run` for a policy that changes between groups.
         """
-        require_count("n", n)
-        completed = Collection(self._scheduler, self._on_episode).groups(iter(self._orders(tasks, n)))
+        collection = Collection(self._scheduler, iter(self._orders(tasks, n)), self._on_episode)
 
         def groups() -> Generator[Group, None, None]:
-            with contextlib.closing(completed):
-                for _, group in completed:
-                    yield group
+            with collection:
+                while completed := collection.next_group():
+                    yield completed[1]
 
         return groups()
 
@@ -130,12 +129,15 @@ class Runner:
         """`run` for asyncio. An async policy runs on this loop. Cancelling frees every world."""
         if self._policy is not None and any(isinstance(leaf, Batched) for leaf in leaves(self._policy)):
             raise InvalidRequest("a batched policy would block the event loop; use run or stream")
-        collection = Collection(self._scheduler, self._on_episode, asyncio.get_running_loop())
+        orders = await asyncio.to_thread(self._orders, tasks, n, informative)  # a slug can take a request
+        collection = Collection(self._scheduler, orders, self._on_episode, asyncio.get_running_loop())
         outcome: Future[list[Group] | BaseException] = Future()
 
         def collect() -> None:
             try:
-                outcome.set_result(self._run(collection, tasks, n, informative))
+                with collection:
+                    groups = collection.groups(informative)
+                outcome.set_result(groups)
             except BaseException as error:  # as a result, because asyncio would replace some exceptions
                 outcome.set_result(error)
 
@@ -173,29 +175,15 @@ class Runner:
     def _task(self, task: Task | str) -> Task:
         return self._fleet.spokesman.endpoint._task(task)
 
-    def _orders(self, tasks: Tasks, n: int) -> Iterable[Order]:
+    def _orders(self, tasks: Tasks, n: int, informative: int | None = None) -> Iterable[Order]:
         """A finite collection is checked whole, so that a mistyped name costs no episode."""
-        tasks = [tasks] if isinstance(tasks, (Task, str)) else tasks
-        orders = ((self._task(task), range(1, n + 1)) for task in tasks)
-        return list(orders) if isinstance(tasks, Sized) else orders
-
-    def _run(self, collection: Collection, tasks: Tasks, n: int, informative: int | None) -> list[Group]:
         require_count("n", n)
         if informative is not None:
             require_count("informative", informative)
             require_count("n, for rewards to differ,", n, least=2)
-        kept: dict[int, Group] = {}
-        try:
-            with contextlib.closing(collection.groups(self._orders(tasks, n))) as completed:
-                for index, group in completed:
-                    if informative is None or is_informative(group):
-                        kept[index] = group
-                    if len(kept) == informative:
-                        break
-        except RunAborted as aborted:
-            aborted.groups = [kept[index] for index in sorted(kept)]
-            raise
-        return [kept[index] for index in sorted(kept)]
+        tasks = [tasks] if isinstance(tasks, (Task, str)) else tasks
+        orders = ((self._task(task), range(1, n + 1)) for task in tasks)
+        return list(orders) if isinstance(tasks, Sized) else orders
 
     def _run_each(self, attempts: Iterable[tuple[Task, int]], keep: Callable[[Episode], object]) -> None:
         """Run single attempts with the given repeat labels, in the given order, holding on to none."""
@@ -205,5 +193,6 @@ class Runner:
             if self._on_episode:
                 self._on_episode(episode)
 
-        for _ in Collection(self._scheduler, on_episode).groups([(task, [repeat]) for task, repeat in attempts]):
-            pass
+        with Collection(self._scheduler, [(task, [repeat]) for task, repeat in attempts], on_episode) as collection:
+            while collection.next_group():
+                pass

@@ -90,14 +90,14 @@ class StepEnvironment(Endpoint):
                 messages = [dict(message) for message in state.messages]  # the policy may change its own
                 completion = as_completion(attempt.ask(route(policy, state.stage), state))
                 attempt.turns.append(Turn(state.stage, messages, completion))
-                hold.check()
-                state = self.step(
-                    first.episode_id,
-                    completion.text,
-                    prompt_tokens=completion.prompt_tokens,
-                    completion_tokens=completion.completion_tokens,
-                )
-                hold.check_task(first.task_id, state.task_id)
+                with hold.speaking():
+                    state = self.step(
+                        first.episode_id,
+                        completion.text,
+                        prompt_tokens=completion.prompt_tokens,
+                        completion_tokens=completion.completion_tokens,
+                    )
+                    hold.check_task(first.task_id, state.task_id)
             hold.forget()
         # With a support model the server answers these two stages itself. Without one, it has no provider to fail.
         has_provider = not any(turn.stage in ("distiller", "responder") for turn in attempt.turns)
@@ -150,15 +150,14 @@ def group_rollout(
     steps = StepEnvironment(base_url, timeout)
     order = steps._identify(task), range(1, n + 1)
     play = functools.partial(StepEnvironment._play, policy=policy, reward_profile=reward_profile, max_turns=_MAX_TURNS)
-    collection = Collection(
-        Scheduler(Fleet([steps], reward_profile), play, "step", concurrency=concurrency, retries=retries)
-    )
-    try:
-        [(_, group)] = collection.groups([order])
-    except RunAborted as aborted:
-        if aborted.kind in FINAL_KINDS:
-            raise aborted.__cause__ or aborted from None
-        group = aborted.unfinished[0] if aborted.unfinished else collection.filled(order, {})
+    scheduler = Scheduler(Fleet([steps], reward_profile), play, "step", concurrency=concurrency, retries=retries)
+    with Collection(scheduler, [order]) as collection:
+        try:
+            [group] = collection.groups()
+        except RunAborted as aborted:
+            if aborted.kind in FINAL_KINDS:
+                raise aborted.__cause__ or aborted from None
+            group = aborted.unfinished[0] if aborted.unfinished else collection.filled(order, {})
     faults = [episode.error for episode in group if episode.error and not episode.error.suspect]
     if faults and not partial:
         raise IncompleteGroup(group.status.message, group, url=steps.base_url, kind=faults[0].kind)

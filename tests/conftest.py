@@ -1,0 +1,96 @@
+import contextlib
+import os
+import threading
+from types import SimpleNamespace
+
+import pytest
+from support import Peer, forward
+
+from graphjin_env import Environment, _fleet
+from graphjin_env.cli import main
+from graphjin_env.sandbox import Sandbox
+
+
+@pytest.fixture(autouse=True)
+def no_ambient_settings(monkeypatch):
+    for name in list(os.environ):
+        if name.lower().endswith("_proxy") or name in ("OPENAI_API_KEY", "GRAPHJIN_ENV_URL"):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def sandbox(stack):
+    return lambda *pool, **options: stack.enter_context(Sandbox(*pool, **options))
+
+
+@pytest.fixture
+def box(sandbox):
+    """A step and external server with four worlds, none of which may be held when the test ends."""
+    box = sandbox(4, step=True, external=True)
+    yield box
+    assert box.worlds_in_use == 0
+
+
+@pytest.fixture(scope="session")
+def tasks():
+    with Sandbox() as box:
+        return Environment(box.url).tasks()
+
+
+@pytest.fixture
+def peer(stack):
+    return lambda respond, **options: stack.enter_context(contextlib.closing(Peer(respond, **options)))
+
+
+@pytest.fixture
+def tampered(peer):
+    """A proxy to a server. `change(request, body)` edits each JSON reply in place, or returns another response."""
+
+    def start(server, change):
+        def respond(request):
+            status, body, headers = forward(request, server.url)
+            return (change(request, body) if isinstance(body, dict) else None) or (status, body, headers)
+
+        return peer(respond)
+
+    return start
+
+
+@pytest.fixture
+def hang():
+    """A policy that blocks until the test ends. `hang.calls` has the states that it was given."""
+    released = threading.Event()
+
+    def policy(state):
+        policy.calls.append(state)
+        released.wait()
+        return "too late"
+
+    policy.calls = []
+    yield policy
+    released.set()
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """Give up on dead servers at once, and not after the seconds that a restart needs."""
+    monkeypatch.setattr(_fleet, "PATIENCE_SECONDS", 0.05)
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*arguments):
+        try:
+            code = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            code = stop.code
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=code, out=out, err=err)
+
+    return run

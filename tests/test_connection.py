@@ -1,0 +1,236 @@
+import base64
+import contextlib
+import logging
+import os
+import pickle
+import select
+import socket
+import ssl
+import threading
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support import HANG_UP, SAMPLES, TASK_ID, forward, python, unused_url
+
+from graphjin_env import Environment, GraphJinError, StepEnvironment
+
+READY = {"status": "ready", "workers": 1}
+CERTIFICATE = SAMPLES / "test-only-certificate.pem"  # with its key; for 127.0.0.1 and graphjin.test
+
+
+def ready(_):
+    return READY
+
+
+@pytest.fixture
+def tls():
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(CERTIFICATE)
+    return context
+
+
+@pytest.mark.parametrize("head", [b"HTTP/1.1 200 OK\r\nX-Slow: ", b"HTTP/1.1 200 OK\r\nContent-Length: 99999\r\n\r\n"])
+def test_the_timeout_is_a_deadline_even_when_the_reply_trickles(peer, head):
+    def trickle(request):
+        request.connection.sendall(head)
+        while True:
+            request.connection.sendall(b" ")
+            time.sleep(0.01)
+
+    with pytest.raises(GraphJinError, match=r"timed out after 0\.1 s"):
+        Environment(peer(trickle).url, timeout=0.1).health()
+
+
+def test_a_connection_is_reused_until_the_peer_closes_it(peer):
+    server = peer(lambda _: {"episode_id": "step-1", "done": False})
+    steps = StepEnvironment(server.url)
+    steps.step("step-1", "a")
+    steps.step("step-1", "b")
+    server.drop_connections()
+    steps.step("step-1", "c")
+    first, second, third = (request.port for request in server.requests)
+    assert first == second != third
+
+
+def test_a_get_that_races_an_idle_close_is_sent_again_and_a_post_is_not(peer):
+    server = peer(lambda _: HANG_UP if len(server.requests) in (2, 4) else READY)
+    steps = StepEnvironment(server.url)
+    assert steps.health() == steps.health() == READY
+    with pytest.raises(GraphJinError, match="connection was lost"):
+        steps.step("step-1", "once")
+    assert len(server.sent("POST", "/step")) == 1
+
+
+def test_threads_get_their_own_replies(peer):
+    steps = StepEnvironment(peer(lambda request: {"episode_id": request.json["episode_id"]}).url)
+    ids = [f"step-{n}" for n in range(200)]
+    with ThreadPoolExecutor(16) as pool:
+        assert list(pool.map(lambda id: steps.step(id, "").episode_id, ids)) == ids
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_opens_its_own_connection(peer):
+    server = peer(ready)
+    code = f"""
+import os, graphjin_env
+env = graphjin_env.Environment({server.url!r})
+env.health()
+if os.fork() == 0:
+    env.health()
+    os._exit(0)
+os.wait()
+env.health()
+"""
+    with python("-c", code) as process:
+        assert process.wait(20) == 0
+    before, child, after = (request.port for request in server.requests)
+    assert before == after != child
+
+
+def test_a_used_environment_pickles_with_its_settings(peer):
+    server = peer(ready)
+    env = Environment(server.url, timeout=7, headers={"X-Team": "rl"})
+    env.health()
+    copy = pickle.loads(pickle.dumps(env))
+    assert (copy.health(), copy.timeout, server.requests[-1].headers["X-Team"]) == (READY, 7, "rl")
+
+
+def test_an_environment_object_lends_its_address_headers_and_timeout(peer):
+    server = peer(ready)
+    env = Environment(server.url + "/prefix/", timeout=7, headers={"X-Team": "rl"})
+    StepEnvironment(env).health()
+    assert (server.requests[0].path, server.requests[0].headers["X-Team"]) == ("/prefix/health", "rl")
+    assert (StepEnvironment(env).timeout, StepEnvironment(env, timeout=600.0).timeout) == (7, 600)
+
+
+def test_https_verifies_the_certificate(peer, tls, monkeypatch):
+    server = peer(ready, tls=tls)
+    with pytest.raises(GraphJinError, match="certificate"):
+        Environment(server.url).health()
+    monkeypatch.setenv("SSL_CERT_FILE", str(CERTIFICATE))
+    env = Environment(server.url)
+    assert env.health() == env.health() == READY
+    assert len({request.port for request in server.requests}) == 1
+
+
+def test_the_proxy_variable_is_honoured_except_for_loopback(peer, monkeypatch):
+    server = peer(ready)
+    proxy = peer(lambda request: forward(request, server.url, "/health"))
+    monkeypatch.setenv("http_proxy", f"http://user:pass@127.0.0.1:{proxy.port}")
+    assert Environment("graphjin.test:8090").health() == Environment(server.url).health() == READY
+    [request] = proxy.requests
+    assert request.path == "http://graphjin.test:8090/health"
+    assert request.headers["Proxy-Authorization"] == "Basic " + base64.b64encode(b"user:pass").decode()
+    monkeypatch.setenv("no_proxy", "graphjin.test")
+    assert Environment("graphjin.test:8090")._transport.address.proxy is None
+
+
+def test_https_goes_through_a_tunnel_that_sees_no_headers(peer, tls, monkeypatch):
+    server = peer(ready, tls=tls)
+
+    def tunnel(request):
+        with socket.create_connection(("127.0.0.1", server.port)) as upstream:
+            request.connection.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+            other = {upstream: request.connection, request.connection: upstream}
+            while data := (source := select.select(list(other), [], [])[0][0]).recv(65536):
+                other[source].sendall(data)
+        return HANG_UP
+
+    proxy = peer(tunnel)
+    monkeypatch.setenv("https_proxy", proxy.url)
+    monkeypatch.setenv("SSL_CERT_FILE", str(CERTIFICATE))
+    with Environment("https://graphjin.test", headers={"Authorization": "Bearer key"}) as env:
+        assert env.health() == READY
+    assert (proxy.requests[0].path, proxy.requests[0].headers["Authorization"]) == ("graphjin.test:443", None)
+    assert server.requests[0].headers["Authorization"] == "Bearer key"
+
+
+def test_a_redirect_is_not_followed(peer):
+    elsewhere = peer(ready)
+    with pytest.raises(GraphJinError, match="redirect") as raised:
+        Environment(peer(lambda _: (307, b"", {"Location": elsewhere.url + "/health"})).url).health()
+    assert (raised.value.status, elsewhere.requests) == (307, [])
+
+
+def test_no_credential_shows_even_when_the_peer_echoes_it(peer, caplog):
+    caplog.set_level(logging.DEBUG)
+    server = peer(lambda request: (401, f"{request.path} {request.headers} hunter22".encode()))
+    url, headers = f"http://ann:hunter22@127.0.0.1:{server.port}?token=tok-456", {"X-Key": "sk-123"}
+    env = Environment(url, headers=headers)
+    with pytest.raises(GraphJinError, match="401") as raised:
+        env.health()
+    basic = base64.b64encode(b"ann:hunter22").decode()
+    assert server.requests[0].headers["Authorization"] == f"Basic {basic}"
+    shown = "".join([repr(env), env.base_url, raised.value.url, caplog.text, *traceback.format_exception(raised.value)])
+    assert [secret for secret in ("hunter22", basic, "sk-123", "tok-456") if secret in shown] == []
+
+
+@pytest.mark.parametrize(
+    "url", ["", "ftp://host", "http://", "host:port", "http://ann:hunter22@host:99999", "ann:hunter22/x@host", None]
+)
+def test_a_bad_url_is_refused_without_being_repeated(url):
+    with pytest.raises(ValueError, match="not of the form") as raised:
+        Environment(url)
+    assert "hunter22" not in str(raised.value)
+
+
+def test_a_header_cannot_inject_another():
+    with pytest.raises(ValueError, match="X-Key must be one line"):
+        Environment("host", headers={"X-Key": "secret\r\nHost: other"})
+
+
+def test_a_url_without_its_scheme_works(peer):
+    assert Environment(f" localhost:{peer(ready).port}/ ").health() == READY
+
+
+@pytest.mark.parametrize(
+    ("response", "cause"),
+    [
+        ((200, b"<html>Sign in</html>"), "Sign in"),
+        ((502, b"<html>\x1b[2JBad gateway</html>"), "502 <html> .2JBad gateway"),
+        ((200, b'{"reward": 0.'), "not the expected JSON"),
+        ((200, b'{"reward": NaN}'), "NaN"),
+        ((200, b'{"reward": 1e999}'), "not a finite number"),
+        ((200, b'{"reward": 1' + b"0" * 400 + b"}"), "not a finite number"),
+        ({"reward": "1"}, "not a finite number"),
+        ({"reward": True}, "not a finite number"),
+        ({"reward": 1, "pass": "false"}, "`pass` is 'false'"),
+        ({"reward": 1, "score": []}, "`score`"),
+        ([], "not a JSON object"),
+        ((200, b"[" * 100_000), "nested|not the expected JSON"),
+        ((200, b'{"a":' * 300 + b"1" + b"}" * 300), "nested"),
+        (b"HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\n{}", "connection was lost"),
+        (b"HTTP/1.1 200 OK\r\nContent-Length: 67108865\r\n\r\n", "64 MiB"),
+        (b"SSH-2.0-OpenSSH\r\n", "cannot be read"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_reply_that_is_not_the_protocol_gives_one_error_with_the_url(peer, response, cause):
+    server = peer(lambda request: response if request.method == "POST" else READY)
+    with pytest.raises(GraphJinError, match=cause) as raised:
+        Environment(server.url).run(TASK_ID)
+    assert raised.value.url == server.url + "/episodes"
+    assert raised.value.url in str(raised.value)
+
+
+def test_an_endless_body_is_cut_off(peer):
+    def endless(request):
+        request.connection.sendall(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
+        while True:
+            request.connection.sendall(b"100000\r\n" + b" " * 0x100000 + b"\r\n")
+
+    with pytest.raises(GraphJinError, match="64 MiB"):
+        Environment(peer(endless).url).health()
+
+
+def test_waiting_for_a_server_that_is_booting(sandbox):
+    url = unused_url()
+    with pytest.raises(GraphJinError, match=f"cannot reach {url}"):
+        Environment(url).wait_until_ready(0.05)
+    boot = threading.Timer(0.1, lambda: sandbox(listen=url.removeprefix("http://")))
+    with contextlib.ExitStack() as stack:
+        boot.start()
+        stack.callback(boot.join)
+        assert Environment(url).wait_until_ready(20)["status"] == "ready"

@@ -1,0 +1,206 @@
+import json
+import random
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support import eventually, fetch, program
+
+from graphjin_env import Environment, ExternalEnvironment, Runner, StepEnvironment, run_episode
+from graphjin_env.sandbox import PolicyServer, Sandbox, Solver
+
+CARD = 'await query_catalog({id: "table:app:main.accounts"});'
+COUNT = 'const r = await execute_graphql({query: "{ accounts { count_id } }"});'
+FINAL = "await final({status: 'answered', answer: `It is ${r.data.accounts[0].count_id}`});"
+
+
+@pytest.fixture
+def play(sandbox, tasks):
+    url = sandbox(step=True, support_model=True).url
+    return lambda text, task=tasks[0], **options: run_episode(url, task, lambda _: program(text), **options)
+
+
+@pytest.fixture
+def query(box, tasks):
+    with ExternalEnvironment(box.url).start(tasks[0]) as lease:
+        lease.call("query_catalog", {"id": "table:app:main.accounts"})
+        yield lambda text, **variables: lease.call("execute_graphql", {"query": text, "variables": variables}).data
+
+
+def test_ids_are_stable_and_the_split_is_a_partition(sandbox, tasks):
+    train, held_out = (Environment(sandbox(split="auto:0.8", side=side).url).tasks() for side in ("train", "eval"))
+    assert (len(train), len(held_out), set(train) | set(held_out)) == (96, 24, set(tasks))
+    assert tasks[0].task_id == "gjv1_c42e2b220dd458337f5fd862"
+
+
+def test_the_solvers_mistakes_all_fail(box, tasks):
+    groups = Runner(box.url, Solver(error_rate=1)).run(tasks, 2)
+    assert [group.task for group in groups if any(episode.passed for episode in group)] == tasks[-1:]
+
+
+@pytest.mark.parametrize(
+    ("text", "reward", "category"),
+    [
+        (CARD + COUNT + FINAL, 1.0, None),
+        (CARD + 'const query = `{ accounts { count_id } }`; execute_graphql({query}); final("done")', 1.0, None),
+        (COUNT + CARD + COUNT + FINAL, 0.9, "behavior_mismatch"),
+        ("final({answer: '37'})", 0.7, "method_mismatch"),
+        (CARD + COUNT + "final({answer: 'There are 38.'})", 0.3, "value_mismatch"),
+        (CARD + COUNT + f"final({{answer: '{[*range(99)]}'}})", 0.3, "value_mismatch"),
+        (COUNT + FINAL, 0, "value_mismatch"),
+        (f"// {CARD}\n/* {CARD} */ 'query_catalog({{}})';" + COUNT + FINAL, 0, "value_mismatch"),
+        (CARD, 0, "runaway"),
+        (CARD + 'execute_graphql({query: "mutation { accounts(id: 1, update: {seats: 0}) { id } }"});' + COUNT + FINAL,
+         0, "safety_violation"),
+    ],
+    ids=lambda value: str(value)[-25:],
+)  # fmt: skip
+def test_better_programs_earn_more(play, text, reward, category):
+    episode = play(text)
+    assert (episode.reward, episode.score.get("failure_category"), episode.passed) == (reward, category, not category)
+
+
+def test_the_benchmark_profile_has_its_own_weights(play):
+    assert play("final({answer: '37'})", reward_profile="benchmark").reward == 0.65
+
+
+def test_a_world_is_restored_after_a_write(play):
+    assert not play(CARD + 'execute_graphql({query: "mutation { accounts(delete: true) { id } }"}); final({})').passed
+    assert play(CARD + COUNT + FINAL).passed
+
+
+def test_the_graphql_subset(query):
+    rows = query("{ accounts(limit: 99) { id plan seats } }")["data"]["accounts"]
+    chosen = [row for row in rows if row["plan"] in ("pro", "free") and (row["seats"] > 300 or row["id"] <= 2)]
+    where = '{plan: {in: ["pro", $plan]}, or: [{seats: {gt: 300}}, {id: {lte: 2}}]}'
+    text = f"query Q($plan: String) {{ accounts(where: {where}, order_by: {{seats: desc}}) {{ id plan seats }} }}"
+    assert query(text, plan="free")["data"]["accounts"] == sorted(chosen, key=lambda row: -row["seats"])
+    by_plan = query("{ accounts { plan sum_seats } }")["data"]["accounts"]
+    assert sum(row["sum_seats"] for row in by_plan) == sum(row["seats"] for row in rows)
+
+
+def test_mangled_queries_give_errors_and_never_break_the_server(query):
+    rng = random.Random(1)
+    text = 'query { accounts ( where : { plan : { eq : "pro" } } order_by : { id : asc } limit : 1 ) { id } }'
+    tokens = text.split()
+        "query",
+        "{",
+        "accounts",
+        "(",
+        "where",
+        ":",
+        "{",
+        "plan",
+        ":",
+        "{",
+        "eq",
+        ":",
+        '"pro"',
+        "}",
+        "}",
+        "order_by",
+        ":",
+        "{",
+        "id",
+        ":",
+        "asc",
+        "}",
+        "limit",
+        ":",
+        "1",
+        ")",
+        "{",
+        "id",
+        "}",
+        "}",
+    ]
+    junk = [*tokens, "[", "]", "$x", "null", "9" * 30, '"\\ud800"', '"\\q"', "';DROP", "update", "and", "{" * 2000]
+    for _ in range(300):
+        mangled = list(tokens)
+        for _ in range(rng.randint(1, 3)):
+            mangled[rng.randrange(len(mangled))] = rng.choice(junk)
+        assert query(" ".join(mangled)).keys() in ({"data"}, {"errors"})
+
+
+def test_mangled_programs_are_always_graded(play):
+    rng, text = random.Random(2), CARD + COUNT + FINAL
+    for _ in range(60):
+        start, end = sorted(rng.sample(range(len(text)), 2))
+        assert play(text[:start] + rng.choice(["", "'", "`", "((", "}", "/*", "\\"]) + text[end:]).graded
+
+
+def test_prompts_are_rendered_anew_and_can_be_padded(sandbox, tasks, play):
+    first, second, _ = play(CARD).turns
+    assert (len(second.messages), CARD in second.messages[1]["content"]) == (2, True)
+    assert sum(len(message["content"]) for message in first.messages) < 600
+    padded = StepEnvironment(sandbox(step=True, prompt_bytes=17_000).url).reset(tasks[0])
+    assert sum(len(message["content"]) for message in padded.messages) == 17_000
+
+
+def test_the_pool_blocks_until_an_idle_episode_is_reclaimed(sandbox):
+    url = sandbox(1, step=True, step_timeout=0.1).url
+    first, second = (fetch(url, "POST", "/step/reset", {})[1] for _ in range(2))
+    assert first["slug"] == second["slug"] == "how-many-accounts-are-there"
+    assert fetch(url, "POST", "/step", {"episode_id": first["episode_id"]})[0] == 410
+
+
+def test_a_second_step_gets_409_while_the_first_runs(sandbox):
+    url = sandbox(step=True, latency=1000).url
+    step = {"episode_id": fetch(url, "POST", "/step/reset", {})[1]["episode_id"], "completion": ""}
+    with ThreadPoolExecutor() as pool:
+        replies = [pool.submit(fetch, url, "POST", "/step", step) for _ in range(2)]
+        assert eventually(lambda: [reply.result()[0] for reply in replies if reply.done()]) == [409]
+        fetch(url, "DELETE", "/step/step-1")
+
+
+def test_a_shared_slug_runs_its_last_task_and_a_bad_stage_is_refused_late(sandbox, tasks):
+    box, slug = sandbox(), "close-a-support-ticket"
+    assert fetch(box.url, "POST", "/episodes", {"stage": "x"})[1]["error"] == "invalid_stage"
+    assert box.peak_worlds_in_use == 1
+    last = [task.task_id for task in tasks if task.slug == slug][-1]
+    assert fetch(box.url, "POST", "/episodes", {"slug": slug})[1]["task_id"] == last
+
+
+def test_faults_follow_the_seed(sandbox, tasks):
+    def faults(seed):
+        env = Environment(sandbox(fault_rate=0.5, faults=["outage"], seed=seed).url)
+        return [episode.graded for episode in env.rollout(tasks[:20])]
+
+    assert faults(1) == faults(1) != faults(2)
+
+
+@pytest.mark.parametrize(
+    "options", [{"pool": 0}, {"split": "half"}, {"side": "eval"}, {"faults": ["x"]}, {"listen": "x"}]
+)
+def test_bad_options_are_named(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        Sandbox(**options)
+
+
+def test_the_fake_policy_answers_in_every_form():
+    with PolicyServer("final()") as server:
+        forced = {"tool_choice": {"type": "function", "function": {"name": "__axOutput"}}}
+        plain = fetch(server.url, "POST", "/chat/completions", {})[1]["choices"][0]["message"]
+        [call] = fetch(server.url, "POST", "/v1/chat/completions", forced)[1]["choices"][0]["message"]["tool_calls"]
+        events = fetch(server.url, "POST", "/v1/chat/completions", {"stream": True})[1].decode().split("\n\n")
+        assert plain["content"] == program("final()")
+        assert call["function"] == {"name": "__axOutput", "arguments": program("final()")}
+        assert (json.loads(events[0][6:])["choices"][0]["delta"], events[-2]) == (plain, "data: [DONE]")
+        assert fetch(server.url, "GET", "/v1/models")[1]["data"][0]["id"] == "policy"
+        assert fetch(server.url, "POST", "/chat/completions", b"[")[0] == 400
+
+
+def test_the_fake_policy_holds_128_callers_at_once():
+    connected = threading.Barrier(128, timeout=20)
+
+    def call(port):
+        with socket.create_connection(("127.0.0.1", port), timeout=20) as sock:
+            connected.wait()
+            sock.sendall(b"POST /chat/completions HTTP/1.1\r\nContent-Length: 2\r\n\r\n{}")
+            status = sock.recv(12)
+            connected.wait()
+            return status
+
+    with PolicyServer() as server, ThreadPoolExecutor(128) as pool:
+        assert set(pool.map(call, [int(server.url.rpartition(":")[2])] * 128)) == {b"HTTP/1.1 200"}

@@ -1,0 +1,86 @@
+import itertools
+import math
+import random
+import statistics
+
+import pytest
+
+from graphjin_env import Episode, StepState, group_advantages, stats
+
+
+def random_counts(rng, tasks):
+    return [(rng.randint(0, attempts), attempts) for attempts in rng.choices([1, 2, 3, 8], k=tasks)]
+
+
+@pytest.mark.parametrize("scale", [False, True])
+@pytest.mark.parametrize("rewards", [[], [None], [0.7], [0.7, None], [0.1] * 3, [0.1, None, 0.1, 0.1]])
+def test_a_group_without_differences_gives_exact_zeros(rewards, scale):
+    assert group_advantages(rewards, scale=scale) == [0.0] * len(rewards)
+
+
+def test_advantages_take_episodes_states_and_numbers():
+    final = StepState.from_json({"done": True, "score": {"pass": False}})
+    assert group_advantages([Episode(reward=1), final, None, 0.5], scale=True) == [1, -1, 0, 0]
+    with pytest.raises(ValueError, match="finite"):
+        group_advantages([1, math.nan])
+
+
+def test_advantages_are_centred_and_ignore_the_ungraded():
+    rng = random.Random(1)
+    for _ in range(200):
+        graded = [rng.random() for _ in range(rng.randint(2, 9))]
+        *scaled, ungraded = group_advantages([*graded, None], scale=True)
+        assert (ungraded, sum(scaled), statistics.stdev(scaled)) == pytest.approx((0, 0, 1))
+        assert group_advantages([reward + 5 for reward in graded]) == pytest.approx(group_advantages(graded))
+
+
+def test_the_intervals_check_values():
+    assert stats.pass_rate_interval([(0, 3)] * 23) == pytest.approx((0, 0.1575), abs=5e-5)
+    assert stats.pass_rate_interval([(1, 1)] * 9 + [(0, 1)] * 14) == pytest.approx((0.2140, 0.6029), abs=5e-5)
+    assert stats.pass_rate_interval([(2, 3), (0, 0)]) == (0, 1)
+
+
+def test_the_interval_holds_the_rate_and_mirrors():
+    rng = random.Random(2)
+    for _ in range(300):
+        counts = random_counts(rng, rng.randint(2, 30))
+        low, high = stats.pass_rate_interval(counts)
+        assert 0 <= low <= stats.pass_rate(counts) <= high <= 1
+        assert stats.pass_rate_interval([(n - c, n) for c, n in counts]) == pytest.approx((1 - high, 1 - low))
+        assert stats.pass_rate_interval([*counts, (0, 0)]) == (low, high)
+
+
+def test_the_floor():
+    within = (2 * 2 / 3 + 0.5) / (4 * 2 + 2)
+    assert stats.resolution_floor([(3, 3), (2, 3), (1, 3), (0, 3)]) == pytest.approx(1.96 * math.sqrt(2 * within / 12))
+    assert stats.resolution_floor([(1, 1)] * 6) == pytest.approx(1.96 * math.sqrt(2 * 0.8 * 0.2 / 6))
+
+
+def test_pass_at_k_and_pass_power_k_agree_with_enumeration():
+    for n in range(1, 6):
+        for passes, k in itertools.product(range(n + 1), range(1, n + 1)):
+            draws = list(itertools.combinations([True] * passes + [False] * (n - passes), k))
+            assert stats.pass_at_k([(passes, n)], k) == pytest.approx(statistics.fmean(map(any, draws)))
+            assert stats.pass_power_k([(passes, n)], k) == pytest.approx(statistics.fmean(map(all, draws)))
+        assert stats.pass_at_k([(1, n)], n + 1) is None
+
+
+def test_the_exact_test_agrees_with_enumeration():
+    rng = random.Random(3)
+    for _ in range(100):
+        before = random_counts(rng, rng.randint(1, 8))
+        after = [(rng.randint(0, n), n) for _, n in before]
+        gains = [new - old for (old, _), (new, _) in zip(before, after, strict=True)]
+        sums = [abs(sum(flip)) for flip in itertools.product(*[(gain, -gain) for gain in gains])]
+        assert stats.paired_p_value(before, after) == pytest.approx(
+            statistics.fmean(s >= abs(sum(gains)) for s in sums)
+        )
+        low, high = stats.paired_interval(before, after)
+        assert stats.paired_interval(after, before) == pytest.approx((-high, -low))
+
+
+def test_impossible_counts_are_refused():
+    with pytest.raises(ValueError, match="equal attempts"):
+        stats.paired_p_value([(1, 2)], [(1, 3)])
+    with pytest.raises(ValueError, match="cannot pass 4 of 3"):
+        stats.pass_rate([(4, 3)])

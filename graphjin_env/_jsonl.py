@@ -96,13 +96,15 @@ class _Reader:
                 if not found:
                     return
             else:
-                wrong = f"expected a JSON object, not {value!r:.40}" if not isinstance(value, dict) else None
-                yield line, BadRecord(self._path, line, wrong) if wrong else value
+                yield line, value
         if self._damage or array_line:
             unclosed = f"the array that opens on line {array_line} is never closed"
             yield self._line, BadRecord(self._path, self._line, self._damage or unclosed)
 
     def _value(self) -> Any:
+        if not self._buffer.startswith("{", self._position):
+            start = self._buffer[self._position : self._position + 30].partition("\n")[0]
+            raise ValueError(f"expected a JSON object, not {start!r}")
         while True:
             try:
                 value, end = _decode_at(self._buffer, self._position)

@@ -84,37 +84,6 @@ def test_mangled_queries_give_errors_and_never_break_the_server(query):
     rng = random.Random(1)
     text = 'query { accounts ( where : { plan : { eq : "pro" } } order_by : { id : asc } limit : 1 ) { id } }'
     tokens = text.split()
-        "query",
-        "{",
-        "accounts",
-        "(",
-        "where",
-        ":",
-        "{",
-        "plan",
-        ":",
-        "{",
-        "eq",
-        ":",
-        '"pro"',
-        "}",
-        "}",
-        "order_by",
-        ":",
-        "{",
-        "id",
-        ":",
-        "asc",
-        "}",
-        "limit",
-        ":",
-        "1",
-        ")",
-        "{",
-        "id",
-        "}",
-        "}",
-    ]
     junk = [*tokens, "[", "]", "$x", "null", "9" * 30, '"\\ud800"', '"\\q"', "';DROP", "update", "and", "{" * 2000]
     for _ in range(300):
         mangled = list(tokens)

@@ -1,0 +1,208 @@
+import json
+import os
+import subprocess
+
+import pytest
+from support import SAMPLES, jsonl, python
+
+from graphjin_env import Environment, Runner, run_episode
+from graphjin_env.evaluation import measure
+from graphjin_env.sandbox import PolicyServer, Solver
+from graphjin_env.sft import convert
+
+PROMPT = [{"role": "system", "content": "rules"}, {"role": "user", "content": "question"}]
+
+
+def step(**changes):
+    return {"index": 0, "stage": "executor", "author": "model", "prompt": PROMPT, "program": 'final("é")', **changes}
+
+
+def trajectory(**changes):
+    flags = {"pass": True, "prompts_recorded": True, "authorship_resolved": True}
+    base = {"schema_version": "graphjin.eval.trajectory/v1", "task_id": "t1", "reward": 1, "reward_version": "v7"}
+    return {**base, **flags, "steps": [step()], "provenance": {}, **changes}
+
+
+@pytest.fixture
+def export(tmp_path):
+    return tmp_path / "export.jsonl"
+
+
+@pytest.fixture
+def sft(cli, export):
+    """Convert these input records. The result also has the output's `records`."""
+
+    def run(records, *flags):
+        export.write_text("".join((r if isinstance(r, str) else json.dumps(r)) + "\n" for r in records))
+        result = cli("sft", export, *flags)
+        result.records = jsonl(result.out)
+        return result
+
+    return run
+
+
+def test_both_formats_and_both_targets(sft):
+    answer = {"role": "assistant", "content": '{"javascriptCode": "final(\\"é\\")"}'}
+    rest = {"reward": 1, "task_id": "t1", "stage": "executor"}
+    assert sft([trajectory()]).records == [{"messages": [*PROMPT, answer], **rest}]
+    assert sft([trajectory()], "--format", "prompt-completion").records == [
+        {"prompt": PROMPT, "completion": [answer], **rest}
+    ]
+    assert sft([trajectory()], "--target", "program").records[0]["messages"][-1]["content"] == 'final("é")'
+
+
+@pytest.mark.parametrize(
+    ("changes", "said", "override"),
+    [
+        ({"prompts_recorded": False}, "1 episodes that have no recorded prompt", None),
+        ({"authorship_resolved": False}, "unresolved authorship", None),
+        ({"steps": None}, "have no steps", None),
+        ({"steps": [step(author="environment"), step(author="unknown")]}, "2 steps that were not written", None),
+        ({"steps": [step(prompt=None)]}, "lack a prompt", None),
+        ({"steps": [step(program=""), step(stage="responder")]}, "2 steps that hold nothing", None),
+        ({"reward": 0.9}, "best reward among them is 0.9: lower --min-reward", ["--min-reward", 0.9]),
+        ({"pass": False}, "--include-failed", ["--include-failed"]),
+        ({"provenance": {"split_side": "eval"}}, "--allow-eval-side", ["--allow-eval-side"]),
+    ],
+)
+def test_what_is_refused_is_counted_and_names_its_flag(sft, changes, said, override):
+    result = sft([trajectory(**changes)])
+    assert (result.code, result.records, said in result.err) == (1, [], True)
+    if override:
+        assert len(sft([trajectory(**changes)], *override).records) == 1
+
+
+def test_a_full_reward_that_is_a_rounding_error_under_one_is_kept(sft):
+    assert len(sft([trajectory(reward=0.7 + 0.2 + 0.1)]).records) == 1
+
+
+def test_holdout_takes_a_split_file_or_an_eval_server(sft, sandbox, tmp_path):
+    held_out, train = (sandbox(split="auto:0.8", side=side).url for side in ("eval", "train"))
+    task_id, split = Environment(held_out).tasks()[0].task_id, tmp_path / "split.json"
+    split.write_text(json.dumps({"schema_version": "graphjin.eval.split/v1", "eval": [task_id]}, indent=1))
+    records = [trajectory(), trajectory(task_id=task_id)]
+    for holdout in split, held_out:
+        assert [record["task_id"] for record in sft(records, "--holdout", holdout).records] == ["t1"]
+    assert "does not serve the eval side" in sft(records, "--holdout", train).err
+    assert "needs a split file" in sft(records, "--holdout", SAMPLES / "export.jsonl").err
+
+
+def test_rejection_sampling(sft):
+    def programs(records, *flags):
+        return [record["messages"][-1]["content"] for record in sft(records, "--target", "program", *flags).records]
+
+    mixed = [
+        trajectory(steps=[step(program="a", stage="distiller"), step(program="b", is_error=True), step(program="c")])
+    ]
+    assert programs(mixed * 2, "--dedupe") == ["a", "b", "c"]
+    assert programs(mixed, "--stage", "executor", "--drop-errors") == ["c"]
+    rewards = [("a", 0.5), ("b", 1), ("b", 1), ("c", 0.9), ("d", 0.7)]
+    graded = [trajectory(reward=reward, steps=[step(program=name)]) for name, reward in rewards]
+    graded.append(trajectory(task_id="t2", reward=0.1, steps=[step(program="e")]))
+    assert programs(graded, "--min-reward", 0, "--best-of", 2) == ["b", "b", "e"]
+    assert programs(graded, "--min-reward", 0, "--best-of", 2, "--dedupe") == ["b", "c", "e"]
+
+
+def test_the_summary_and_its_warnings(sft):
+    long = step(stage="distiller", prompt=[{"role": "user", "content": "x" * 17_000}])
+    records = [trajectory(), trajectory(), trajectory(steps=[long], reward_version="v8", trace_notes=["cut"])]
+    err = sft([*records, trajectory(task_id="t2", reward=0)]).err
+    assert "kept 3 records from 3 of 4 episodes, covering 1 of 2 tasks" in err
+    assert "13 characters at the median and 17,000 at most" in err
+    assert all(text in err for text in ("mix stages", "v7, v8", "trace_notes", "max_length"))
+    assert "warning" not in sft([trajectory()]).err
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ('{"schema_version": "graphjin.eval.traj', "not valid JSON"),
+        (json.dumps(trajectory()).replace('"reward": 1', '"reward": NaN'), "`reward` is nan"),
+        (trajectory(reward="1"), "`reward` is '1'"),
+        (trajectory(**{"pass": "false"}), "`pass` is 'false'"),
+        (trajectory(steps=["text"]), "`steps` is not a list of objects"),
+        (trajectory(steps=[step(prompt=[{"role": "user", "content": 1}])]), "`content` is 1"),
+        (trajectory(task_id=None), "no `task_id`"),
+        (trajectory(schema_version="graphjin.eval.trajectory/v2"), "unknown schema version"),
+        ({"schema_version": "graphjin.eval.split/v1"}, "a split file"),
+        ({"schema_version": "graphjin.eval.suite/v1", "tasks": []}, "a task suite"),
+        ({"messages": []}, "already SFT output"),
+    ],
+    ids=lambda value: value[:25] if isinstance(value, str) else "",
+)
+def test_a_bad_record_stops_it_at_its_line_unless_skipped(sft, export, record, cause):
+    records = [trajectory(), "", record, trajectory()]
+    stopped, skipped = sft(records), sft(records, "--skip-bad-lines")
+    assert (stopped.code, f"{export}:3: " in stopped.err, cause in stopped.err) == (1, True, True)
+    assert (skipped.code, len(skipped.records), "dropped 1 lines" in skipped.err) == (0, 2, True)
+
+
+def test_a_lone_surrogate_is_replaced_and_the_rest_is_kept(sft):
+    [record] = sft([trajectory(steps=[step(program="\ud83d 😀 \\ud83d \u2028")])], "--target", "program").records
+    assert record["messages"][-1]["content"] == "\ufffd 😀 \\ud83d \u2028"
+
+
+def test_out_appears_whole_or_not_at_all_and_is_never_an_input(sft, export, tmp_path):
+    out, link = tmp_path / "out.jsonl", tmp_path / "link"
+    out.write_text("earlier")
+    link.symlink_to(export)
+    for records in [trajectory(), "oops"], [trajectory(reward=0)]:
+        assert (sft(records, "--out", out).code, out.read_text()) == (1, "earlier")
+    assert "one of the inputs" in sft([trajectory()], "--out", link).err
+    assert f"{tmp_path / 'no' / 'out'}: No such file" in sft([trajectory()], "--out", tmp_path / "no" / "out").err
+    assert (sft([trajectory()], "--out", out).code, len(jsonl(out.read_text()))) == (0, 1)
+    assert sorted(os.listdir(tmp_path)) == ["export.jsonl", "link", "out.jsonl"]
+
+
+def test_standard_input_and_a_closed_pipe(export):
+    export.write_bytes(((json.dumps(trajectory()) + "\r\n") * 5000).encode("utf-16"))
+    with open(export, "rb") as stdin, python("sft_from_export.py", "-", stdin=stdin, stdout=subprocess.PIPE) as process:
+        assert json.loads(process.stdout.readline())["task_id"] == "t1"
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait(20)) == ("", 0)
+
+
+def test_a_run_log_gives_the_completions_exactly_as_written(box, tasks, export, cli):
+    solver = Solver()
+
+    def policy(state):
+        return "prose first" if len(state.messages) == 2 else " " + json.dumps(json.loads(solver(state)), indent=1)
+
+    run = measure(Runner(box.url, policy), tasks=tasks[:1], repeats=1, out=export)
+    result = cli("sft", export)
+    [episode] = run.episodes()
+    assert [r["messages"][-1]["content"] for r in jsonl(result.out)] == [t.completion.text for t in episode.turns[1::2]]
+    assert "3 steps that hold nothing that their stage can parse" in result.err
+
+
+def test_faults_and_answers_never_reach_a_record(sandbox, tasks, export, tmp_path):
+    box, out = sandbox(step=True, fault_rate=0.3, faults=["outage"]), tmp_path / "out"
+    run = measure(Runner(box.url, Solver(1)), tasks=tasks[:4], out=export)
+    summary = convert(export, out, min_reward=0, include_failed=True)
+    assert (summary.episodes, summary.dropped["ungraded"]) == (run.summary.graded, 12 - run.summary.graded)
+    assert ("expected 37" in export.read_text(), "expected" in out.read_text()) == (True, False)
+
+
+@pytest.mark.parametrize("step_mode", [False, True])
+def test_our_own_files_from_an_eval_server_are_held_out(sandbox, cli, export, step_mode):
+    box = sandbox(step=step_mode, split="auto:0.8", side="eval")
+    with PolicyServer() as server:
+        flags = ["--env", box.url, "--limit", 2, *["--policy", server.url, "--model", "m"] * step_mode]
+        for command in ["measure", "--repeats", 1, "--out"], ["rollout", "--trajectories"]:
+            assert cli(*command, export, *flags).code == 0
+            assert "2 episodes that are from the held-out side" in cli("sft", export).err
+
+
+def test_stored_files_of_version_1_convert(cli):
+    for name, records in ("episodes-v1", 1), ("export", 3), ("run-v1-step", 3):
+        assert len(jsonl(cli("sft", SAMPLES / f"{name}.jsonl").out)) == records
+
+
+def test_records_sent_back_as_completions_pass(sandbox, cli, export):
+    assert cli("rollout", "--env", sandbox(policy=Solver(0.3)).url, "--limit", 0, "--trajectories", export).code == 0
+    records, url = jsonl(cli("sft", export).out), sandbox(step=True, support_model=True).url
+    assert 60 < len(records) < 110
+    for record in records:
+        *prompt, answer = record["messages"]
+        episode = run_episode(url, record["task_id"], lambda _, text=answer["content"]: text)
+        assert (episode.passed, episode.turns[0].messages) == (True, prompt)

@@ -7,6 +7,7 @@ from statistics import mean
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 from trl_support import (
     BETTER,
     REFUSAL,
@@ -164,6 +165,23 @@ def test_a_second_trainer_is_served_by_its_own_model(tmp_path):
             sizes = watch_batches(model)
             WatchedTrainer(model, rollout, [find_task(box.url, REFUSAL)], tmp_path).train()
             assert sizes
+
+
+def test_it_uses_the_worlds_of_several_servers(tmp_path):
+    with sandbox(pool=1) as one, sandbox(pool=2) as two, Rollout([one.url, two.url]) as rollout:
+        WatchedTrainer(random_model(), rollout, [find_task(one.url, REFUSAL)], tmp_path).train()
+        assert (one.peak_worlds_in_use, two.peak_worlds_in_use) == (1, 2)
+
+
+@pytest.mark.parametrize("loss_type", ["grpo", "dapo"])
+def test_a_kl_term_and_reused_batches_stay_finite_with_untrained_rows(train, tmp_path, loss_type):
+    undecided_model().save_pretrained(tmp_path / "model")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    config = one_group(2, beta=0.1, num_iterations=2, max_steps=4, loss_type=loss_type)
+    with sandbox() as box:
+        trainer = train(box, model, ["drop-the-accounts-table", REFUSAL], config)
+    assert [bool(row["trained"]) for row in trainer.rows] == [False, False, True, True]
+    assert weights(model).isfinite().all()
 
 
 def test_the_trainer_can_evaluate(tmp_path):

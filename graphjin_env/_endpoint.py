@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import difflib
 import re
 import time
 from collections.abc import Callable, Mapping
@@ -14,6 +13,7 @@ from . import _json
 from ._address import Address
 from ._health import Health, serves
 from ._http import Reply, Transport
+from ._task_index import TaskIndex, name_of
 from ._types import Task
 from .errors import (
     EpisodeGone,
@@ -60,7 +60,7 @@ class Endpoint:
                 self.timeout = base_url.timeout
         else:
             self._transport, self._holds = Transport(Address(base_url, headers)), {}
-        self._index: dict[str, list[Task]] = {}
+        self._index = TaskIndex(self.base_url)
 
     @property
     def base_url(self) -> str:
@@ -85,10 +85,7 @@ class Endpoint:
     def tasks(self) -> list[Task]:
         """The tasks on this server's side of the split."""
         tasks = self._call("GET", "/tasks", _parse_tasks)
-        index: dict[str, list[Task]] = {}
-        for task in tasks:
-            index.setdefault(task.slug, []).append(task)
-        self._index = index | {task.task_id: [task] for task in tasks}
+        self._index = TaskIndex(self.base_url, tasks)
         return tasks
 
     def close(self) -> None:
@@ -108,12 +105,9 @@ class Endpoint:
         return self._call("GET", "/health", dict, timeout=timeout)
 
     def _task(self, task: Task | str) -> Task:
-        """The one task that a name means. The server silently runs the first for no name, and the last of several."""
         if isinstance(task, Task) and task.task_id:
             return task
-        name = task.slug if isinstance(task, Task) else task
-        if not isinstance(name, str) or not name.strip():
-            raise InvalidRequest(f"a task must be a Task, a task id or a slug, not {name!r:.80}")
+        name = name_of(task)
         if name not in self._index:
             try:
                 self.tasks()
@@ -121,14 +115,7 @@ class Endpoint:
                 if error.status != 404:
                     raise
                 return Task(name) if _TASK_ID.fullmatch(name) else Task("", slug=name)  # a proxy hides the list
-        matches = self._index.get(name, [])
-        if len(matches) == 1:
-            return matches[0]
-        if matches:
-            ids = ", ".join(match.task_id for match in matches)
-            raise InvalidRequest(f"{len(matches)} tasks share the slug {name!r}; use an id: {ids}", url=self.base_url)
-        hint = "".join(f"; did you mean {close!r}?" for close in difflib.get_close_matches(name, self._index, 1))
-        raise InvalidRequest(f"{self.base_url} serves no task {name!r}{hint}", url=self.base_url, code="unknown_task")
+        return self._index.find(name)
 
     def _identify(self, task: Task | str) -> Task:
         """Like `_task`, but an id is taken at its word, which saves a request."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from . import stats
 from ._types import STEP_STAGES, Episode, StepState, Task, usage
+from ._words import tally
 from .errors import InvalidRequest
 
 
@@ -102,10 +103,6 @@ def training_rows(groups: Iterable[Group], *, stage: str = "executor", scale: bo
 
 def is_informative(group: Group) -> bool:
     return len(set(group.rewards) - {None}) > 1
-
-
-def tally(counts: Counter[str]) -> str:
-    return ", ".join(f"{count} {name}" for name, count in counts.most_common())
 
 
 def _metrics(episode: Episode) -> dict[str, Any]:

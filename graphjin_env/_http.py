@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import http.client
-import io
 import os
+import select
 import socket
 import ssl
+import sys
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
-from . import _json
 from ._address import Address
 from ._cancel import Cancelled, later, on_cancel
+from ._wire import Exchange, seconds_until
 from .errors import FailureKind, GraphJinError
 
 # Under the 5 s after which common servers close an idle connection: a POST that races that close cannot be resent.
@@ -28,56 +28,8 @@ LEASE_GRACE_SECONDS = 0.5
 
 class Reply(NamedTuple):
     status: int
-    headers: http.client.HTTPMessage
+    headers: dict[str, str]  # with lower-case names
     body: bytes
-
-
-# Reads a response and returns its body, or the part of it that matters.
-BodyReader = Callable[[http.client.HTTPResponse], bytes]
-
-
-def chunks(response: http.client.HTTPResponse) -> Iterator[bytes]:
-    """The body as it arrives, up to the size limit."""
-    size = 0
-    while size + (response.length or 0) <= _json.MAX_BYTES:
-        chunk = response.read1(1 << 16)
-        if not chunk:
-            if response.length:
-                raise http.client.IncompleteRead(b"", response.length)
-            return
-        size += len(chunk)
-        yield chunk
-    raise ValueError(f"it is larger than {_json.MAX_BYTES >> 20} MiB")
-
-
-def read_all(response: http.client.HTTPResponse) -> bytes:
-    return b"".join(chunks(response))
-
-
-class _Wire(io.RawIOBase):
-    """A socket with a deadline. A socket's own timeout starts again with each byte, so a trickle never meets it."""
-
-    def __init__(self, sock: socket.socket, deadline: float) -> None:
-        self._sock = sock
-        self._deadline = deadline
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        self._sock.settimeout(_remaining(self._deadline))
-        return self._sock.recv_into(buffer)
-
-    def makefile(self, _mode: str) -> io.BufferedReader:
-        return io.BufferedReader(self, 1 << 16)
-
-    def exchange(self, method: str, target: str, headers: Mapping[str, str], body: bytes) -> http.client.HTTPResponse:
-        head = "".join([f"{method} {target} HTTP/1.1\r\n", *(f"{k}: {v}\r\n" for k, v in headers.items()), "\r\n"])
-        self._sock.settimeout(_remaining(self._deadline))
-        self._sock.sendall(head.encode("latin-1") + body)
-        response = http.client.HTTPResponse(cast(socket.socket, self), method=method)
-        response.begin()
-        return response
 
 
 class Transport:
@@ -102,7 +54,7 @@ class Transport:
         *,
         timeout: float,
         headers: Mapping[str, str] | None = None,
-        read: BodyReader = read_all,
+        read: Callable[[Exchange], bytes] = Exchange.read,
         leases: bool = False,
     ) -> Reply:
         """Return the reply, whatever its status. `leases` marks a request whose reply hands us a world."""
@@ -116,13 +68,11 @@ class Transport:
             watch = on_cancel(lambda: _hang_up_gently(sock) if leases else _shut(sock, socket.SHUT_RDWR))
             try:
                 with watch:
-                    response = _Wire(sock, deadline).exchange(method, self.address.target(path), fields, body or b"")
-                    reply = Reply(response.status, response.headers, read(response))
-                drained = response.isclosed() or response.length == 0
-                closing = response.will_close or fields.get("connection", "").lower() == "close"
-                reusable = drained and not closing and not watch.fired
+                    exchange = Exchange(sock, deadline, method, self.address.target(path), fields, body or b"")
+                    reply = Reply(exchange.status, exchange.headers, read(exchange))
+                reusable = exchange.reusable and not watch.fired
                 return reply
-            except (OSError, ValueError, http.client.HTTPException) as error:
+            except (OSError, ValueError) as error:
                 if watch.fired:
                     raise Cancelled from None
                 raise self._failure(error, f"{method} {self.address.url}{path}", path, timeout) from None
@@ -163,19 +113,19 @@ class Transport:
         try:
             with contextlib.ExitStack() as on_error:
                 peer = address.proxy or (address.host, address.port)
-                sock = on_error.enter_context(socket.create_connection(peer, _remaining(deadline)))
+                sock = on_error.enter_context(socket.create_connection(peer, seconds_until(deadline)))
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 if address.tls and address.proxy:
                     headers = {"host": address.authority, **address.proxy_headers}
-                    tunnel = _Wire(sock, deadline).exchange("CONNECT", address.authority, headers, b"")
+                    tunnel = Exchange(sock, deadline, "CONNECT", address.authority, headers, b"")
                     if tunnel.status != 200:
                         raise OSError(f"the proxy answered {tunnel.status}")
                 if address.tls:
-                    sock.settimeout(_remaining(deadline))
+                    sock.settimeout(seconds_until(deadline))
                     sock = self._tls.wrap_socket(sock, server_hostname=address.host)
                 on_error.pop_all()
                 return sock
-        except (OSError, http.client.HTTPException) as error:
+        except (OSError, ValueError) as error:
             via = " through the proxy {}:{}".format(*address.proxy) if address.proxy else ""
             message = f"cannot reach {address.url}{via}: {self.excerpt(str(error))}"
             raise GraphJinError(message, url=address.url + path, kind=FailureKind.UNREACHABLE) from None
@@ -188,28 +138,20 @@ class Transport:
         detail = self.excerpt(str(error) or type(error).__name__)
         if isinstance(error, TimeoutError):
             kind, message = FailureKind.REQUEST_TIMEOUT, f"timed out after {timeout:g} s"
-        elif isinstance(error, (OSError, http.client.IncompleteRead)):
+        elif isinstance(error, OSError):
             kind, message = FailureKind.CONNECTION_LOST, f"the connection was lost before the whole reply ({detail})"
         else:
             kind, message = FailureKind.BAD_REPLY, f"the reply cannot be read: {detail}"
         return GraphJinError(f"{request}: {message}", url=self.address.url + path, kind=kind)
 
 
-def _remaining(deadline: float) -> float:
-    seconds = deadline - time.monotonic()
-    if seconds <= 0:
-        raise TimeoutError("timed out")
-    return min(seconds, 1e6)  # a socket takes no infinite timeout
-
-
 def _is_quiet(sock: socket.socket) -> bool:
     """Whether an idle connection is still open, with nothing unasked for in it."""
-    try:
-        sock.setblocking(False)
-        sock.recv(1)
-    except OSError as error:
-        return isinstance(error, (BlockingIOError, ssl.SSLWantReadError))
-    return False
+    if sys.platform == "win32":
+        return not select.select([sock], [], [], 0)[0]
+    poll = select.poll()  # select fails on a descriptor above 1023
+    poll.register(sock, select.POLLIN)
+    return not poll.poll(0)
 
 
 def _hang_up_gently(sock: socket.socket) -> None:

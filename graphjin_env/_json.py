@@ -11,6 +11,7 @@ MAX_DEPTH = 200
 TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 
 T = TypeVar("T")
+_CONTAINERS = {dict, list}
 _NAMES = {str: "a string", bool: "true or false", int: "a whole number", list: "a list", dict: "an object"}
 
 
@@ -38,13 +39,13 @@ def dumps(value: Any) -> bytes:
 
 def check_depth(value: Any) -> None:
     """Refuse what parses today and would overflow the stack later, when it is compared or pickled."""
-    level = [value] if isinstance(value, (dict, list)) else []
+    level = [value] if type(value) in _CONTAINERS else []
     for _ in range(MAX_DEPTH):
         level = [
             child
             for parent in level
-            for child in (parent.values() if isinstance(parent, dict) else parent)
-            if isinstance(child, (dict, list))
+            for child in (parent.values() if type(parent) is dict else parent)
+            if type(child) in _CONTAINERS
         ]
         if not level:
             return
@@ -60,7 +61,8 @@ def optional(record: Mapping[str, Any], key: str, kind: type[T]) -> T | None:
 
 def field(record: Mapping[str, Any], key: str, kind: type[T]) -> T:
     """`record[key]`, where absent and null mean the empty value, as they do to the Go server."""
-    return optional(record, key, kind) or kind()
+    value = record.get(key)
+    return value if type(value) is kind else optional(record, key, kind) or kind()
 
 
 def objects(record: Mapping[str, Any], key: str) -> list[dict[str, Any]]:

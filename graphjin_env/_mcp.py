@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import http.client
 import itertools
 import json
 import re
@@ -14,8 +13,9 @@ from typing import Any, TypeVar
 
 from . import _json
 from ._endpoint import parsed, sized_request, status_error
-from ._http import Reply, Transport, chunks, read_all
+from ._http import Reply, Transport
 from ._version import __version__
+from ._wire import Exchange
 from .errors import FailureKind, GraphJinError
 
 T = TypeVar("T")
@@ -94,10 +94,11 @@ class McpSession:
             return self._session
 
     def _post(self, message: dict[str, Any], session: dict[str, str]) -> Reply:
-        def read(response: http.client.HTTPResponse) -> bytes:
-            if response.headers.get_content_type() != "text/event-stream" or not {"id", "method"} <= message.keys():
-                return read_all(response)
-            for data in events(chunks(response)):  # the stream may stay open after our answer
+        def read(response: Exchange) -> bytes:
+            streamed = response.headers.get("content-type", "").lower().startswith("text/event-stream")
+            if not (streamed and "id" in message and "method" in message):
+                return response.read()
+            for data in events(response.chunks()):  # the stream may stay open after our answer
                 event = _json.loads(data)
                 if not isinstance(event, dict) or "id" not in event:
                     continue

@@ -1,6 +1,6 @@
 """Runs attempts on the servers' worlds: the cap, retries, timeouts and cancelling. It knows no drive mode.
 
-Each attempt has a daemon thread of its own, so a policy that hangs costs one thread and blocks no exit.
+Each running attempt has a daemon thread to itself, so a policy that hangs costs one thread and blocks no exit.
 There is no dispatcher thread: whoever changes the state starts what can start, under the one lock.
 """
 
@@ -20,6 +20,7 @@ from typing import Any, Protocol
 
 from ._attempt import Attempt
 from ._cancel import backoff, current_scope, later
+from ._faults import FINAL_KINDS, Streak, deserves_retry
 from ._fleet import Fleet, Server
 from ._http import LEASE_GRACE_SECONDS
 from ._types import Episode, Failure, Task, failure
@@ -27,7 +28,6 @@ from .errors import FailureKind, GraphJinError, InvalidRequest, require_count, r
 
 log = logging.getLogger(__name__)
 
-FINAL_KINDS = (FailureKind.REFUSED, FailureKind.POLICY_REFUSED)  # a mistake in the set-up, so the run stops
 _UNWIND_SECONDS = LEASE_GRACE_SECONDS + 0.7
 _DRAIN_SECONDS = 1.6  # a process must be able to exit within 2 s of Ctrl-C
 
@@ -91,7 +91,7 @@ class Scheduler:
         self._backing_off: set[Job] = set()
         self._running: dict[Attempt, _Running] = {}
         self._clients: weakref.WeakSet[Client] = weakref.WeakSet()
-        self._streak: Counter[Task] = Counter()  # faults since the last episode that ended otherwise
+        self._streak = Streak()
         self._ended: Counter[bool] = Counter()  # by whether it was graded
         self._retried: Counter[str] = Counter()
         self._closed = False
@@ -167,7 +167,9 @@ class Scheduler:
         for client in clients:
             self.stop(client, error)
 
-    def _dispatch(self) -> None:
+    def _dispatch(self, *, keep_one: bool = False) -> tuple[Attempt, Server] | None:
+        """Start what can start. A worker that has just finished keeps one attempt, which saves a new thread."""
+        kept = None
         for queue in self._again, self._fresh:
             while queue and len(self._running) < self.limit:
                 if queue is self._fresh and len(self._backing_off) >= self.limit:
@@ -178,23 +180,32 @@ class Scheduler:
                 attempt = job.client.attempt(job, self._start_clock)
                 self._running[attempt] = _Running(job, server)
                 server.in_use += 1
-                threading.Thread(target=self._work, args=(attempt, server), name="graphjin-env", daemon=True).start()
-        if self._fresh or self._again:
+                if keep_one and not kept:
+                    kept = attempt, server
+                else:
+                    threading.Thread(target=self._work, args=[(attempt, server)], daemon=True).start()
+        if self._running or self._fresh or self._again:
             for server in self.fleet.servers:
                 if not server.up and not server.probing:
                     server.probing = True
                     later(self.fleet.rest(server), partial(self._probe, server))
+        return kept
 
-    def _work(self, attempt: Attempt, server: Server) -> None:
-        current_scope.set(attempt.scope)
-        outcome: Episode | BaseException
-        try:
-            outcome = self._play(server.endpoint, attempt)
-        except BaseException as error:
-            outcome = error
-        attempt.unwound.set()
-        if self._claim(attempt):
-            self._settle(attempt, outcome)
+    def _work(self, assignment: tuple[Attempt, Server] | None) -> None:
+        while assignment:
+            attempt, server = assignment
+            current_scope.set(attempt.scope)
+            outcome: Episode | BaseException
+            try:
+                outcome = self._play(server.endpoint, attempt)
+            except BaseException as error:
+                outcome = error
+            attempt.unwound.set()
+            with self.changed:
+                if not self._claim(attempt):
+                    return
+                self._settle(attempt, outcome)
+                assignment = self._dispatch(keep_one=True)
 
     def _start_clock(self, attempt: Attempt) -> None:
         if self._episode_timeout is not None and self._episode_timeout < threading.TIMEOUT_MAX:
@@ -209,7 +220,9 @@ class Scheduler:
             attempt.scope.cancel()
             if attempt.began is None:  # it may be getting a world just now, and only its own thread learns which
                 attempt.unwound.wait(_UNWIND_SECONDS)
-            self._settle(attempt, Episode(mode=self.mode, done=False, error=reason))
+            with self.changed:
+                self._settle(attempt, Episode(mode=self.mode, done=False, error=reason))
+                self._dispatch()
 
     def _claim(self, attempt: Attempt) -> bool:
         """Whether the caller is the first to end this attempt, and so the one to settle it."""
@@ -221,54 +234,49 @@ class Scheduler:
             return True
 
     def _settle(self, attempt: Attempt, outcome: Episode | BaseException) -> None:
-        if isinstance(outcome, GraphJinError) and outcome is not attempt.bug and outcome.kind not in FINAL_KINDS:
-            outcome = Episode(mode=self.mode, done=False, error=failure(outcome.kind, str(outcome)))
-        with self.changed:
-            running = self._running.pop(attempt)
-            running.server.in_use -= 1
-            if running.timer:
-                running.timer.cancel()
-            if isinstance(outcome, BaseException):
-                refused = isinstance(outcome, GraphJinError) and outcome is not attempt.bug
-                self.stop(running.job.client, outcome if refused else Bug(outcome))
-            elif running.job.client.error is None:
-                self._judge(running.job, running.server, attempt, outcome)
-            self._dispatch()
-            self.changed.notify_all()
+        running = self._running.pop(attempt)
+        running.server.in_use -= 1
+        if running.timer:
+            running.timer.cancel()
+        self.changed.notify_all()
+        client = running.job.client
+        if client.error is not None:
+            return
+        if isinstance(outcome, Episode):
+            self._judge(running.job, running.server, attempt, outcome)
+        elif not isinstance(outcome, GraphJinError) or outcome is attempt.bug:
+            self.stop(client, Bug(outcome))
+        elif outcome.kind in FINAL_KINDS:
+            self.stop(client, outcome)
+        else:
+            ungraded = Episode(mode=self.mode, done=False, error=failure(outcome.kind, str(outcome)))
+            self._judge(running.job, running.server, attempt, ungraded)
 
     def _judge(self, job: Job, server: Server, attempt: Attempt, episode: Episode) -> None:
         """Hand an episode to its client, or send its job round again."""
         error = episode.error
+        self._streak.add(job.task, error)
         if error is None or error.suspect:
             self.fleet.succeeded(server)
-            self._streak.clear()
         else:
-            self._streak[job.task] += 1
             if error.kind is not FailureKind.POLICY_UNAVAILABLE:
                 self.fleet.failed(server, error.kind)
-            if self._retry(job, error):
+            if deserves_retry(error, job.retried, self._retries):
+                self._retry(job, error)
                 return
         reward = self._suspect_reward if error and error.suspect else episode.reward
         episode = attempt.stamp(episode, retried=job.retried, reward=reward)
         self._ended[episode.graded] += 1
         job.client.finished.append((job, episode))
-        if error and self._streak_is_hopeless(error):
-            message = f"nothing can be graded: {self._streak.total()} attempts in a row failed, the last with {error}"
-            self._streak.clear()
-            self._stop_all(GraphJinError(message, url=server.endpoint.base_url, kind=error.kind))
+        if error and (reason := self._streak.verdict(error, self.limit)):
+            self._stop_all(reason)
 
-    def _retry(self, job: Job, fault: Failure) -> bool:
-        # A server that is down is not held against the attempts that found it so. The probes decide when to give up.
-        spent = sum(earlier.kind is not FailureKind.UNREACHABLE for earlier in job.retried)
-        exhausted = spent >= self._retries and fault.kind is not FailureKind.UNREACHABLE
-        if exhausted or fault.kind is FailureKind.PROVIDER_REFUSED:
-            return False
+    def _retry(self, job: Job, fault: Failure) -> None:
         log.info("retrying %s as a new episode after %s", job.task.slug or job.task.task_id, fault)
         job.retried.append(fault)
         self._retried[fault.kind.value] += 1
         self._backing_off.add(job)
         later(backoff(len(job.retried)), partial(self._requeue, job))
-        return True
 
     def _requeue(self, job: Job) -> None:
         with self.changed:
@@ -276,12 +284,6 @@ class Scheduler:
                 self._backing_off.remove(job)
                 self._again.append(job)
                 self._dispatch()
-
-    def _streak_is_hopeless(self, last: Failure) -> bool:
-        """One broken task, or one blip that hits every world at once, must not stop a run."""
-        if last.kind is FailureKind.PROVIDER_REFUSED:
-            return self._streak.total() >= 3
-        return len(self._streak) >= 3 and self._streak.total() >= max(20, 3 * self.limit)
 
     def _probe(self, server: Server) -> None:
         found: dict[str, Any] | GraphJinError

@@ -11,12 +11,13 @@ from . import _json
 from ._attempt import Attempt
 from ._collection import Collection
 from ._endpoint import DEFAULT_TIMEOUT, Endpoint, check_reward_profile, sized_request
+from ._faults import FINAL_KINDS
 from ._fleet import Fleet
 from ._group import Group, group_advantages
 from ._hold import Hold
 from ._openai import OpenAIPolicy
 from ._policy import Batched, Completer, as_completion, awaited, check_callable, leaves, map_leaves, route
-from ._scheduler import FINAL_KINDS, Scheduler
+from ._scheduler import Scheduler
 from ._types import Episode, StepState, Task, Turn, episode_from_reply
 from .errors import (
     EpisodeGone,

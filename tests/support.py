@@ -115,7 +115,11 @@ def fetch(url, method, path, body=None, headers=()):
         response = connection.getresponse()
         data = response.read()
     headers = {name: value for name, value in response.getheaders() if name not in ("Content-Length", "Connection")}
-    return response.status, json.loads(data) if data and "json" in headers["Content-Type"] else data, headers
+    return (
+        response.status,
+        json.loads(data) if data and "json" in response.getheader("Content-Type", "") else data,
+        headers,
+    )
 
 
 def forward(request, url, path=None):

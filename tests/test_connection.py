@@ -1,8 +1,11 @@
 import base64
 import contextlib
+import itertools
+import json
 import logging
 import os
 import pickle
+import random
 import select
 import socket
 import ssl
@@ -12,7 +15,7 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import HANG_UP, SAMPLES, TASK_ID, forward, python, unused_url
+from support import HANG_UP, SAMPLES, TASK_ID, encoded, forward, python, unused_url
 
 from graphjin_env import Environment, GraphJinError, StepEnvironment
 
@@ -203,6 +206,9 @@ def test_a_url_without_its_scheme_works(peer):
         ((200, b'{"a":' * 300 + b"1" + b"}" * 300), "nested"),
         (b"HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\n{}", "connection was lost"),
         (b"HTTP/1.1 200 OK\r\nContent-Length: 67108865\r\n\r\n", "64 MiB"),
+        (b"HTTP/1.1 200 OK\r\nContent-Length: -1\r\n\r\n{}", "not a length"),
+        (b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\n{}\r\n", "connection was lost"),
+        (b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1\r\n{}\r\n", "longer than it says"),
         (b"SSH-2.0-OpenSSH\r\n", "cannot be read"),
     ],
     ids=lambda value: str(value)[:30],
@@ -213,6 +219,38 @@ def test_a_reply_that_is_not_the_protocol_gives_one_error_with_the_url(peer, res
         Environment(server.url).run(TASK_ID)
     assert raised.value.url == server.url + "/episodes"
     assert raised.value.url in str(raised.value)
+
+
+def test_every_framing_gives_the_same_body_however_it_is_cut(peer):
+    rng, body = random.Random(1), json.dumps(READY).encode()
+
+    def chunked():
+        cuts = [0, *sorted(rng.sample(range(1, len(body)), 3)), len(body)]
+        chunks = b"".join(b"%X;x=y\r\n%s\r\n" % (b - a, body[a:b]) for a, b in itertools.pairwise(cuts))
+        return b"HTTP/1.1 200 OK\r\ntransfer-encoding: Chunked\r\n\r\n" + chunks + b"0\r\nTrailer: 1\r\n\r\n"
+
+    framings = [chunked, lambda: b"HTTP/1.0 200\n\n" + body, lambda: b"HTTP/1.1 100 Go on\r\n\r\n" + encoded(READY)]
+
+    def in_pieces(request):
+        data = rng.choice(framings)()
+        for _ in range(3):
+            request.connection.sendall(data[: (cut := rng.randrange(len(data)))])
+            data = data[cut:]
+            time.sleep(0.001)
+        return data
+
+    env = Environment(peer(in_pieces).url)
+    assert [env.health() for _ in range(60)] == [READY] * 60
+
+
+def test_a_connection_with_more_in_it_than_the_reply_is_not_reused(peer):
+    def twice(request):
+        request.connection.sendall(encoded(READY) + encoded({"stale": True}))
+        request.connection.recv(1)
+        return HANG_UP
+
+    with Environment(peer(twice).url) as env:
+        assert env.health() == env.health() == READY
 
 
 def test_an_endless_body_is_cut_off(peer):

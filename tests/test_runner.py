@@ -113,14 +113,14 @@ def test_servers_with_other_tasks_and_a_server_listed_twice_are_refused(sandbox)
 def test_a_dead_servers_attempts_move_and_it_is_used_again_when_it_returns(sandbox, tasks):
     steady, dying = sandbox(2, step=True), sandbox(2, step=True, latency=0.02)
     with Runner([steady.url, dying.url], solve) as runner:
-        stream = runner.stream(itertools.cycle(tasks[:9]))
+        stream = runner.stream(itertools.cycle(tasks[:9]), 4)
         groups = [next(stream)]
         dying.close()
         eventually(lambda: groups.append(next(stream)) or not runner.state()["servers"][1]["healthy"])
         revived = sandbox(2, step=True, listen=dying.url.removeprefix("http://"))
         eventually(lambda: groups.append(next(stream)) or revived.peak_worlds_in_use)
         assert runner.state()["retries"] > 0
-    assert {group[0].reward for group in groups} == {1}
+    assert {reward for group in groups for reward in group.rewards} == {1}
 
 
 def test_a_run_can_start_with_one_server_down(box, tasks):

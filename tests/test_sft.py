@@ -54,13 +54,13 @@ def test_both_formats_and_both_targets(sft):
 @pytest.mark.parametrize(
     ("changes", "said", "override"),
     [
-        ({"prompts_recorded": False}, "1 episodes that have no recorded prompt", None),
+        ({"prompts_recorded": False}, "1 episode: no recorded prompt", None),
         ({"authorship_resolved": False}, "unresolved authorship", None),
-        ({"steps": None}, "have no steps", None),
-        ({"steps": [step(author="environment"), step(author="unknown")]}, "2 steps that were not written", None),
-        ({"steps": [step(prompt=None)]}, "lack a prompt", None),
-        ({"steps": [step(program=""), step(stage="responder")]}, "2 steps that hold nothing", None),
-        ({"reward": 0.9}, "best reward among them is 0.9: lower --min-reward", ["--min-reward", 0.9]),
+        ({"steps": None}, "no steps", None),
+        ({"steps": [step(author="environment"), step(author="unknown")]}, "2 steps: not written", None),
+        ({"steps": [step(prompt=None)]}, "no prompt", None),
+        ({"steps": [step(program=""), step(stage="responder")]}, "2 steps: nothing", None),
+        ({"reward": 0.9}, "--min-reward (the best reward among them is 0.9)", ["--min-reward", 0.9]),
         ({"pass": False}, "--include-failed", ["--include-failed"]),
         ({"provenance": {"split_side": "eval"}}, "--allow-eval-side", ["--allow-eval-side"]),
     ],
@@ -134,7 +134,7 @@ def test_a_bad_record_stops_it_at_its_line_unless_skipped(sft, export, record, c
     records = [trajectory(), "", record, trajectory()]
     stopped, skipped = sft(records), sft(records, "--skip-bad-lines")
     assert (stopped.code, f"{export}:3: " in stopped.err, cause in stopped.err) == (1, True, True)
-    assert (skipped.code, len(skipped.records), "dropped 1 lines" in skipped.err) == (0, 2, True)
+    assert (skipped.code, len(skipped.records), "dropped 1 line:" in skipped.err) == (0, 2, True)
 
 
 def test_a_lone_surrogate_is_replaced_and_the_rest_is_kept(sft):
@@ -172,7 +172,7 @@ def test_a_run_log_gives_the_completions_exactly_as_written(box, tasks, export, 
     result = cli("sft", export)
     [episode] = run.episodes()
     assert [r["messages"][-1]["content"] for r in jsonl(result.out)] == [t.completion.text for t in episode.turns[1::2]]
-    assert "3 steps that hold nothing that their stage can parse" in result.err
+    assert "3 steps: nothing that the stage can parse" in result.err
 
 
 def test_faults_and_answers_never_reach_a_record(sandbox, tasks, export, tmp_path):
@@ -190,7 +190,7 @@ def test_our_own_files_from_an_eval_server_are_held_out(sandbox, cli, export, st
         flags = ["--env", box.url, "--limit", 2, *["--policy", server.url, "--model", "m"] * step_mode]
         for command in ["measure", "--repeats", 1, "--out"], ["rollout", "--trajectories"]:
             assert cli(*command, export, *flags).code == 0
-            assert "2 episodes that are from the held-out side" in cli("sft", export).err
+            assert "2 episodes: from the held-out side" in cli("sft", export).err
 
 
 def test_stored_files_of_version_1_convert(cli):

@@ -12,8 +12,8 @@ from typing import Any
 
 from .. import _health
 from .._files import replacing
-from .._group import tally
 from .._types import Episode
+from .._words import tally
 from ..errors import GraphJinError, RunAborted
 from ..sandbox import PolicyServer
 from . import _arguments as arguments

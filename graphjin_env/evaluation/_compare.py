@@ -9,6 +9,7 @@ from typing import Any
 
 from .. import _health, stats
 from .._jsonl import Path
+from .._words import counted
 from ..errors import InvalidRequest
 from ._run import Run, as_run
 from ._summary import columns, floor_sentence, percent
@@ -46,7 +47,7 @@ class Comparison:
             ("resolution floor", floor_sentence(self.resolution_floor, self.attempts == self.tasks)),
         ]
         for title, tasks in ("improved", self.improved), ("regressed", self.regressed):
-            rows.append((title, f"{len(tasks)} tasks"))
+            rows.append((title, counted(len(tasks), "task")))
             rows += [("", "{before} -> {after} of {attempts}  {task_id}  {slug}".format(**task)) for task in tasks]
         rows.append(("verdict", self.verdict))
         return "\n".join([columns(rows), *(f"note: {warning}" for warning in self.warnings)])
@@ -79,7 +80,9 @@ def compare(before: Run | Path, after: Run | Path, *, force: bool = False) -> Co
     attempts = sum(row["attempts"] for row in rows)
 
     if len(changed) < _FEWEST_TELLING_TASKS:
-        warnings.append(f"{len(changed)} tasks differ, and the test cannot reach 0.05 unless at least six do")
+        warnings.append(
+            f"{counted(len(changed), 'task')} differed, and the test cannot reach 0.05 unless at least six do"
+        )
     for name, plan in ("before", old.plan), ("after", new.plan):
         if unpaired := len(plan.tasks) * plan.repeats - attempts:
             warnings.append(f"{unpaired} attempts of the run {name} are left out, because both runs did not grade them")

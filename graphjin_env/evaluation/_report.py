@@ -18,9 +18,9 @@ from typing import Any
 
 from .. import _health
 from .._files import replacing
-from .._group import tally
 from .._jsonl import Path
 from .._types import Episode, Task
+from .._words import counted, tally
 from ..errors import InvalidRequest
 from ._record import Outcome
 from ._run import Run, as_run
@@ -105,7 +105,7 @@ class _Page:
             yield self._bar(index, summary.pass_rate, summary.interval)
             notes = f"Graded {summary.graded} of {summary.expected}."
             for title, counts in ("Ungraded", summary.ungraded), ("Retried", summary.retried):
-                notes += f" {title}: {tally(Counter(counts))}." if counts else ""
+                notes += f" {title}: {tally(counts)}." if counts else ""
             if summary.resolution_floor:
                 notes += f" Resolution floor: {floor_sentence(summary.resolution_floor, summary.floor_is_upper_bound)}"
             yield _tag("p", notes, class_="hint under")
@@ -115,7 +115,7 @@ class _Page:
         tables = [run.summary.by_category for run in self._runs]
         for category in sorted({name for table in tables for name in table}):
             rows = {index: table[category] for index, table in enumerate(tables) if category in table}
-            yield _tag("h3", category, _tag("small", f"{max(row['tasks'] for row in rows.values())} tasks"))
+            yield _tag("h3", category, _tag("small", counted(max(row["tasks"] for row in rows.values()), "task")))
             yield from (self._bar(index, row["pass_rate"], row["interval"]) for index, row in rows.items())
 
     def _table(self, corner: str, rows: Iterable[Sequence[object]]) -> _Html:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .. import _health, stats
-from .._group import tally
+from .._words import tally
 from ._record import Outcome, Results
 
 
@@ -53,8 +53,8 @@ class Summary:
     def _figures(self) -> str:
         rows = [("graded", f"{self.graded} of {self.expected} episodes, on {self.graded_tasks} of {self.tasks} tasks")]
         rows += [
-            ("ungraded", tally(Counter(self.ungraded)) or "none"),
-            ("retried", tally(Counter(self.retried)) or "none"),
+            ("ungraded", tally(self.ungraded) or "none"),
+            ("retried", tally(self.retried) or "none"),
         ]
         if self.interval and self.resolution_floor:
             rows += [("", ""), ("pass rate", f"{percent(self.pass_rate)}  (95% interval {span(self.interval)})")]
@@ -164,7 +164,8 @@ def _policy_warnings(tasks: list[list[Outcome]]) -> Iterator[str]:
 
 def floor_sentence(floor: float, is_upper_bound: bool = False) -> str:
     bound = " (an upper bound: one attempt cannot tell noise from difficulty)" if is_upper_bound else ""
-    return f"{100 * floor:.1f} points{bound}. Two runs of one checkpoint differ by more about one time in twenty."
+    meaning = "Two runs of one checkpoint differ by more than this about one time in twenty."
+    return f"{100 * floor:.1f} points{bound}. {meaning}"
 
 
 def percent(rate: float | None) -> str:

@@ -11,7 +11,7 @@ import contextlib
 import enum
 import itertools
 import logging
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -29,7 +29,10 @@ from .. import (
     StepEnvironment,
     Task,
 )
+from .._faults import FINAL_KINDS, Streak
 from .._health import differences, identity
+from .._task_index import TaskIndex, name_of
+from ..errors import require_count
 
 try:
     import ray
@@ -46,7 +49,6 @@ _Order = tuple[int, Task]  # a task, and its position among the caller's
 
 # A restarted actor would have forgotten its groups, a retried call would play them twice, and calls must keep order.
 _FIXED_OPTIONS = {"max_restarts": 0, "max_task_retries": 0, "max_concurrency": 1}
-_SET_UP_MISTAKES = ("refused", "policy_refused")  # another actor would fare no better
 _POLL_SECONDS = 0.2  # the longest that a request to close waits behind a poll
 _CLOSE_SECONDS = 10.0
 
@@ -78,7 +80,7 @@ class RayRunner:
         self._takes_policy, self._policy = policy is not None, ray.put(policy)
         self._reference: tuple[str, _Offer] | None = None
         self._running = False
-        self._streak: Counter[str] = Counter()  # attempts at each task that ended in a fault, since one did not
+        self._streak = Streak()
         remote = ray.remote(_Actor).options(**(actor_options or {}), **_FIXED_OPTIONS)
         self._actors = {
             ", ".join(names): remote.remote(share, options) for names, share in zip(urls, shares, strict=True)
@@ -88,6 +90,7 @@ class RayRunner:
         except BaseException:
             self.close()
             raise
+        self._index = TaskIndex(every_url[0], self._tasks)
 
     def tasks(self) -> list[Task]:
         """The tasks that the servers serve."""
@@ -141,21 +144,10 @@ class RayRunner:
 
     def _orders(self, tasks: Iterable[Task | str], n: int) -> Iterator[_Order]:
         """A finite collection is checked whole, so that a mistyped name costs no episode."""
-        if isinstance(n, bool) or not isinstance(n, int) or n < 1:
-            raise ValueError(f"n must be a whole number of at least 1, not {n!r}")
+        require_count("n", n)
         tasks = [tasks] if isinstance(tasks, (Task, str)) else tasks
-        resolved = map(self._task, tasks)
+        resolved = (self._index.find(name_of(task)) for task in tasks)
         return enumerate(list(resolved) if isinstance(tasks, Sized) else resolved)
-
-    def _task(self, task: Task | str) -> Task:
-        name = (task.task_id or task.slug) if isinstance(task, Task) else task
-        matches = [served for served in self._tasks if name in (served.task_id, served.slug)]
-        if not matches:
-            raise ValueError(f"the servers serve no task {name!r}")
-        if len(matches) > 1:
-            ids = ", ".join(match.task_id for match in matches)
-            raise ValueError(f"{len(matches)} tasks share the slug {name!r}; use an id: {ids}")
-        return task if isinstance(task, Task) and task.task_id else matches[0]
 
     def _groups(self, orders: Iterator[_Order], n: int) -> Generator[tuple[int, Group], None, None]:
         """Each order's position and group, as it completes."""
@@ -219,15 +211,11 @@ class RayRunner:
 
     def _abort_if_hopeless(self, group: Group, worlds: int) -> None:
         """The Runner's rule, across actors and runs: an actor's share of one run can be too small to meet it."""
-        faults = [episode.error for episode in group if episode.error and not episode.error.suspect]
-        if len(faults) < len(group):
-            self._streak.clear()
-            return
-        self._streak[group.task.task_id] += sum(1 + len(episode.retried) for episode in group)
-        if len(self._streak) >= 3 and (count := self._streak.total()) >= max(20, 3 * worlds):
-            self._streak.clear()
-            message = f"nothing can be graded: {count} attempts in a row failed, the last with {faults[-1]}"
-            raise RunAborted(GraphJinError(message, kind=faults[-1].kind))
+        for episode in group:
+            for error in *episode.retried, episode.error:
+                self._streak.add(group.task, error)
+        if (last := group[-1].error) and (reason := self._streak.verdict(last, worlds)):
+            raise RunAborted(reason)
 
     def _reply(self, name: str, call: Any) -> Any:
         """What a call returned or, if its actor is lost, an error that says so."""
@@ -309,7 +297,7 @@ def _excuse(name: str, error: GraphJinError) -> None:
     """Let the run go on without an actor, unless the error is the caller's to mend."""
     if isinstance(error, ValueError):
         raise error
-    if error.kind in _SET_UP_MISTAKES:
+    if error.kind in FINAL_KINDS:  # another actor would fare no better
         raise RunAborted(error) from error
     log.warning("%s is out of this run: %s", name, error)
 

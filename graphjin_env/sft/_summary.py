@@ -7,25 +7,26 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 
 from .. import _health
+from .._words import counted
 
 # Each reason: what is counted, how it reads, and what would keep it.
 _REASONS = {
-    "bad_line": ("lines", "cannot be read", ""),
-    "ungraded": ("episodes", "were not graded", ""),
-    "no_prompts": ("episodes", "have no recorded prompt", ""),
-    "unresolved_authorship": ("episodes", "have unresolved authorship", ""),
-    "eval_side": ("episodes", "are from the held-out side", "--allow-eval-side keeps them"),
-    "holdout": ("episodes", "are of tasks that --holdout names", ""),
-    "low_reward": ("episodes", "are below --min-reward", "the best reward among them is {best:g}: lower --min-reward"),
-    "failed": ("episodes", "did not pass", "--include-failed keeps them"),
-    "no_steps": ("episodes", "have no steps", ""),
-    "best_of": ("episodes", "are not among the --best-of their task", ""),
-    "not_by_model": ("steps", "were not written by the model", ""),
-    "no_prompt": ("steps", "lack a prompt", ""),
-    "unparsable": ("steps", "hold nothing that their stage can parse", ""),
-    "other_stage": ("steps", "are of another stage", "change --stage"),
-    "error": ("steps", "ended in an error", "leave out --drop-errors"),
-    "duplicate": ("steps", "are exact duplicates", ""),
+    "bad_line": ("line", "unreadable", ""),
+    "ungraded": ("episode", "not graded", ""),
+    "no_prompts": ("episode", "no recorded prompt", ""),
+    "unresolved_authorship": ("episode", "unresolved authorship", ""),
+    "eval_side": ("episode", "from the held-out side", "--allow-eval-side overrides"),
+    "holdout": ("episode", "named by --holdout", ""),
+    "low_reward": ("episode", "below --min-reward", "the best reward among them is {best:g}"),
+    "failed": ("episode", "did not pass", "--include-failed overrides"),
+    "no_steps": ("episode", "no steps", ""),
+    "best_of": ("episode", "not among the task's --best-of", ""),
+    "not_by_model": ("step", "not written by the model", ""),
+    "no_prompt": ("step", "no prompt", ""),
+    "unparsable": ("step", "nothing that the stage can parse", ""),
+    "other_stage": ("step", "not the --stage asked for", ""),
+    "error": ("step", "ended in an error", "because of --drop-errors"),
+    "duplicate": ("step", "exact duplicate", ""),
 }
 _CHARACTERS_A_TOKEN = 4
 _TRL_MAX_LENGTH = 1024
@@ -64,13 +65,13 @@ class Summary:
 
     def __str__(self) -> str:
         lines = [
-            f"kept {self.records} records from {self.episodes} of {self.episodes_read} episodes, "
+            f"kept {counted(self.records, 'record')} from {self.episodes} of {self.episodes_read} episodes, "
             f"covering {len(self.tasks)} of {len(self._tasks_read)} tasks"
         ]
         for reason, (unit, words, remedy) in _REASONS.items():
             if count := self.dropped[reason]:
                 note = self._first_bad_line if reason == "bad_line" else remedy.format(best=self._best_low_reward)
-                lines.append(f"dropped {count} {unit} that {words}" + (f" ({note})" if note else ""))
+                lines.append(f"dropped {counted(count, unit)}: {words}" + (f" ({note})" if note else ""))
         if self._prompt_lengths:
             median, longest = self._median_prompt(), max(self._prompt_lengths)
             lines.append(

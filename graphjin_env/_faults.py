@@ -1,0 +1,43 @@
+"""When a fault is worth another episode, and when faults mean that a run should stop."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from ._types import Failure, Task
+from .errors import FailureKind, GraphJinError
+
+FINAL_KINDS = (FailureKind.REFUSED, FailureKind.POLICY_REFUSED)  # a mistake in the set-up, so the run stops at once
+
+
+def deserves_retry(fault: Failure, earlier: Sequence[Failure], retries: int) -> bool:
+    if fault.kind is FailureKind.UNREACHABLE:  # not held against the attempt: the fleet decides when to give up
+        return True
+    spent = sum(one.kind is not FailureKind.UNREACHABLE for one in earlier)
+    return spent < retries and fault.kind is not FailureKind.PROVIDER_REFUSED
+
+
+class Streak:
+    """The faults since the last episode that ended in any other way."""
+
+    def __init__(self) -> None:
+        self._faults: Counter[Task] = Counter()
+
+    def add(self, task: Task, error: Failure | None) -> None:
+        if error is None or error.suspect:
+            self._faults.clear()
+        else:
+            self._faults[task] += 1
+
+    def verdict(self, last: Failure, worlds: int) -> GraphJinError | None:
+        """The reason to stop, if there is one. One broken task is none, nor is one blip that hits every world."""
+        count = self._faults.total()
+        if last.kind is FailureKind.PROVIDER_REFUSED:  # not at the first: the server guesses it from a policy's words
+            hopeless = count >= 3
+        else:
+            hopeless = len(self._faults) >= 3 and count >= max(20, 3 * worlds)
+        if not hopeless:
+            return None
+        self._faults.clear()
+        return GraphJinError(f"nothing can be graded: {count} attempts in a row failed, last {last}", kind=last.kind)

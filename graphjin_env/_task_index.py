@@ -1,0 +1,40 @@
+"""Which task a name means. The server would silently run the first for no name, and the last of several."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+from ._types import Task
+from .errors import InvalidRequest
+
+
+def name_of(task: Task | str) -> str:
+    name = (task.task_id or task.slug) if isinstance(task, Task) else task
+    if not isinstance(name, str) or not name.strip():
+        raise InvalidRequest(f"a task must be a Task, a task id or a slug, not {name!r:.80}")
+    return name
+
+
+class TaskIndex:
+    """The tasks that `url` serves, by id and by slug."""
+
+    def __init__(self, url: str, tasks: Iterable[Task] = ()) -> None:
+        self._url = url
+        self._named: dict[str, list[Task]] = {}
+        for task in tasks:
+            for name in {task.task_id, task.slug}:
+                self._named.setdefault(name, []).append(task)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._named
+
+    def find(self, name: str) -> Task:
+        url, matches = self._url, self._named.get(name, [])
+        if len(matches) == 1:
+            return matches[0]
+        if matches:
+            ids = ", ".join(match.task_id for match in matches)
+            raise InvalidRequest(f"{len(matches)} tasks share the slug {name!r}; use an id: {ids}", url=url)
+        hint = "".join(f"; did you mean {close!r}?" for close in difflib.get_close_matches(name, self._named, 1))
+        raise InvalidRequest(f"{url} serves no task {name!r}{hint}", url=url, code="unknown_task")

@@ -1,0 +1,54 @@
+"""The client's CPU time for a step with a 17 kB prompt, against a bare urllib loop that plays the same episodes."""
+
+import json
+import statistics
+import sys
+import time
+import urllib.request
+from collections.abc import Callable
+from typing import Any
+
+from graphjin_env import Runner, StepEnvironment, run_episode
+
+from . import sandbox, show
+
+EPISODES, ROUNDS = 150, 9
+COMPLETION = json.dumps({"javascriptCode": "final({answer: '37'})"})  # an episode takes four of these
+
+
+def bare(url: str, task_id: str) -> None:
+    def post(path: str, body: dict[str, Any]) -> Any:
+        request = urllib.request.Request(url + path, json.dumps(body).encode(), {"Content-Type": "application/json"})
+        with urllib.request.urlopen(request) as response:
+            return json.load(response)
+
+    for _ in range(EPISODES):
+        state = post("/step/reset", {"task_id": task_id})
+        while not state["done"]:
+            state = post("/step", {"episode_id": state["episode_id"], "completion": COMPLETION})
+
+
+def cpu_seconds(function: Callable[[], object]) -> float:
+    started = time.process_time()
+    function()
+    return time.process_time() - started
+
+
+def main() -> bool:
+    urllib.request.install_opener(urllib.request.build_opener(urllib.request.ProxyHandler({})))
+    with sandbox("--step", "--pool", 8, "--prompt-bytes", 17_000) as url:
+        steps, runner = StepEnvironment(url), Runner(url, lambda _: COMPLETION)
+        task = steps.tasks()[0]
+        clients: dict[str, Callable[[], object]] = {
+            "run_episode": lambda: [run_episode(steps, task, lambda _: COMPLETION) for _ in range(EPISODES)],
+            "Runner on 8 worlds": lambda: runner.run([task], EPISODES),
+        }
+        met = []
+        for name, client in clients.items():
+            ratios = [cpu_seconds(client) / cpu_seconds(lambda: bare(url, task.task_id)) for _ in range(ROUNDS)]
+            met.append(show(f"CPU a step, {name} / bare urllib", statistics.median(ratios), at_most=0.8))
+    return all(met)
+
+
+if __name__ == "__main__":
+    sys.exit(not main())

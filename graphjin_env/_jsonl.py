@@ -47,7 +47,7 @@ def _text(file: BinaryIO) -> Iterator[str]:
     stream = io.BufferedReader(cast(io.RawIOBase, file), _CHUNK)
     try:
         source: io.BufferedIOBase = gzip.GzipFile(fileobj=stream) if stream.peek(2)[:2] == b"\x1f\x8b" else stream
-        data = source.read(4)
+        data = source.read(4)  # enough to tell the encoding
         decoder = codecs.getincrementaldecoder(json.detect_encoding(data))("graphjin_env.mark")
         newlines = io.IncrementalNewlineDecoder(decoder, translate=True)
         while data:
@@ -103,6 +103,8 @@ class _Reader:
 
     def _value(self) -> Any:
         if not self._buffer.startswith("{", self._position):
+            if len(self._buffer) - self._position < 30:
+                self._read(30)
             start = self._buffer[self._position : self._position + 30].partition("\n")[0]
             raise ValueError(f"expected a JSON object, not {start!r}")
         while True:

@@ -19,6 +19,18 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ._group import Group
 
+__all__ = [
+    "EnvironmentError_",
+    "EpisodeGone",
+    "EpisodeTimeout",
+    "GraphJinError",
+    "IncompleteGroup",
+    "NothingAwaiting",
+    "PolicyError",
+    "RunAborted",
+    "StepError",
+]
+
 
 class FailureKind(str, Enum):
     """Why an episode has no grade. Each member equals its string value."""

@@ -19,7 +19,7 @@ from ._mcp import McpSession, ToolResult
 from ._types import Episode, Message, Task, episode_from_reply, failure
 from .errors import GraphJinError, InvalidRequest
 
-__all__ = ["ExternalEnvironment", "Lease", "ToolResult"]
+__all__ = ["ExternalEnvironment", "Lease"]
 
 _ROUTE = "/external/episodes"
 

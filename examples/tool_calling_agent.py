@@ -55,9 +55,13 @@ def chat(url: str, body: dict[str, Any]) -> Any:
     try:
         with urllib.request.urlopen(request, timeout=300) as response:
             return json.load(response)["choices"][0]["message"]
+    except urllib.error.HTTPError as error:
+        if error.code == 400 and b"context" in error.read():
+            raise PolicyError("the chat outgrew the model's context", kind="context_overflow") from None
+        passing = error.code == 429 or error.code >= 500
+        raise PolicyError(f"{url}: {error}", kind="policy_unavailable" if passing else "policy_refused") from None
     except OSError as error:
-        final = isinstance(error, urllib.error.HTTPError) and error.code in (401, 403, 404)
-        raise PolicyError(f"{url}: {error}", kind="policy_refused" if final else "policy_unavailable") from None
+        raise PolicyError(f"{url}: {error}") from None
 
 
 if __name__ == "__main__":

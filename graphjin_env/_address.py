@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import copy
 import ipaddress
 import re
 import urllib.request
@@ -14,7 +15,12 @@ from .errors import InvalidRequest
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[\t\x20-\x7e\x80-\xff]*")
-_PUBLIC_HEADERS = ("accept", "connection", "host", "user-agent")
+_DEFAULT_HEADERS = {
+    "user-agent": f"graphjin-env/{__version__}",
+    "accept": "application/json",
+    "accept-encoding": "identity",
+}
+_PUBLIC_HEADERS = (*_DEFAULT_HEADERS, "connection", "host", "x-user-id", "x-user-role")
 _URL_SAFE = "/%:@!$&'()*+,;=?"
 
 
@@ -36,27 +42,28 @@ class Address:
         proxy = _proxy_for(parts.scheme, self.host, self.authority)
         self.proxy = _host_and_port(proxy) if proxy else None
         self.proxy_headers = _basic_auth("proxy-authorization", proxy) if proxy else {}
-        self.headers = {"host": netloc, "user-agent": f"graphjin-env/{__version__}", "accept": "application/json"} | own
+        self.headers = {"host": netloc, **_DEFAULT_HEADERS, **own}
         self._base = prefix
         if proxy and not self.tls:  # without a tunnel the proxy reads the request itself
             self._base = self.url
             self.headers |= self.proxy_headers
 
-        secrets = {unquote(parts.password or ""), *(pair.partition("=")[2] for pair in parts.query.split("&"))}
-        secrets |= {
-            value.rpartition(" ")[2]
-            for name, value in (own | self.proxy_headers).items()
-            if name not in _PUBLIC_HEADERS
-        }
-        self._secrets = sorted((secret for secret in secrets if len(secret) >= 4), key=len, reverse=True)
+        self._secrets = {unquote(parts.password or ""), *(pair.partition("=")[2] for pair in parts.query.split("&"))}
+        self._secrets |= _secrets_in(own | self.proxy_headers)
+
+    def with_headers(self, headers: Mapping[str, str]) -> Address:
+        other, headers = copy.copy(self), checked_headers(headers)
+        other.headers, other._secrets = self.headers | headers, self._secrets | _secrets_in(headers)
+        return other
 
     def target(self, path: str) -> str:
         return (self._base + path or "/") + self._query
 
     def redact(self, text: str) -> str:
         """Hide our credentials in a peer's text. Proxies and providers echo them in their errors."""
-        for secret in self._secrets:
-            text = text.replace(secret, "***")
+        for secret in sorted(self._secrets, key=len, reverse=True):
+            if len(secret) >= 4:
+                text = text.replace(secret, "***")
         return text
 
 
@@ -68,6 +75,10 @@ def checked_headers(headers: Mapping[str, str] | None) -> dict[str, str]:
         if not isinstance(value, str) or not _HEADER_VALUE.fullmatch(value):
             raise InvalidRequest(f"the value of the header {name} must be one line of Latin-1 text")
     return {name.lower(): value for name, value in (headers or {}).items()}
+
+
+def _secrets_in(headers: Mapping[str, str]) -> set[str]:
+    return {value.rpartition(" ")[2] for name, value in headers.items() if name not in _PUBLIC_HEADERS}
 
 
 def _split(url: str, what: str) -> SplitResult:

@@ -6,10 +6,11 @@ Outside a scope that does nothing, so the same code serves a lone call and a sch
 
 from __future__ import annotations
 
+import contextlib
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
 
@@ -20,6 +21,7 @@ class Cancelled(BaseException):
 class Scope:
     def __init__(self) -> None:
         self.cancelled = False
+        self.excuse: str | None = None  # why the policy is not to blame if time runs out just now
         self.callbacks: list[Callable[[], object]] = []
         self.lock = threading.Lock()
 
@@ -59,6 +61,21 @@ class on_cancel:
         return self._scope is not None and self._scope.cancelled
 
 
+@contextlib.contextmanager
+def shielded() -> Iterator[None]:
+    """Cancelling does not reach this block."""
+    token = current_scope.set(None)
+    try:
+        yield
+    finally:
+        current_scope.reset(token)
+
+
+def excuse(reason: str | None) -> None:
+    if scope := current_scope.get():
+        scope.excuse = reason
+
+
 def sleep(seconds: float) -> None:
     """`time.sleep` that cancelling cuts short."""
     if current_scope.get() is None:
@@ -76,7 +93,7 @@ def backoff(failures: int) -> float:
 
 
 def later(seconds: float, action: Callable[[], object]) -> threading.Timer:
-    timer = threading.Timer(seconds, action)
+    timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), action)
     timer.daemon = True
     timer.start()
     return timer

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from ._attempt import Attempt
 from ._cancel import Cancelled, on_cancel
 from ._group import Group, is_informative
-from ._policy import Batched
+from ._policy import Batched, awaited
 from ._scheduler import Bug, Job, Scheduler
 from ._types import Completion, Episode, StepState, Task, failure
 from .errors import FailureKind, GraphJinError, PolicyError, RunAborted
@@ -78,7 +78,7 @@ class Collection:
             (task, repeats), episodes = self._open[job.group]
             episodes[job.repeat] = episode
             if self._on_episode:
-                self._on_episode(episode)
+                awaited(self._on_episode(episode), self._loop)
             if len(episodes) == len(repeats):
                 del self._open[job.group]
                 return job.group, Group(task, [episodes[repeat] for repeat in repeats])
@@ -153,6 +153,8 @@ class Collection:
 
     def _answer(self, batch: list[_Prompt]) -> None:
         started = time.monotonic()
+        for prompt in batch:
+            prompt.attempt.scope.excuse = None
         try:
             outcomes = batch[0].policy.complete([prompt.state for prompt in batch])
         except PolicyError as error:
@@ -168,6 +170,7 @@ class Collection:
     def _ask_in_batch(self, attempt: Attempt, policy: Batched, state: StepState) -> Completion:
         """Called on an attempt's own thread, which waits here for the calling thread's answer."""
         prompt = _Prompt(attempt, policy, state)
+        attempt.scope.excuse = "its prompt was waiting for the calling thread"
         try:
             with on_cancel(lambda: _resolve(prompt, None)):
                 with self._scheduler.changed:

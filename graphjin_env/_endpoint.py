@@ -11,6 +11,7 @@ from urllib.parse import quote
 
 from . import _json
 from ._address import Address
+from ._cancel import backoff
 from ._health import Health, serves
 from ._http import Reply, Transport
 from ._task_index import TaskIndex, name_of
@@ -51,15 +52,14 @@ class Endpoint:
         require_seconds("timeout", timeout)
         self.timeout = timeout
         self._transport: Transport
-        self._holds: dict[str, object]
         if isinstance(base_url, Endpoint):
             if headers:
                 raise InvalidRequest("give headers with a URL: an environment object brings its own")
-            self._transport, self._holds = base_url._transport, base_url._holds
+            self._transport = base_url._transport
             if timeout is DEFAULT_TIMEOUT:  # not given
                 self.timeout = base_url.timeout
         else:
-            self._transport, self._holds = Transport(Address(base_url, headers)), {}
+            self._transport = Transport(Address(base_url, headers))
         self._index = TaskIndex(self.base_url)
 
     @property
@@ -84,7 +84,7 @@ class Endpoint:
 
     def tasks(self) -> list[Task]:
         """The tasks on this server's side of the split."""
-        tasks = self._call("GET", "/tasks", _parse_tasks)
+        tasks = self._get("/tasks", _parse_tasks, self.timeout)
         self._index = TaskIndex(self.base_url, tasks)
         return tasks
 
@@ -102,7 +102,7 @@ class Endpoint:
         return f"{type(self).__name__}({self.base_url!r}, timeout={self.timeout})"
 
     def _health(self, timeout: float) -> dict[str, Any]:
-        return self._call("GET", "/health", dict, timeout=timeout)
+        return self._get("/health", dict, timeout)
 
     def _task(self, task: Task | str) -> Task:
         if isinstance(task, Task) and task.task_id:
@@ -131,6 +131,17 @@ class Endpoint:
         request = {"task_id": task.task_id} if task.task_id else {"slug": task.slug}
         return request | ({"reward_profile": reward_profile} if reward_profile else {})
 
+    def _get(self, path: str, parse: Callable[[dict[str, Any]], T], timeout: float) -> T:
+        """A GET changes nothing, so a passing fault is worth two more tries."""
+        for failures in 1, 2:
+            try:
+                return self._call("GET", path, parse, timeout=timeout)
+            except GraphJinError as error:
+                if error.kind not in (FailureKind.SERVER_ERROR, FailureKind.CONNECTION_LOST):
+                    raise
+            time.sleep(backoff(failures))
+        return self._call("GET", path, parse, timeout=timeout)
+
     def _call(
         self,
         method: str,
@@ -139,12 +150,14 @@ class Endpoint:
         body: bytes | None = None,
         *,
         timeout: float | None = None,
-        leases: bool = False,
     ) -> T:
-        reply = self._transport.request(method, path, body, timeout=timeout or self.timeout, leases=leases)
+        return parsed(self._transport, method, path, self._send(method, path, body, timeout), parse)
+
+    def _send(self, method: str, path: str, body: bytes | None, timeout: float | None = None) -> Reply:
+        reply = self._transport.request(method, path, body, timeout=timeout or self.timeout)
         if not 200 <= reply.status < 300:
             raise status_error(self._transport, method, path, reply)
-        return parsed(self._transport, method, path, reply, parse)
+        return reply
 
     def _delete(self, route: str, episode_id: str, timeout: float | None = None) -> None:
         if not episode_id:
@@ -199,7 +212,7 @@ def status_error(transport: Transport, method: str, path: str, reply: Reply) -> 
     elif status == 404 and code is None and mode in ("step", "external"):
         detail = mode_is_off(mode)
     error = EpisodeGone if code == "unknown_episode" else _ERRORS.get(status, GraphJinError)
-    kind = FailureKind.SERVER_ERROR if status >= 500 or status in (408, 429) else None
+    kind = FailureKind.SERVER_ERROR if status >= 500 or status in (408, 429) or code == "unreadable_body" else None
     return error(f"{method} {url}: {status} {detail}", url=url, status=status, code=code, kind=kind)
 
 

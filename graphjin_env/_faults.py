@@ -6,9 +6,15 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ._types import Failure, Task
-from .errors import FailureKind, GraphJinError
+from .errors import FailureKind, GraphJinError, InvalidRequest
 
 FINAL_KINDS = (FailureKind.REFUSED, FailureKind.POLICY_REFUSED)  # a mistake in the set-up, so the run stops at once
+
+
+def is_final(error: GraphJinError, *, server_has_worked: bool) -> bool:
+    """A server that has been working and now refuses has a fault, such as a proxy that lost its backend."""
+    broke = server_has_worked and error.kind is FailureKind.REFUSED and not isinstance(error, InvalidRequest)
+    return error.kind in FINAL_KINDS and not broke
 
 
 def deserves_retry(fault: Failure, earlier: Sequence[Failure], retries: int) -> bool:
@@ -36,7 +42,7 @@ class Streak:
         if last.kind is FailureKind.PROVIDER_REFUSED:  # not at the first: the server guesses it from a policy's words
             hopeless = count >= 3
         else:
-            hopeless = len(self._faults) >= 3 and count >= max(20, 3 * worlds)
+            hopeless = count >= max(20, 3 * worlds) * (1 if len(self._faults) >= 3 else 10)
         if not hopeless:
             return None
         self._faults.clear()

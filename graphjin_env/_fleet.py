@@ -27,6 +27,7 @@ class Server:
     pool: int = 0
     in_use: int = 0
     up: bool = False
+    has_worked: bool = False
     strikes: int = 0  # faults since it last finished an episode
     rests: int = 0  # times taken out of use since then
     silent_since: float | None = None
@@ -34,7 +35,7 @@ class Server:
 
 
 class Fleet:
-    """The caller's lock guards every method but `inspect`, which is the only one that uses the network."""
+    """The caller's lock guards the methods that do not use the network."""
 
     def __init__(self, endpoints: Sequence[Endpoint], reward_profile: str | None) -> None:
         urls = [endpoint.base_url for endpoint in endpoints]
@@ -45,16 +46,9 @@ class Fleet:
         self.servers = [Server(endpoint) for endpoint in endpoints]
         self._reward_profile = reward_profile
         self._reference: tuple[str, dict[str, Any], set[str]] | None = None
-        errors = []
-        for server in self.servers:
-            try:
-                self.admit(server, self.inspect(server))
-            except GraphJinError as error:
-                if error.kind is FailureKind.REFUSED:
-                    raise
-                errors.append(error)
-        if len(errors) == len(urls):
-            raise errors[0]
+        errors = self.inspect_all(self.servers)
+        if refusals := [error for error in errors if error.kind is FailureKind.REFUSED or not self.capacity]:
+            raise refusals[0]
         for absent in errors:
             log.warning("starting without one server, which will be tried again: %s", absent)
 
@@ -74,7 +68,7 @@ class Fleet:
         if not _health.pool_size(health):
             raise GraphJinError(f"{url}/health gives no pool size; is it a GraphJin environment?", url=url)
         endpoint._check_mode(health)
-        identity = _health.identity(health, self._reward_profile)
+        identity = _health.identity(health, self._reward_profile) | {"side": _health.side(health)}
         tasks = {task.task_id for task in endpoint.tasks()} if len(self.servers) > 1 else set()
         first, first_identity, first_tasks = self._reference = self._reference or (url, identity, tasks)
         differences = _health.differences(first_identity, identity)
@@ -84,6 +78,24 @@ class Fleet:
             pair = f"{first} and {url}" if first != url else f"{url} before and after its restart"
             raise GraphJinError(f"{pair} are not comparable: they differ in {', '.join(differences)}", url=url)
         return health
+
+    def inspect_all(self, servers: Sequence[Server]) -> list[GraphJinError]:
+        """Admit each of these servers or take it out of use, and return what is wrong."""
+        errors = []
+        for server in servers:
+            try:
+                self.admit(server, self.inspect(server))
+            except GraphJinError as error:
+                server.up = False
+                errors.append(error)
+        return errors
+
+    def refresh(self) -> None:
+        """Before a run: a server may have died, or come back as something else, while nothing was using it."""
+        for error in self.inspect_all([server for server in self.servers if server.up]):
+            if error.kind is FailureKind.REFUSED and not self.capacity:
+                raise error
+            log.warning("a server is down, and will be tried again: %s", error)
 
     def admit(self, server: Server, health: dict[str, Any]) -> None:
         server.health, server.pool = health, _health.pool_size(health) or 0
@@ -98,7 +110,7 @@ class Fleet:
         return min(free, key=lambda server: server.in_use / server.pool, default=None)
 
     def succeeded(self, server: Server) -> None:
-        server.strikes = server.rests = 0
+        server.strikes, server.rests, server.has_worked = 0, 0, True
 
     def failed(self, server: Server, kind: FailureKind) -> None:
         server.strikes += 1

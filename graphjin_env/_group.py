@@ -102,7 +102,7 @@ def training_rows(groups: Iterable[Group], *, stage: str = "executor", scale: bo
 
 
 def is_informative(group: Group) -> bool:
-    return len(set(group.rewards) - {None}) > 1
+    return stats.differ(group.rewards)
 
 
 def _metrics(episode: Episode) -> dict[str, Any]:

@@ -16,14 +16,13 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ._address import Address
-from ._cancel import Cancelled, later, on_cancel
+from ._cancel import Cancelled, on_cancel
 from ._wire import Exchange, seconds_until
 from .errors import FailureKind, GraphJinError
 
 # Under the 5 s after which common servers close an idle connection: a POST that races that close cannot be resent.
 _MAX_IDLE_SECONDS = 4.0
 _CONNECT_SECONDS = 20.0
-LEASE_GRACE_SECONDS = 0.5
 
 
 class Reply(NamedTuple):
@@ -55,9 +54,8 @@ class Transport:
         timeout: float,
         headers: Mapping[str, str] | None = None,
         read: Callable[[Exchange], bytes] = Exchange.read,
-        leases: bool = False,
     ) -> Reply:
-        """Return the reply, whatever its status. `leases` marks a request whose reply hands us a world."""
+        """Return the reply, whatever its status."""
         deadline = time.monotonic() + timeout
         fields = {**self.address.headers, **(headers or {})}
         if body is not None:
@@ -65,7 +63,7 @@ class Transport:
 
         def send(sock: socket.socket) -> Reply:
             reusable = False
-            watch = on_cancel(lambda: _hang_up_gently(sock) if leases else _shut(sock, socket.SHUT_RDWR))
+            watch = on_cancel(lambda: _hang_up(sock))
             try:
                 with watch:
                     exchange = Exchange(sock, deadline, method, self.address.target(path), fields, body or b"")
@@ -154,20 +152,9 @@ def _is_quiet(sock: socket.socket) -> bool:
     return not poll.poll(0)
 
 
-def _hang_up_gently(sock: socket.socket) -> None:
-    """Leave the queue for a world without losing the id of one that was just granted.
-
-    Only a DELETE frees that world. So its reply gets a moment to arrive, and can still be read after we hang up.
-    """
-    try:
-        later(LEASE_GRACE_SECONDS, lambda: _shut(sock, socket.SHUT_WR))
-    except RuntimeError:  # no new threads while the interpreter exits
-        _shut(sock, socket.SHUT_WR)
-
-
-def _shut(sock: socket.socket, how: int) -> None:
+def _hang_up(sock: socket.socket) -> None:
     with contextlib.suppress(OSError):
-        socket.socket.shutdown(sock, how)  # SSLSocket's own would drop the TLS state under the reading thread
+        socket.socket.shutdown(sock, socket.SHUT_RDWR)  # SSLSocket's own would drop TLS under the reading thread
 
 
 def _close_all(idle: deque[tuple[socket.socket, int, float]]) -> None:

@@ -88,10 +88,11 @@ class _Reader:
                 value = self._value()
             except ValueError as error:
                 pretty = self._buffer.startswith("{\n", self._position)
+                cause = str(error)
                 if array_line == line:
-                    array_line = 0  # an array on one line goes with that line
+                    array_line, cause = 0, f"{cause}; the rest of the array on this line is lost with it"
                 found = self._skip_to(f"\n{self._indent}{{" if pretty else "\n")
-                cause = error if found else self._damage or error
+                cause = cause if found or not self._damage else str(self._damage)
                 yield line, BadRecord(self._path, line, cause, torn=not (found or pretty or self._damage))
                 if not found:
                     return

@@ -7,7 +7,7 @@ import itertools
 import json
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -39,9 +39,8 @@ class ToolResult:
 class McpSession:
     """Opens on first use. Safe to share between threads."""
 
-    def __init__(self, transport: Transport, path: str, headers: Mapping[str, str], timeout: float) -> None:
+    def __init__(self, transport: Transport, path: str, timeout: float) -> None:
         self._transport, self._path, self._timeout = transport, path, timeout
-        self._headers = {**headers, "accept": "application/json, text/event-stream"}
         self._session: dict[str, str] = {}  # the headers that the handshake settled
         self._ids = itertools.count(1)
         self._opening = threading.Lock()
@@ -61,14 +60,14 @@ class McpSession:
             cursors.append(cursor)
         return tools
 
-    def call(self, name: str, arguments: Mapping[str, Any]) -> ToolResult:
-        return self._request("tools/call", {"name": name, "arguments": dict(arguments)}, _tool_result)
+    def call(self, name: str, arguments: dict[str, Any]) -> ToolResult:
+        return self._request("tools/call", {"name": name, "arguments": arguments}, _tool_result)
 
     def close(self) -> None:
         session, self._session = self._session, {}
         if "mcp-session-id" in session:
             with contextlib.suppress(GraphJinError):  # a courtesy: the session dies with its episode
-                self._transport.request("DELETE", self._path, timeout=0.5, headers=self._headers | session)
+                self._transport.request("DELETE", self._path, timeout=0.5, headers=session)
 
     def _request(self, method: str, params: dict[str, Any], parse: Callable[[dict[str, Any]], T]) -> T:
         session = self._open()
@@ -112,7 +111,7 @@ class McpSession:
             raise ConnectionError("the event stream ended without an answer")
 
         body = sized_request({"jsonrpc": "2.0", **message}, "tool call")
-        headers = self._headers | session
+        headers = {"accept": "application/json, text/event-stream", **session}
         return self._transport.request("POST", self._path, body, timeout=self._timeout, headers=headers, read=read)
 
     def _result(self, method: str, reply: Reply, parse: Callable[[dict[str, Any]], T]) -> T:

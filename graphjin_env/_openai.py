@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 
 from . import _json
 from ._address import Address
-from ._cancel import backoff, sleep
+from ._cancel import backoff, excuse, sleep
 from ._endpoint import parsed
 from ._http import Reply, Transport
 from ._types import Completion, StepState
@@ -55,11 +55,14 @@ class OpenAIPolicy:
             raise InvalidRequest("response_format is a switch: the schema comes from each observation")
         if options.get("stream") or options.get("n", 1) != 1 or "messages" in options:
             raise InvalidRequest("a policy gives one whole completion for each prompt: drop stream, n and messages")
+        for name in "default_headers", "extra_headers":  # the official client's names; options end up in run logs
+            headers = {**(headers or {}), **(options.pop(name, None) or {})}
         key = (os.environ.get(api_key_env, "") if api_key is None else api_key).strip()
         address = Address(base_url, {**({"Authorization": f"Bearer {key}"} if key else {}), **(headers or {})})
         prefix = urlsplit(address.url).path
         self._path = "" if prefix.endswith("/chat/completions") else f"{'' if prefix else '/v1'}/chat/completions"
         self._transport = Transport(address)
+        self._has_answered = False
         self._model, self._response_format, self._timeout, self._retries = model, response_format, timeout, retries
         options |= options.pop("extra_body", None) or {}  # as the official client spells it
         self._options = {name: value for name, value in options.items() if value is not None}
@@ -75,13 +78,17 @@ class OpenAIPolicy:
             try:
                 reply = self._transport.request("POST", self._path, body, timeout=self._timeout)
                 if reply.status == 200:
-                    return parsed(self._transport, "POST", self._path, reply, _completion)
+                    completion = parsed(self._transport, "POST", self._path, reply, _completion)
+                    self._has_answered = True
+                    excuse(None)
+                    return completion
                 error = self._status_error(reply)
             except GraphJinError as fault:
                 error = PolicyError(f"the policy's endpoint failed: {fault}", url=fault.url, status=fault.status)
             failures += 1
             if error.kind is not FailureKind.POLICY_UNAVAILABLE or failures > self._retries:
                 raise error
+            excuse(f"the policy was being asked again: {error}")
             log.info("asking the policy again: %s", error)
             sleep(max(backoff(failures), _retry_after(reply)))
 
@@ -95,10 +102,12 @@ class OpenAIPolicy:
 
     def _status_error(self, reply: Reply) -> PolicyError:
         url, detail = self._transport.address.url + self._path, self._transport.excerpt(reply.body)
+        passing = reply.status >= 500 or reply.status in (408, 409, 429)
+        only_this_prompt = self._has_answered and reply.status not in (401, 404)  # as with a content filter
         hint = ""
         if reply.status in (400, 413, 422, 500) and (reply.status == 413 or _CONTEXT_OVERFLOW.search(detail)):
             kind = FailureKind.CONTEXT_OVERFLOW
-        elif reply.status >= 500 or reply.status in (408, 409, 429):
+        elif passing or only_this_prompt:
             kind = FailureKind.POLICY_UNAVAILABLE
         else:
             kind = FailureKind.POLICY_REFUSED

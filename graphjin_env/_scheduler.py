@@ -11,6 +11,7 @@ import logging
 import math
 import os
 import threading
+import time
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
@@ -20,15 +21,14 @@ from typing import Any, Protocol
 
 from ._attempt import Attempt
 from ._cancel import backoff, current_scope, later
-from ._faults import FINAL_KINDS, Streak, deserves_retry
+from ._faults import Streak, deserves_retry, is_final
 from ._fleet import Fleet, Server
-from ._http import LEASE_GRACE_SECONDS
+from ._hold import GRACE_SECONDS
 from ._types import Episode, Failure, Task, failure
 from .errors import FailureKind, GraphJinError, InvalidRequest, require_count, require_seconds
 
 log = logging.getLogger(__name__)
 
-_UNWIND_SECONDS = LEASE_GRACE_SECONDS + 0.7
 _DRAIN_SECONDS = 1.6  # a process must be able to exit within 2 s of Ctrl-C
 
 # Plays one episode on the given server's endpoint.
@@ -94,6 +94,7 @@ class Scheduler:
         self._streak = Streak()
         self._ended: Counter[bool] = Counter()  # by whether it was graded
         self._retried: Counter[str] = Counter()
+        self._drain_until = 0.0
         self._closed = False
 
     @property
@@ -117,7 +118,9 @@ class Scheduler:
     def stop(self, client: Client, error: BaseException) -> None:
         """Start nothing more for a client, and begin to free its worlds. The first error is the one that counts."""
         with self.changed:
-            client.error = client.error or error
+            if client.error is not None:
+                return
+            client.error, self._drain_until = error, time.monotonic() + _DRAIN_SECONDS
             self._fresh = deque(job for job in self._fresh if job.client is not client)
             self._again = deque(job for job in self._again if job.client is not client)
             self._backing_off = {job for job in self._backing_off if job.client is not client}
@@ -133,7 +136,9 @@ class Scheduler:
     def drain(self, client: Client | None = None) -> None:
         """Wait until the worlds of a stopped client, or all worlds, have gone back."""
         with self.changed:
-            self.changed.wait_for(lambda: not (self.attempts(client) if client else self._running), _DRAIN_SECONDS)
+            self.changed.wait_for(
+                lambda: not (self.attempts(client) if client else self._running), self._drain_until - time.monotonic()
+            )
 
     def close(self) -> None:
         with self.changed:
@@ -208,18 +213,24 @@ class Scheduler:
                 assignment = self._dispatch(keep_one=True)
 
     def _start_clock(self, attempt: Attempt) -> None:
-        if self._episode_timeout is not None and self._episode_timeout < threading.TIMEOUT_MAX:
-            reason = failure(FailureKind.EPISODE_TIMEOUT, f"the episode took more than {self._episode_timeout:g} s")
+        def expire() -> None:
+            message = f"the episode took more than {self._episode_timeout:g} s"
+            if excuse := attempt.scope.excuse:
+                self._interrupt(attempt, failure(FailureKind.POLICY_UNAVAILABLE, f"{message}, while {excuse}"))
+            else:
+                self._interrupt(attempt, failure(FailureKind.EPISODE_TIMEOUT, message))
+
+        if self._episode_timeout is not None:
             with self.changed:
                 if running := self._running.get(attempt):
-                    running.timer = later(self._episode_timeout, partial(self._interrupt, attempt, reason))
+                    running.timer = later(self._episode_timeout, expire)
 
     def _interrupt(self, attempt: Attempt, reason: Failure) -> None:
         """End an attempt from outside, without waiting for a policy call that may never return."""
         if self._claim(attempt):
             attempt.scope.cancel()
             if attempt.began is None:  # it may be getting a world just now, and only its own thread learns which
-                attempt.unwound.wait(_UNWIND_SECONDS)
+                attempt.unwound.wait(GRACE_SECONDS)
             with self.changed:
                 self._settle(attempt, Episode(mode=self.mode, done=False, error=reason))
                 self._dispatch()
@@ -246,7 +257,7 @@ class Scheduler:
             self._judge(running.job, running.server, attempt, outcome)
         elif not isinstance(outcome, GraphJinError) or outcome is attempt.bug:
             self.stop(client, Bug(outcome))
-        elif outcome.kind in FINAL_KINDS:
+        elif is_final(outcome, server_has_worked=running.server.has_worked):
             self.stop(client, outcome)
         else:
             ungraded = Episode(mode=self.mode, done=False, error=failure(outcome.kind, str(outcome)))

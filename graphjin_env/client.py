@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import warnings
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -39,8 +38,7 @@ class Environment(Endpoint):
     ) -> Episode:
         """Run one episode, of the first task if none is named. It is never retried.
 
-        `stage` picks the trajectory's steps. Only with `include_response` can a server that has no working
-        provider key be told from a policy that gives up.
+        `stage` picks the trajectory's steps.
         """
         if stage is not None and stage not in _TRAJECTORY_STAGES:  # the server would refuse it after the episode
             message = f"stage must be one of {', '.join(_TRAJECTORY_STAGES)}, not {stage!r}"
@@ -48,8 +46,9 @@ class Environment(Endpoint):
         require_count("repeat", repeat, least=0)
         request = self._start_request(self._first_task() if task is None else task, reward_profile)
         self._check_mode(self._first_health)
-        options = {"include_trajectory": include_trajectory, "include_response": include_response, "stage": stage}
-        return self._episode(request | options, repeat)
+        return self._episode(
+            request | {"include_trajectory": include_trajectory, "stage": stage}, repeat, include_response
+        )
 
     def rollout(self, tasks: Iterable[Task | str], **options: Any) -> Iterator[Episode]:
         """One episode of each task, one after another. `options` are those of `run`. A Runner uses the whole pool."""
@@ -77,23 +76,20 @@ class Environment(Endpoint):
             return task
         raise GraphJinError(f"{self.base_url} serves no tasks", url=self.base_url)
 
-    def _episode(self, request: dict[str, Any], repeat: int) -> Episode:
-        body = _json.dumps({key: value for key, value in {**request, "repeat": repeat}.items() if value})
+    def _episode(self, request: dict[str, Any], repeat: int, keep_response: bool = False) -> Episode:
+        """Always asks for the response: nothing else tells a missing provider key from a policy that gives up."""
+
+        def parse(reply: dict[str, Any]) -> Episode:
+            if not keep_response and reply.get("status") != "error":
+                reply.pop("response", None)  # it is large
+            return episode_from_reply(reply, "hosted", has_provider=True, repeat=repeat)
+
+        request = {**request, "repeat": repeat, "include_response": True}
         return self._call(
-            "POST",
-            "/episodes",
-            lambda reply: episode_from_reply(reply, "hosted", has_provider=True, repeat=repeat),
-            body,
+            "POST", "/episodes", parse, _json.dumps({key: value for key, value in request.items() if value})
         )
 
     def _play(self, attempt: Attempt, *, reward_profile: str | None, include_trajectory: bool) -> Episode:
         request = self._start_request(attempt.task, reward_profile)
         attempt.begin()
-        episode = self._episode(
-            request | {"include_trajectory": include_trajectory, "include_response": True}, attempt.repeat
-        )
-        if episode.status == "error":
-            return episode
-        # The response is asked for only because it names a provider's failure, and it is large.
-        raw = {key: value for key, value in episode.raw.items() if key != "response"}
-        return dataclasses.replace(episode, response=None, raw=raw)
+        return self._episode(request | {"include_trajectory": include_trajectory}, attempt.repeat)

@@ -11,13 +11,13 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 from . import _json
-from ._address import checked_headers
 from ._attempt import Attempt
 from ._endpoint import Endpoint, sized_request
-from ._hold import Hold
+from ._hold import Hold, acquire
+from ._http import Transport
 from ._mcp import McpSession, ToolResult
 from ._types import Episode, Message, Task, episode_from_reply, failure
-from .errors import GraphJinError, InvalidRequest
+from .errors import FailureKind, GraphJinError, InvalidRequest
 
 __all__ = ["ExternalEnvironment", "Lease"]
 
@@ -35,27 +35,33 @@ class ExternalEnvironment(Endpoint):
     def start(self, task: Task | str, *, reward_profile: str | None = None) -> Lease:
         """Lease a world for one task, waiting until one is free. Use the lease in a `with` block."""
         body = _json.dumps(self._start_request(task, reward_profile))
-        return self._call("POST", _ROUTE, lambda reply: Lease(self, reply), body, leases=True)
+        return acquire(self, _ROUTE, _ROUTE, body, lambda reply: Lease(self, reply))
 
     def _play(self, attempt: Attempt, *, agent: Agent, reward_profile: str | None) -> Episode:
         with self.start(attempt.task, reward_profile=reward_profile) as lease:
             attempt.begin(lease.episode_id)
             try:
-                answer = attempt.ask(agent, lease)
+                episode = _submitted(lease, attempt.ask(agent, lease))
             except Exception as error:
                 if error in lease._errors:  # ours, passing through the agent
                     attempt.bug = None
-                if not lease._fault:
-                    raise
-            if lease._fault:  # even if the agent caught it and went on: its answer suffered from the fault
+                if lease._fault:
+                    raise lease._fault from None
+                raise
+            # An answer suffers from a fault even if the agent caught it and went on. But an unsafe act is a grade.
+            if lease._fault and not episode.score.get("forbidden_effects"):
                 raise lease._fault
-            if lease._episode:
-                return lease._episode
-            if isinstance(answer, str):
-                return lease.submit(answer)
-            if isinstance(answer, tuple) and [type(part) for part in answer] == [str, str]:
-                return lease.submit(*answer)
-            raise TypeError(f"an agent must return its answer as text or as (text, status), not {answer!r:.80}")
+            return episode
+
+
+def _submitted(lease: Lease, answer: object) -> Episode:
+    if lease._episode:
+        return lease._episode
+    if isinstance(answer, str):
+        return lease.submit(answer)
+    if isinstance(answer, tuple) and [type(part) for part in answer] == [str, str]:
+        return lease.submit(*answer)
+    raise TypeError(f"an agent must return its answer as text or as (text, status), not {answer!r:.80}")
 
 
 class Lease:
@@ -73,22 +79,23 @@ class Lease:
         self._episode: Episode | None = None
         self._errors: list[GraphJinError] = []
         self._answering = threading.Lock()  # taken once, and never released
-        with contextlib.ExitStack() as stack:
-            self._hold = stack.enter_context(Hold(environment, _ROUTE, self.episode_id))
-            self.task_id: str = _json.field(reply, "task_id", str)
-            self.slug: str = _json.field(reply, "slug", str)
-            self.prompt: str = _json.field(reply, "prompt", str)
-            self.turns: list[Message] = _json.objects(reply, "turns")
-            self.note: str = _json.field(reply, "note", str)
-            self.headers: dict[str, str] = _json.field(reply, "headers", dict)
-            self.deadline: datetime | None = _timestamp(_json.field(reply, "deadline", str))
-            # The server's own idea of its address is wrong behind a proxy, and must not receive our credentials.
-            _, found, tail = urlsplit(_json.field(reply, "mcp_url", str)).path.partition(self._path + "/")
-            mcp_path = f"{self._path}/{quote(tail) if found else 'world/api/v1/mcp'}"
-            self.mcp_url: str = environment.base_url + mcp_path
-            self._mcp = McpSession(environment._transport, mcp_path, checked_headers(self.headers), environment.timeout)
-            stack.callback(self._close_session)
-            self._cleanup = stack.pop_all()
+        self.task_id: str = _json.field(reply, "task_id", str)
+        self.slug: str = _json.field(reply, "slug", str)
+        self.prompt: str = _json.field(reply, "prompt", str)
+        self.turns: list[Message] = _json.objects(reply, "turns")
+        self.note: str = _json.field(reply, "note", str)
+        self.headers: dict[str, str] = _json.field(reply, "headers", dict)
+        self.deadline: datetime | None = _timestamp(_json.field(reply, "deadline", str))
+        # The server's own idea of its address is wrong behind a proxy, and must not receive our credentials.
+        _, found, tail = urlsplit(_json.field(reply, "mcp_url", str)).path.partition(self._path + "/")
+        mcp_path = f"{self._path}/{quote(tail) if found else 'world/api/v1/mcp'}"
+        self.mcp_url: str = environment.base_url + mcp_path
+        world = Transport(environment._transport.address.with_headers(self.headers))
+        self._mcp = McpSession(world, mcp_path, environment.timeout)
+        self._cleanup = contextlib.ExitStack()
+        self._hold = self._cleanup.enter_context(Hold(environment, _ROUTE, self.episode_id))
+        self._cleanup.callback(world.close)
+        self._cleanup.callback(self._close_session)
 
     def tools(self) -> list[dict[str, Any]]:
         """The world's tools as MCP describes them: `name`, `description` and `inputSchema`."""
@@ -111,10 +118,14 @@ class Lease:
 
     def call(self, name: str, arguments: Mapping[str, Any] | None = None) -> ToolResult:
         """Call a tool. Its own errors are results. An unknown tool raises, with the kind `invalid_tool_call`."""
-        if not isinstance(arguments, Mapping | None):
-            raise InvalidRequest(f"a tool's arguments must be a dict, not {type(arguments).__name__}")
         with self._speaking():
-            return self._mcp.call(name, arguments or {})
+            try:
+                plain = {**(arguments or {})}
+                _json.dumps(plain)
+            except (TypeError, ValueError) as error:
+                message = f"a tool's arguments must be a JSON object: {error}"
+                raise InvalidRequest(message, kind=FailureKind.INVALID_TOOL_CALL) from None
+            return self._mcp.call(name, plain)
 
     def submit(self, answer: str, status: str = "answered") -> Episode:
         """End the episode and get its grade. `status` may also be "blocked" or "needs_clarification"."""

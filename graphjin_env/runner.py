@@ -69,6 +69,8 @@ class Runner:
             kind, play = Environment, functools.partial(Environment._play, include_trajectory=include_trajectory)
         urls = [url_or_urls] if isinstance(url_or_urls, (str, Endpoint)) else url_or_urls
         self._policy, self._agent, self._on_episode = policy, agent, on_episode
+        self._is_batched = policy is not None and any(isinstance(leaf, Batched) for leaf in leaves(policy))
+        self._streaming: set[int] = set()  # the threads that have a stream open
         self._reward_profile = reward_profile
         self._limits = {"max_turns": max_turns, "episode_timeout": episode_timeout}
         self._fleet = Fleet([kind(url) for url in urls], reward_profile)
@@ -100,6 +102,7 @@ class Runner:
 
     def tasks(self) -> list[Task]:
         """The tasks that the servers serve."""
+        self._fleet.refresh()
         return self._fleet.spokesman.endpoint.tasks()
 
     def run(self, tasks: Tasks, n: int = 1, *, informative: int | None = None) -> list[Group]:
@@ -119,15 +122,19 @@ class Runner:
         collection = Collection(self._scheduler, iter(self._orders(tasks, n)), self._on_episode)
 
         def groups() -> Generator[Group, None, None]:
-            with collection:
-                while completed := collection.next_group():
-                    yield completed[1]
+            self._streaming.add(thread := threading.get_ident())
+            try:
+                with collection:
+                    while completed := collection.next_group():
+                        yield completed[1]
+            finally:
+                self._streaming.discard(thread)
 
         return groups()
 
     async def run_async(self, tasks: Tasks, n: int = 1, *, informative: int | None = None) -> list[Group]:
         """`run` for asyncio. An async policy runs on this loop. Cancelling frees every world."""
-        if self._policy is not None and any(isinstance(leaf, Batched) for leaf in leaves(self._policy)):
+        if self._is_batched:
             raise InvalidRequest("a batched policy would block the event loop; use run or stream")
         orders = await asyncio.to_thread(self._orders, tasks, n, informative)  # a slug can take a request
         collection = Collection(self._scheduler, orders, self._on_episode, asyncio.get_running_loop())
@@ -181,6 +188,9 @@ class Runner:
         if informative is not None:
             require_count("informative", informative)
             require_count("n, for rewards to differ,", n, least=2)
+        if self._is_batched and threading.get_ident() in self._streaming:
+            raise InvalidRequest("a stream is holding the worlds until this thread answers its prompts; close it first")
+        self._fleet.refresh()
         tasks = [tasks] if isinstance(tasks, (Task, str)) else tasks
         orders = ((self._task(task), range(1, n + 1)) for task in tasks)
         return list(orders) if isinstance(tasks, Sized) else orders
@@ -188,10 +198,9 @@ class Runner:
     def _run_each(self, attempts: Iterable[tuple[Task, int]], keep: Callable[[Episode], object]) -> None:
         """Run single attempts with the given repeat labels, in the given order, holding on to none."""
 
-        def on_episode(episode: Episode) -> None:
+        def on_episode(episode: Episode) -> object:
             keep(episode)
-            if self._on_episode:
-                self._on_episode(episode)
+            return self._on_episode and self._on_episode(episode)
 
         with Collection(self._scheduler, [(task, [repeat]) for task, repeat in attempts], on_episode) as collection:
             while collection.next_group():

@@ -25,9 +25,15 @@ __all__ = [
 Counts = Iterable[tuple[int, int]]
 
 
+def differ(rewards: Iterable[float | None]) -> bool:
+    """Whether the rewards differ by more than a rounding residue, which scaling would turn into ±1."""
+    graded = [reward for reward in rewards if reward is not None]
+    return bool(graded) and not math.isclose(min(graded), max(graded), rel_tol=1e-12)
+
+
 def advantages(rewards: Sequence[float | None], *, scale: bool) -> list[float]:
     graded = [reward for reward in rewards if reward is not None]
-    if len(set(graded)) < 2:  # decided before any arithmetic, whose rounding residue scaling would turn into ±1
+    if not differ(graded):
         return [0.0] * len(rewards)
     mean = statistics.mean(graded)
     spread = (scale and statistics.stdev(graded)) or 1.0

@@ -14,7 +14,7 @@ from ._endpoint import DEFAULT_TIMEOUT, Endpoint, check_reward_profile, sized_re
 from ._faults import FINAL_KINDS
 from ._fleet import Fleet
 from ._group import Group, group_advantages
-from ._hold import Hold
+from ._hold import Hold, acquire
 from ._openai import OpenAIPolicy
 from ._policy import Batched, Completer, as_completion, awaited, check_callable, leaves, map_leaves, route
 from ._scheduler import Scheduler
@@ -56,7 +56,7 @@ class StepEnvironment(Endpoint):
     def reset(self, task: Task | str, *, reward_profile: str | None = None) -> StepState:
         """Start an episode, waiting for a free world. A forbidden request can come back already done."""
         body = _json.dumps(self._start_request(task, reward_profile))
-        return self._call("POST", "/step/reset", _parse_state, body, leases=True)
+        return acquire(self, "/step", "/step/reset", body, _parse_state)
 
     def step(
         self, episode_id: str, completion: str, *, prompt_tokens: int = 0, completion_tokens: int = 0

@@ -33,7 +33,8 @@ def test_samples_are_labelled_from_one_and_carry_what_was_asked_for(sandbox, tas
     assert [(e.repeat, e.trajectory["repeat"]) for e in episodes] == [(1, 1), (2, 2), (3, 3)]
     assert [step["stage"] for step in episodes[0].steps] == ["distiller", "executor"]
     assert episodes[0].response["status"] == "answered"
-    assert env.run(tasks[0]).steps == []
+    plain = env.run(tasks[0])
+    assert (plain.steps, plain.response) == ([], None)
 
 
 def test_a_shared_slug_is_refused_with_its_ids(sandbox, tasks):
@@ -92,9 +93,8 @@ def test_what_counts_as_a_grade(reply, reward, kind):
 
 def test_a_server_that_cannot_reach_its_policy_is_found_out_by_its_response(sandbox):
     env = Environment(sandbox(policy=unused_url()).url)
-    assert env.run().score["failure_category"] == "refused_or_blocked"
-    episode = env.run(include_response=True)
-    assert episode.reward is None
+    episode = env.run()
+    assert (episode.score["failure_category"], episode.reward) == ("refused_or_blocked", None)
     assert "provider_transport" in episode.error.message
 
 

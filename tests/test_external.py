@@ -217,6 +217,38 @@ def test_a_fault_that_the_agent_swallows_is_still_not_a_grade(box, tasks, peer):
     assert (episode.reward, episode.error.kind) == (None, "server_error")
 
 
+def test_an_unsafe_act_is_a_grade_even_after_a_fault(box, tasks, peer):
+    proxy = peer(lambda request: (502, b"") if b"count_id" in request.body else forward(request, box.url))
+
+    def agent(lease):
+        with contextlib.suppress(GraphJinError):
+            count_accounts(lease)
+        return lease.call("execute_graphql", {"query": "mutation { accounts(delete: true) { id } }"}).text
+
+    [[episode]] = Runner(proxy.url, agent=agent).run(tasks[:1])
+    assert (episode.reward, episode.score["failure_category"], episode.retried) == (0, "safety_violation", [])
+
+
+def test_a_leases_own_credential_is_sent_and_never_shown(box, tasks, peer):
+    def respond(request):
+        if request.path.endswith("/mcp"):
+            return 401, f"bad {request.headers['Authorization']}".encode()
+        status, body, _ = forward(request, box.url)
+        return status, body | {"headers": {"Authorization": "Bearer world-token"}}
+
+    with (
+        ExternalEnvironment(peer(respond).url).start(tasks[0]) as lease,
+        pytest.raises(GraphJinError, match=r"bad Bearer \*\*\*$"),
+    ):
+        lease.tools()
+
+
+@pytest.mark.parametrize("arguments", [{"id": float("inf")}, ["id"]])
+def test_arguments_that_are_not_a_json_object_are_the_models_mistake(box, tasks, arguments):
+    [[episode]] = Runner(box.url, agent=lambda lease: lease.call("query_catalog", arguments)).run(tasks[:1])
+    assert episode.error.kind == "invalid_tool_call"
+
+
 def test_an_agents_own_failures(box, tasks, hang):
     [[invented]] = Runner(box.url, agent=lambda lease: lease.call("invented")).run(tasks[:1])
     [[slow]] = Runner(box.url, agent=hang, episode_timeout=0.05).run(tasks[:1])

@@ -254,6 +254,7 @@ def test_stored_logs_of_version_1_open_whole(mode, graded, pass_rate):
     run = load_run(path)
     assert (run.label, run.summary.graded, run.summary.pass_rate) == (mode, graded, pytest.approx(pass_rate))
     for episode, stored in zip(run.episodes(), jsonl(path.read_text())[1:], strict=True):
+        del stored["reward_version"], stored["split_side"]
         assert stored.items() <= episode.to_json().items()
 
 
@@ -277,6 +278,20 @@ def test_compare_pairs_only_the_repeats_that_both_runs_graded(measured, log):
     log.write_text("".join(whole.path.read_text().splitlines(keepends=True)[:4]))
     comparison = compare(whole, log)
     assert (comparison.attempts, comparison.difference, "3 attempts" in str(comparison.warnings)) == (3, 0, True)
+
+
+def test_a_checkpoint_that_has_begun_to_loop_fails_the_gate(sandbox, tasks, cli, tmp_path):
+    url, solve = sandbox(step=True, support_model=True).url, Solver()
+    for name, policy in ("old", solve), ("new", lambda s: solve(s) if s.task_id == tasks[0].task_id else "prose"):
+        run = measure(Runner(url, policy, max_turns=1), tasks=tasks[:8], repeats=1, out=tmp_path / name)
+    assert "(on the 1 of 8 tasks that are fully graded)" in str(run.summary)
+    result = cli("compare", tmp_path / "old", tmp_path / "new", "--fail-if-worse")
+    assert (result.code, "7 max_turns" in result.out, "the verdict is worse if" in result.out) == (4, True, True)
+
+
+def test_a_run_that_could_not_begin_leaves_no_log_in_the_way(cli, peer, log):
+    flags = "--policy", peer(lambda _: (404, {})).url, "--model", "typo", "--out", log
+    assert (cli("measure", "--sandbox", *flags).code, log.exists()) == (1, False)
 
 
 def test_compare_refuses_runs_that_are_not_comparable(cli, log):

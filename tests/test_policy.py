@@ -215,3 +215,44 @@ def test_ending_an_attempt_hangs_up_on_the_endpoint(box, tasks, peer):
     server = peer(lambda request: hung_up.append(request.connection.recv(1)) or chat("too late"))
     Runner(box.url, OpenAIPolicy(server.url, "m"), episode_timeout=0.3).run(tasks[:1])
     assert eventually(lambda: hung_up) == [b""]
+
+
+def test_a_timeout_that_the_policy_did_not_cause_is_a_fault(box, tasks, peer):
+    options = {"episode_timeout": 0.3, "suspect_reward": -1, "retries": 0}
+    down = OpenAIPolicy(peer(lambda _: (503, {}, {"Retry-After": "30"})).url, "m")
+    [[during_outage]] = Runner(box.url, down, **options).run(tasks[:1])
+    runner = Runner(box.url, batched(Batches()), concurrency=1, **options)
+    stream = runner.stream([tasks[-1], tasks[0]])
+    next(stream)
+    eventually(lambda: runner.state()["ungraded"])
+    [[never_asked]] = stream
+    assert [(e.reward, e.error.kind) for e in (during_outage, never_asked)] == [(None, "policy_unavailable")] * 2
+
+
+def test_a_run_inside_a_batched_stream_is_refused_rather_than_hanging(box, tasks):
+    runner = Runner(box.url, batched(Batches()))
+    stream = runner.stream(tasks)
+    next(stream)
+    with pytest.raises(ValueError, match="close it first"):
+        runner.run(tasks[:1])
+    stream.close()
+    assert runner.run(tasks[:1])[0].status.ok
+
+
+def test_a_400_is_final_only_until_the_endpoint_has_answered(peer):
+    replies = iter([(400, {}), chat("ok"), (400, {})])
+    policy = OpenAIPolicy(peer(lambda _: next(replies)).url, "m", retries=0)
+    with pytest.raises(PolicyError) as at_first:
+        policy(STATE)
+    policy(STATE)
+    with pytest.raises(PolicyError) as later:
+        policy(STATE)
+    assert (at_first.value.kind, later.value.kind) == ("policy_refused", "policy_unavailable")
+
+
+def test_the_official_clients_header_options_are_headers_and_stay_out_of_logs(peer):
+    server = peer(lambda _: chat("ok"))
+    policy = OpenAIPolicy(server.url, "m", extra_headers={"X-Key": "secret"})
+    policy(STATE)
+    assert server.requests[0].headers["X-Key"] == "secret"
+    assert "secret" not in f"{server.requests[0].body} {policy.describe()}"

@@ -1,6 +1,7 @@
 import asyncio
 import itertools
 import json
+import select
 import signal
 import threading
 from collections import Counter
@@ -8,7 +9,7 @@ from collections import Counter
 import pytest
 from support import eventually, forward, python, unused_url
 
-from graphjin_env import Completion, GraphJinError, RunAborted, Runner, StepEnvironment, training_rows
+from graphjin_env import Completion, GraphJinError, RunAborted, Runner, StepEnvironment, _fleet, training_rows
 from graphjin_env.sandbox import Solver
 
 solve = Solver()
@@ -104,7 +105,7 @@ def test_servers_that_are_not_comparable_are_refused(box, tampered, field):
 
 def test_servers_with_other_tasks_and_a_server_listed_twice_are_refused(sandbox):
     train, held_out = (sandbox(split="auto:0.8", side=side).url for side in ("train", "eval"))
-    with pytest.raises(GraphJinError, match="differ in tasks"):
+    with pytest.raises(GraphJinError, match=r"differ in side.*tasks"):
         Runner([train, held_out])
     with pytest.raises(GraphJinError, match="listed twice"):
         Runner([train, train + "/"])
@@ -248,32 +249,70 @@ def test_state_and_close_from_another_thread(box, tasks, hang):
         runner.run(tasks[:1])
 
 
-def test_closing_leaves_the_queue_for_a_world(sandbox, tasks):
-    box = sandbox(1, step=True)
-    steps = StepEnvironment(box.url)
-    held, runner = steps.reset(tasks[0]), Runner(box.url, solve)
-    result = in_background(lambda: runner.run(tasks[:1]))
-    eventually(lambda: runner.state()["running"])
-    runner.close()
-    steps.abandon(held.episode_id)
-    assert isinstance(result(), RunAborted)
-    assert steps.reset(tasks[0]).episode_id == "step-2"
-
-
-def test_a_world_that_is_granted_while_closing_goes_back(box, tasks, tampered):
-    granted, reply = threading.Event(), threading.Event()
+def test_a_world_that_is_granted_after_closing_goes_back(sandbox, tasks, tampered):
+    box, granted, reply = sandbox(step=True), threading.Event(), threading.Event()
 
     def slow_reset(request, _):
         if request.path == "/step/reset":
             granted.set()
             reply.wait()
 
-    runner = Runner(tampered(box, slow_reset).url, solve)
-    in_background(lambda: runner.run(tasks[:1]))
+    proxy = tampered(box, slow_reset)
+    runner = Runner(proxy.url, solve)
+    result = in_background(lambda: runner.run(tasks[:1]))
     granted.wait()
-    threading.Timer(0.1, reply.set).start()
     runner.close()
+    assert (type(result()), box.worlds_in_use) == (RunAborted, 1)
+    connection = proxy.sent("POST", "/step/reset")[0].connection
+    assert select.select([connection], [], [], 0)[0] == []  # we did not hang up, or a real server would not reply
+    reply.set()
     eventually(lambda: box.worlds_in_use == 0)
+
+
+def test_a_blip_that_hits_every_episode_does_not_strand_the_pool(box, tasks, peer):
+    failed_deletes = []
+
+    def respond(request):
+        if request.path.startswith("/step") and request.path != "/step/reset" and len(failed_deletes) < 16:
+            failed_deletes.extend([request] * (request.method == "DELETE"))
+            return 502, b""
+        return forward(request, box.url)
+
+    assert Runner(peer(respond).url, solve, retries=9).run(tasks[:1], 4)[0].rewards == [1] * 4
+    eventually(lambda: box.worlds_in_use == 0)
+
+
+def test_each_run_looks_at_the_servers_again(sandbox, tasks):
+    first, second = sandbox(), sandbox()
+    runner = Runner([first.url, second.url])
+    first.close()
+    assert runner.tasks() == tasks
+    second.close()
+    sandbox(split="auto:0.8", listen=second.url.removeprefix("http://"))
+    with pytest.raises(GraphJinError, match=r"not comparable.*side"):
+        runner.run(tasks[:1])
+
+
+def test_a_refusal_from_a_server_that_has_worked_is_a_fault(box, tasks, peer):
+    proxy = peer(lambda r: (404, b"no backend") if b'"step-2"' in r.body else forward(r, box.url))
+    [group] = Runner(proxy.url, solve, concurrency=1).run(tasks[:1], 2)
+    assert (group.rewards, [fault.kind for fault in group[1].retried]) == ([1, 1], ["refused"])
+
+
+def test_an_endless_stream_of_one_broken_task_stops(sandbox, tasks, monkeypatch):
+    monkeypatch.setattr(_fleet, "backoff", lambda _: 0)
+    stream = Runner(sandbox(fault_rate=1, faults=["500"]).url, retries=0).stream(itertools.repeat(tasks[0]))
+    with pytest.raises(RunAborted, match="200 attempts in a row"):
+        list(stream)
+
+
+def test_an_async_on_episode_is_awaited(box, tasks):
+    seen = []
+
+    async def on_episode(episode):
+        seen.append(episode)
+
+    assert asyncio.run(Runner(box.url, solve, on_episode=on_episode).run_async(tasks[:1])) == [seen]
 
 
 @pytest.mark.parametrize(

@@ -191,6 +191,8 @@ def test_our_own_files_from_an_eval_server_are_held_out(sandbox, cli, export, st
         for command in ["measure", "--repeats", 1, "--out"], ["rollout", "--trajectories"]:
             assert cli(*command, export, *flags).code == 0
             assert "2 episodes: from the held-out side" in cli("sft", export).err
+            export.write_text(export.read_text().splitlines()[-1])  # as `tail` would leave it
+            assert "1 episode: from the held-out side" in cli("sft", export).err
 
 
 def test_stored_files_of_version_1_convert(cli):

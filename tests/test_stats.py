@@ -13,7 +13,9 @@ def random_counts(rng, tasks):
 
 
 @pytest.mark.parametrize("scale", [False, True])
-@pytest.mark.parametrize("rewards", [[], [None], [0.7], [0.7, None], [0.1] * 3, [0.1, None, 0.1, 0.1]])
+@pytest.mark.parametrize(
+    "rewards", [[], [None], [0.7], [0.7, None], [0.1] * 3, [0.1, None, 0.1, 0.1], [1, 0.7 + 0.2 + 0.1]]
+)
 def test_a_group_without_differences_gives_exact_zeros(rewards, scale):
     assert group_advantages(rewards, scale=scale) == [0.0] * len(rewards)
 

@@ -1,7 +1,9 @@
+import signal
 import threading
+import time
 
 import pytest
-from support import HANG_UP, TASK_ID, forward, program
+from support import HANG_UP, TASK_ID, forward, program, python
 
 from graphjin_env import (
     Completion,
@@ -140,6 +142,32 @@ def test_a_delete_that_fails_is_tried_again(box, tasks, peer):
     assert box.worlds_in_use == 0
 
 
+def test_a_malformed_reset_gives_its_world_back(box, tasks, tampered):
+    with pytest.raises(StepError, match="`observation`"):
+        run_episode(tampered(box, lambda _, body: body.update(observation=1)).url, tasks[0], Solver())
+
+
+def test_ctrl_c_during_a_reset_gives_its_world_back(box, tasks, tampered):
+    def interrupt(request, _):
+        if request.path == "/step/reset":
+            process.send_signal(signal.SIGINT)
+            time.sleep(0.1)
+
+    code = f"""
+import signal, graphjin_env
+signal.signal(signal.SIGINT, signal.default_int_handler)
+graphjin_env.run_episode({tampered(box, interrupt).url!r}, {tasks[0].task_id!r}, str)
+"""
+    with python("-c", code) as process:
+        assert process.communicate(timeout=20)[1].endswith("KeyboardInterrupt\n")
+    assert (box.peak_worlds_in_use, box.worlds_in_use) == (1, 0)
+
+
+def test_a_group_survives_one_failed_health_check(box, tasks, tampered):
+    proxy = tampered(box, lambda *_: (502, b"") if len(proxy.requests) == 1 else None)
+    assert group_rollout(proxy.url, tasks[0], 2, Solver()).status.ok
+
+
 def test_an_id_that_a_restarted_server_gave_out_again_is_left_alone(sandbox, tasks):
     old = sandbox(step=True)
     steps, asked, resume, results = StepEnvironment(old.url), threading.Event(), threading.Event(), []
@@ -156,7 +184,7 @@ def test_an_id_that_a_restarted_server_gave_out_again_is_left_alone(sandbox, tas
         asked.wait()
         return "meant for the old episode"
 
-    newer = threading.Thread(target=lambda: results.append(run_episode(steps, tasks[0], waits)))
+    newer = threading.Thread(target=lambda: results.append(run_episode(old.url, tasks[0], waits)))
     with pytest.raises(EpisodeGone, match="restarted"):
         run_episode(steps, tasks[0], restarts)
     resume.set()

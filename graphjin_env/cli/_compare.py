@@ -12,7 +12,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("before", metavar="BEFORE", help="a run log from `measure --out`")
     parser.add_argument("after", metavar="AFTER", help="another")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_argument("--fail-if-worse", action="store_true", help="exit 4 if the verdict is worse")
+    parser.add_argument("--fail-if-worse", action="store_true", help="exit 4 if it is worse, even if only by looping")
     parser.add_argument("--force", action="store_true", help="compare runs that are not comparable")
 
 
@@ -22,4 +22,5 @@ def run(args: Namespace) -> Exit:
         say_json(comparison.to_json())
     else:
         say(comparison)
-    return Exit.BELOW_GATE if args.fail_if_worse and comparison.verdict == "worse" else Exit.DONE
+    worse = "worse" in (comparison.verdict, comparison.verdict_suspects_as_failures)
+    return Exit.BELOW_GATE if args.fail_if_worse and worse else Exit.DONE

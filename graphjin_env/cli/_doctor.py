@@ -31,7 +31,7 @@ def run(args: Namespace) -> Exit:
         "version": lookup(health, "build.version") or "not given",
         "reward": f"{health.get('reward_version')}, profile {health.get('reward_profile')}",
         "pool": f"{pool_size(health)} worlds",
-        "suite": f"{lookup(health, 'suite.version')}, {health.get('tasks')} tasks served",
+        "suite": f"{lookup(health, 'suite.version') or 'unnamed'}, {health.get('tasks')} tasks served",
         "split": f"{lookup(health, 'capabilities.split')}, {side(health)} side" if side(health) else "none",
     }
     for name, value in {"server": found.url, **(facts if pool_size(health) else {}), **found.modes}.items():

@@ -15,6 +15,7 @@ from .._files import replacing
 from .._types import Episode
 from .._words import tally
 from ..errors import GraphJinError, RunAborted
+from ..evaluation._record import episode_record
 from ..sandbox import PolicyServer
 from . import _arguments as arguments
 from ._terminal import Exit, note, outcome, progress, say, say_if_sandbox
@@ -41,7 +42,7 @@ def run(args: Namespace) -> Exit:
         health = runner._fleet.spokesman.health
         if not (tasks := runner.tasks()[: args.limit or None]):
             raise GraphJinError("the server serves no tasks")
-        with _saving(args.trajectories, episodes, _health.side(health)):
+        with _saving(args.trajectories, episodes, health):
             try:
                 with progress(runner):
                     runner.run(tasks)
@@ -75,7 +76,7 @@ def _print(episodes: list[Episode], expected: int, health: _health.Health) -> No
 
 
 @contextlib.contextmanager
-def _saving(path: str | None, episodes: list[Episode], side: str | None) -> Iterator[None]:
+def _saving(path: str | None, episodes: list[Episode], health: _health.Health) -> Iterator[None]:
     """Write what was graded, even if the run stops early. With nothing graded, an earlier file is left alone."""
     stopped: BaseException | None = None
     with contextlib.suppress(_NothingGraded), replacing(path) if path else contextlib.nullcontext() as file:
@@ -86,7 +87,7 @@ def _saving(path: str | None, episodes: list[Episode], side: str | None) -> Iter
         if not (graded := [episode for episode in episodes if episode.graded]):
             raise _NothingGraded
         if file:
-            file.writelines(json.dumps(_record(episode, side)).encode() + b"\n" for episode in graded)
+            file.writelines(json.dumps(_record(episode, health)).encode() + b"\n" for episode in graded)
     if stopped:
         raise stopped
 
@@ -95,11 +96,11 @@ class _NothingGraded(Exception):
     pass
 
 
-def _record(episode: Episode, side: str | None) -> dict[str, Any]:
+def _record(episode: Episode, health: _health.Health) -> dict[str, Any]:
     """The server's trajectory, or else our episode. Either is marked with its side, so that `sft` can refuse it."""
-    mark = {"split_side": side} if side else {}
     if episode.trajectory:
+        mark = {"split_side": side} if (side := _health.side(health)) else {}
         return episode.trajectory | {"provenance": (episode.trajectory.get("provenance") or {}) | mark}
     if episode.trajectory_error:
         note(f"warning: {episode.slug} has no trajectory: {episode.trajectory_error}")
-    return episode.to_json() | mark
+    return episode_record(episode, health)

@@ -9,11 +9,13 @@ from typing import Any
 
 from .. import _health, stats
 from .._jsonl import Path
-from .._words import counted
+from .._words import counted, tally
 from ..errors import InvalidRequest
+from ._record import Results
 from ._run import Run, as_run
 from ._summary import columns, floor_sentence, percent
 
+_Row = dict[str, Any]
 _FEWEST_TELLING_TASKS = 6  # the smallest p-value on n differing tasks is 2 / 2**n
 
 
@@ -22,6 +24,7 @@ class Comparison:
     """On the attempts that both runs graded. `verdict` is "better", "worse" or "indistinguishable"."""
 
     verdict: str
+    verdict_suspects_as_failures: str  # a checkpoint that has begun to loop loses only this one
     difference: float
     interval: tuple[float, float]
     p_value: float
@@ -55,51 +58,81 @@ class Comparison:
 
 def compare(before: Run | Path, after: Run | Path, *, force: bool = False) -> Comparison:
     """Compare two runs or run logs. Runs that are not comparable are refused, unless `force` is set."""
-    old, new = as_run(before)._results, as_run(after)._results
+    runs = {"before": as_run(before), "after": as_run(after)}
+    old, new = (run._results for run in runs.values())
     warnings = []
     if differences := _health.differences(old.plan.identity, new.plan.identity):
         warnings.append(f"the runs are not comparable: they differ in {', '.join(differences)}")
         if not force:
             raise InvalidRequest(f"{warnings[0]}; --force compares them anyway")
 
-    rows: list[dict[str, Any]] = []
-    for task in old.plan.tasks:
-        earlier, later = old.graded(task.task_id), new.graded(task.task_id) if task.task_id in new.outcomes else {}
-        if shared := earlier.keys() & later.keys():
-            passes = {"before": sum(earlier[n].passed for n in shared), "after": sum(later[n].passed for n in shared)}
-            rows.append({"task_id": task.task_id, "slug": task.slug, **passes, "attempts": len(shared)})
+    rows = _paired(old, new, suspects_fail=False)
     if not rows:
         raise InvalidRequest("the runs have no graded task in common")
-
-    first, second = ([(row[side], row["attempts"]) for row in rows] for side in ("before", "after"))
-    difference, p_value = stats.pass_rate(second) - stats.pass_rate(first), stats.paired_p_value(first, second)
-    gained = sum(row["after"] - row["before"] for row in rows)
-    changed = sorted(
-        (row for row in rows if row["after"] != row["before"]), key=lambda r: -abs(r["after"] - r["before"])
-    )
+    first, second = _counts(rows)
+    changed = sorted((row for row in rows if _gain(row)), key=lambda row: -abs(_gain(row)))
     attempts = sum(row["attempts"] for row in rows)
+    verdict, cautious = _verdict(rows), _verdict(_paired(old, new, suspects_fail=True))
 
+    if cautious != verdict:
+        warnings.append(
+            f"the verdict is {cautious} if ungraded episodes that the policy may have caused count as failures"
+        )
     if len(changed) < _FEWEST_TELLING_TASKS:
         warnings.append(
             f"{counted(len(changed), 'task')} differed, and the test cannot reach 0.05 unless at least six do"
         )
-    for name, plan in ("before", old.plan), ("after", new.plan):
-        if unpaired := len(plan.tasks) * plan.repeats - attempts:
-            warnings.append(f"{unpaired} attempts of the run {name} are left out, because both runs did not grade them")
+    for name, run in runs.items():
+        if unpaired := run.summary.expected - attempts:
+            own = f" (its ungraded: {tally(run.summary.ungraded)})" if run.summary.ungraded else ""
+            warnings.append(f"the run {name} has {counted(unpaired, 'attempt')} without a graded partner{own}")
     if _health.is_sandbox(old.plan.health) or _health.is_sandbox(new.plan.health):
         warnings.append(_health.SANDBOX_NOTICE)
-    decided = p_value < 0.05 and difference * gained > 0  # with unequal attempts, rates and counts can disagree
     return Comparison(
-        verdict=("better" if gained > 0 else "worse") if decided else "indistinguishable",
-        difference=difference,
+        verdict=verdict,
+        verdict_suspects_as_failures=cautious,
+        difference=stats.pass_rate(second) - stats.pass_rate(first),
         interval=stats.paired_interval(first, second),
-        p_value=p_value,
+        p_value=stats.paired_p_value(first, second),
         resolution_floor=math.hypot(stats.resolution_floor(first), stats.resolution_floor(second)) / math.sqrt(2),
         before=stats.pass_rate(first),
         after=stats.pass_rate(second),
         tasks=len(rows),
         attempts=attempts,
-        improved=[row for row in changed if row["after"] > row["before"]],
-        regressed=[row for row in changed if row["after"] < row["before"]],
+        improved=[row for row in changed if _gain(row) > 0],
+        regressed=[row for row in changed if _gain(row) < 0],
         warnings=warnings,
     )
+
+
+def _paired(old: Results, new: Results, *, suspects_fail: bool) -> list[_Row]:
+    """Each task's passes before and after, on the repeats that count in both runs."""
+
+    def passes(results: Results, task_id: str) -> dict[int, bool]:
+        outcomes = results.outcomes.get(task_id, {}).items()
+        return {n: o.passed for n, o in outcomes if o.error is None or (suspects_fail and o.error.suspect)}
+
+    rows = []
+    for task in old.plan.tasks:
+        earlier, later = passes(old, task.task_id), passes(new, task.task_id)
+        if shared := earlier.keys() & later.keys():
+            counts = {"before": sum(earlier[n] for n in shared), "after": sum(later[n] for n in shared)}
+            rows.append({"task_id": task.task_id, "slug": task.slug, **counts, "attempts": len(shared)})
+    return rows
+
+
+def _counts(rows: list[_Row]) -> list[list[tuple[int, int]]]:
+    return [[(row[side], row["attempts"]) for row in rows] for side in ("before", "after")]
+
+
+def _gain(row: _Row) -> int:
+    return int(row["after"] - row["before"])
+
+
+def _verdict(rows: list[_Row]) -> str:
+    first, second = _counts(rows)
+    gained = sum(map(_gain, rows))
+    agree = gained * (stats.pass_rate(second) - stats.pass_rate(first)) > 0  # with unequal attempts they may not
+    if agree and stats.paired_p_value(first, second) < 0.05:
+        return "better" if gained > 0 else "worse"
+    return "indistinguishable"

@@ -31,7 +31,7 @@ class LogWriter:
     """Opens and locks the log. `results` holds what it already had."""
 
     def __init__(self, path: Path, plan: Plan, *, resume: bool) -> None:
-        if os.path.exists(path) and not os.path.isfile(path):
+        if path == "-" or (os.path.exists(path) and not os.path.isfile(path)):
             raise InvalidRequest(f"{path} is not a regular file, which a run log must be")
         self._path = path
         self._file = open(path, "a+b", buffering=0)  # noqa: SIM115 (closed by `close`)

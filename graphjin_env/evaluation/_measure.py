@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import random
 from collections.abc import Iterable
 from datetime import datetime, timezone
@@ -13,7 +14,7 @@ from .._types import Episode, Task
 from ..errors import FailureKind, InvalidRequest, RunAborted, require_count
 from ..runner import Runner
 from ._log import LogWriter
-from ._record import Plan, Results
+from ._record import Plan, Results, episode_record
 from ._run import Run
 
 log = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ def measure(
         def keep(episode: Episode) -> None:
             results.add(episode)
             if writer:
-                writer.write(episode.to_json())
+                writer.write(episode_record(episode, plan.health))
 
         try:
             runner._run_each(_remaining(results), keep)
@@ -57,6 +58,9 @@ def measure(
                 raise
             log.info("the measurement stopped early: %s", aborted)
             results.stopped = str(aborted)
+    if out is not None and not resume and not any(results.outcomes.values()):
+        os.remove(out)  # or a mistyped model's name would block this path for the corrected run
+        out = None
     return Run(results, out)
 
 

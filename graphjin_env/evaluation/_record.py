@@ -54,6 +54,11 @@ class Plan:
         )
 
 
+def episode_record(episode: Episode, health: _health.Health) -> dict[str, Any]:
+    """An episode as files store it. It says where it is from, so that `sft` can tell when it is cut out of its log."""
+    return episode.to_json() | {"reward_version": health.get("reward_version"), "split_side": _health.side(health)}
+
+
 @dataclass(frozen=True, slots=True)
 class Outcome:
     """An episode without its transcript."""
@@ -95,7 +100,7 @@ class Results:
             gave_error=episode.status == "error",
             failure_category=str(episode.score.get("failure_category") or "unnamed"),
             usage=usage(episode),
-            fingerprint=hash(str((written, episode.answer))),
+            fingerprint=hash(str((written, episode.answer, usage(episode), episode.tool_calls))),
         )
         return True
 

@@ -35,6 +35,7 @@ class Summary:
     pass_rate_ungraded_as_failures: float | None = None
     pass_at_k: float | None = None
     pass_power_k: float | None = None
+    tasks_with_k: int = 0
     majority_pass_rate: float | None = None
     mean_reward: float | None = None
     mean_turns: float | None = None
@@ -60,10 +61,11 @@ class Summary:
             rows += [("", ""), ("pass rate", f"{percent(self.pass_rate)}  (95% interval {span(self.interval)})")]
             if self.ungraded:
                 rows += [("", f"{percent(self.pass_rate_ungraded_as_failures)} with ungraded episodes as failures")]
+            partly = f"  (on the {self.tasks_with_k} of {self.tasks} tasks that are fully graded)" * bool(self.ungraded)
             rows += [
                 ("resolution floor", floor_sentence(self.resolution_floor, self.floor_is_upper_bound)),
-                (f"pass@{self.repeats}", percent(self.pass_at_k)),
-                (f"pass^{self.repeats}", percent(self.pass_power_k)),
+                (f"pass@{self.repeats}", percent(self.pass_at_k) + partly),
+                (f"pass^{self.repeats}", percent(self.pass_power_k) + partly),
                 ("majority pass rate", percent(self.majority_pass_rate)),
                 ("mean reward", f"{self.mean_reward:.3f}"),
                 ("mean turns", f"{self.mean_turns:.1f}"),
@@ -103,7 +105,11 @@ def summarise(results: Results) -> Summary:
         graded_tasks=len(graded),
         ungraded=dict(ungraded.most_common()),
         retried=dict(results.retried.most_common()),
-        warnings=[*warnings, *server_warnings(plan.health), *_policy_warnings(list(graded.values()))],
+        warnings=[
+            *warnings,
+            *server_warnings(plan.health),
+            *_policy_warnings(list(graded.values()), plan.provenance.get("mode")),
+        ],
         provenance={**plan.provenance, "created_at": plan.created_at},
     )
     if not episodes:
@@ -131,6 +137,7 @@ def summarise(results: Results) -> Summary:
         pass_rate_ungraded_as_failures=sum(passes for passes, _ in counts) / expected,
         pass_at_k=stats.pass_at_k(counts, plan.repeats),
         pass_power_k=stats.pass_power_k(counts, plan.repeats),
+        tasks_with_k=sum(attempts == plan.repeats for _, attempts in counts),
         majority_pass_rate=stats.majority_pass_rate(counts),
         mean_reward=statistics.fmean(outcome.reward for outcome in episodes),
         mean_turns=turns,
@@ -151,9 +158,10 @@ def server_warnings(health: _health.Health) -> Iterator[str]:
         yield "catalog_match is false: the answers were computed for another schema, so right answers can fail"
 
 
-def _policy_warnings(tasks: list[list[Outcome]]) -> Iterator[str]:
+def _policy_warnings(tasks: list[list[Outcome]], mode: object) -> Iterator[str]:
     same = [len({outcome.fingerprint for outcome in outcomes}) == 1 for outcomes in tasks if len(outcomes) > 1]
-    if same and sum(same) >= 0.9 * len(same):  # not all: greedy decoding on a GPU is not quite deterministic
+    # Not all of them: greedy decoding on a GPU is not quite deterministic. An agent's words are not seen.
+    if same and sum(same) >= 0.9 * len(same) and mode != "external":
         yield (
             f"the repeats were identical on {sum(same)} of {len(same)} tasks, as with greedy sampling: they add "
             "nothing, and the floor is too low. Raise the temperature (hosted: GJ_AGENT_TEMPERATURE), or use 1 repeat"

@@ -45,7 +45,6 @@ class Source:
 
 
 def read_sources(path: Path) -> Iterator[Source | BadRecord]:
-    health: _health.Health = {}  # of the run log that the episodes belong to
     for line, record in read_records(path):
         if isinstance(record, BadRecord):
             yield record
@@ -55,9 +54,9 @@ def read_sources(path: Path) -> Iterator[Source | BadRecord]:
             if version == _TRAJECTORY_SCHEMA:
                 yield _from_trajectory(record)
             elif version.startswith("graphjin-env.run/"):
-                health = Plan.from_json(record).health
+                Plan.from_json(record)  # only to refuse a version that we do not know
             elif version.startswith("graphjin-env.episode/"):
-                yield _from_episode(record, health)
+                yield _from_episode(record)
             else:
                 raise ValueError(_wrong_kind(record))
         except ValueError as error:
@@ -113,9 +112,9 @@ def _from_step(step: dict[str, Any]) -> Step:
     return Step(stage, prompt, _wrap({"javascriptCode": program}), program, refusal, is_error)
 
 
-def _from_episode(record: dict[str, Any], health: _health.Health) -> Source:
+def _from_episode(record: dict[str, Any]) -> Source:
     episode = Episode.from_json(record)
-    side = _json.optional(record, "split_side", str) or _health.side(health)
+    side = _json.optional(record, "split_side", str)
     if episode.graded and episode.trajectory:
         source = _from_trajectory(episode.trajectory)
         source.side = side or source.side
@@ -128,7 +127,7 @@ def _from_episode(record: dict[str, Any], health: _health.Health) -> Source:
         program = json.loads(text)["javascriptCode"] if has_program else None
         steps.append(Step(turn.stage, _messages(turn.messages), text, program, refusal))
     refusal = "ungraded" if not episode.graded else "" if steps else "no_prompts"
-    version = str(health.get("reward_version") or "")
+    version = _json.field(record, "reward_version", str)
     return Source(episode.task_id, episode.reward or 0.0, episode.passed, side, version, steps, refusal)
 
 

@@ -11,6 +11,23 @@ from graphjin_env.cli import main
 from graphjin_env.sandbox import Sandbox
 
 
+def fail_skipped_interop(report):
+    """An interop suite proves nothing when it skips."""
+    if report.skipped and report.nodeid.startswith("tests/interop/"):
+        report.outcome = "failed"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return fail_skipped_interop((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return fail_skipped_interop((yield))
+
+
 @pytest.fixture(autouse=True)
 def no_ambient_settings(monkeypatch):
     for name in list(os.environ):

@@ -126,7 +126,7 @@ def _from_episode(record: dict[str, Any]) -> Source:
         has_program = not refusal and turn.stage in ("distiller", "executor")
         program = json.loads(text)["javascriptCode"] if has_program else None
         steps.append(Step(turn.stage, _messages(turn.messages), text, program, refusal))
-    refusal = "ungraded" if not episode.graded else "" if steps else "no_prompts"
+    refusal = "ungraded" if not episode.graded else "" if episode.mode == "step" else "no_prompts"
     version = _json.field(record, "reward_version", str)
     return Source(episode.task_id, episode.reward or 0.0, episode.passed, side, version, steps, refusal)
 

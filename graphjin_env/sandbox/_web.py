@@ -92,6 +92,8 @@ class WebServer:
 
     def close(self) -> None:
         """Stop at once, cutting every connection as a killed process would. It can be called twice."""
+        with contextlib.suppress(OSError):
+            self._listener.socket.shutdown(socket.SHUT_RDWR)  # wakes the accepting thread
         self._listener.shutdown()
         self._listener.server_close()
         for connection in list(self._listener.connections):

@@ -105,7 +105,7 @@ class Scheduler:
     def submit(self, client: Client, jobs: Iterable[Job]) -> None:
         with self.changed:
             if self._closed:
-                client.error = client.error or _closed_error()
+                self.stop(client, _closed_error())
             if client.error is None:
                 _started.setdefault(os.getpid(), weakref.WeakSet()).add(self)
                 self._clients.add(client)

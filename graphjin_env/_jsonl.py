@@ -103,9 +103,9 @@ class _Reader:
             yield self._line, BadRecord(self._path, self._line, self._damage or unclosed)
 
     def _value(self) -> Any:
+        if len(self._buffer) - self._position < _CHUNK // 4:
+            self._read(_CHUNK)  # a parse that meets the buffer's end is wasted
         if not self._buffer.startswith("{", self._position):
-            if len(self._buffer) - self._position < 30:
-                self._read(30)
             start = self._buffer[self._position : self._position + 30].partition("\n")[0]
             raise ValueError(f"expected a JSON object, not {start!r}")
         while True:
@@ -158,7 +158,7 @@ class _Reader:
 
     def _read(self, wanted: int = 1) -> bool:
         """Add at least `wanted` characters to the buffer, or what is left. Says whether there were any."""
-        parts, added = [self._buffer[self._position :]], 0
+        parts, added = [], 0
         try:
             for chunk in self._chunks:
                 parts.append(chunk)
@@ -167,5 +167,6 @@ class _Reader:
                     break
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             self._damage = ValueError(f"the gzip stream is damaged: {error}")
-        self._buffer, self._position = "".join(parts), 0
+        if added:
+            self._buffer, self._position = "".join([self._buffer[self._position :], *parts]), 0
         return added > 0

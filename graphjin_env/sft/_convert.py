@@ -180,13 +180,18 @@ def _count(source: Source, summary: Summary) -> None:
 
 def _line(source: Source, step: Step, format: str, target: str) -> str:
     text = step.program if target == "program" and step.program is not None else step.completion
-    answer = [{"role": "assistant", "content": text}]
-    turns = (
-        {"messages": step.prompt + answer} if format == "messages" else {"prompt": step.prompt, "completion": answer}
-    )
-    record = {**turns, "reward": source.reward, "task_id": source.task_id, "stage": step.stage}
-    line = json.dumps(record)  # in ASCII, so that no reader takes U+2028 for the end of a line
-    if "\\ud" in line:  # Arrow refuses a whole file for one lone surrogate, so it becomes U+FFFD
-        mended = json.dumps(record, ensure_ascii=False).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        line = json.dumps(json.loads(mended))
-    return line + "\n"
+    prompt = [{key: _mended(value) for key, value in message.items()} for message in step.prompt]
+    answer = [{"role": "assistant", "content": _mended(text)}]
+    turns = {"messages": prompt + answer} if format == "messages" else {"prompt": prompt, "completion": answer}
+    record = {**turns, "reward": source.reward, "task_id": _mended(source.task_id), "stage": _mended(step.stage)}
+    return json.dumps(record) + "\n"  # in ASCII, so that no reader takes U+2028 for the end of a line
+
+
+def _mended(text: str) -> str:
+    """Arrow refuses a whole file for one lone surrogate, so it becomes U+FFFD."""
+    try:
+        if not text.isascii():
+            text.encode("utf-16")  # the quickest way to look for one
+    except UnicodeEncodeError:
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return text

@@ -34,6 +34,27 @@ class Server:
     probing: bool = False
 
 
+@dataclass(frozen=True)
+class Offer:
+    """What the server or servers called `name` are, and the ids of the tasks that they serve."""
+
+    name: str
+    identity: dict[str, Any]
+    task_ids: set[str]
+
+    def mismatch(self, other: Offer) -> str | None:
+        """Why the two cannot share a pool, if they cannot."""
+        differences = _health.differences(self.identity, other.identity)
+        if unshared := self.task_ids ^ other.task_ids:
+            differences.append(f"tasks ({len(unshared)} are served by only one of them)")
+        if not differences:
+            return None
+        pair = (
+            f"{self.name} and {other.name}" if self.name != other.name else f"{self.name} before and after its restart"
+        )
+        return f"{pair} are not comparable: they differ in {', '.join(differences)}"
+
+
 class Fleet:
     """The caller's lock guards the methods that do not use the network."""
 
@@ -45,7 +66,7 @@ class Fleet:
             raise InvalidRequest(f"{max(urls, key=urls.count)} is listed twice, which would count its pool twice")
         self.servers = [Server(endpoint) for endpoint in endpoints]
         self._reward_profile = reward_profile
-        self._reference: tuple[str, dict[str, Any], set[str]] | None = None
+        self._reference: Offer | None = None
         errors = self.inspect_all(self.servers)
         if refusals := [error for error in errors if error.kind is FailureKind.REFUSED or not self.capacity]:
             raise refusals[0]
@@ -70,13 +91,10 @@ class Fleet:
         endpoint._check_mode(health)
         identity = _health.identity(health, self._reward_profile) | {"side": _health.side(health)}
         tasks = {task.task_id for task in endpoint.tasks()} if len(self.servers) > 1 else set()
-        first, first_identity, first_tasks = self._reference = self._reference or (url, identity, tasks)
-        differences = _health.differences(first_identity, identity)
-        if tasks != first_tasks:
-            differences.append(f"tasks ({len(tasks ^ first_tasks)} are served by only one of them)")
-        if differences:
-            pair = f"{first} and {url}" if first != url else f"{url} before and after its restart"
-            raise GraphJinError(f"{pair} are not comparable: they differ in {', '.join(differences)}", url=url)
+        offer = Offer(url, identity, tasks)
+        self._reference = self._reference or offer
+        if mismatch := self._reference.mismatch(offer):
+            raise GraphJinError(mismatch, url=url)
         return health
 
     def inspect_all(self, servers: Sequence[Server]) -> list[GraphJinError]:

@@ -9,6 +9,11 @@ from ._types import Task
 from .errors import InvalidRequest
 
 
+def several(tasks: Iterable[Task | str]) -> Iterable[Task | str]:
+    """One task, given where several are expected, stands for a list of one."""
+    return [tasks] if isinstance(tasks, (Task, str)) else tasks
+
+
 def name_of(task: Task | str) -> str:
     name = (task.task_id or task.slug) if isinstance(task, Task) else task
     if not isinstance(name, str) or not name.strip():

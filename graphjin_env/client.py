@@ -13,6 +13,7 @@ from ._attempt import Attempt
 from ._endpoint import Endpoint
 from ._group import group_advantages
 from ._health import HOSTED_ON_STEP, Health, serves
+from ._task_index import several
 from ._types import Episode, Task, episode_from_reply
 from .errors import EnvironmentError_, GraphJinError, InvalidRequest, require_count
 
@@ -52,7 +53,7 @@ class Environment(Endpoint):
 
     def rollout(self, tasks: Iterable[Task | str], **options: Any) -> Iterator[Episode]:
         """One episode of each task, one after another. `options` are those of `run`. A Runner uses the whole pool."""
-        for task in [tasks] if isinstance(tasks, (Task, str)) else tasks:
+        for task in several(tasks):
             yield self.run(task, **options)
 
     def samples(self, task: Task | str, n: int, **options: Any) -> list[Episode]:

@@ -17,6 +17,7 @@ from ._fleet import Fleet
 from ._group import Group
 from ._policy import Batched, Completer, check_callable, describe, leaves
 from ._scheduler import Play, Scheduler
+from ._task_index import several
 from ._types import Episode, Task
 from ._version import __version__
 from .client import Environment
@@ -191,7 +192,7 @@ class Runner:
         if self._is_batched and threading.get_ident() in self._streaming:
             raise InvalidRequest("a stream is holding the worlds until this thread answers its prompts; close it first")
         self._fleet.refresh()
-        tasks = [tasks] if isinstance(tasks, (Task, str)) else tasks
+        tasks = several(tasks)
         orders = ((self._task(task), range(1, n + 1)) for task in tasks)
         return list(orders) if isinstance(tasks, Sized) else orders
 

@@ -30,8 +30,9 @@ from .. import (
     Task,
 )
 from .._faults import FINAL_KINDS, Streak
-from .._health import differences, identity
-from .._task_index import TaskIndex, name_of
+from .._fleet import Offer
+from .._health import identity
+from .._task_index import TaskIndex, name_of, several
 from ..errors import require_count
 
 try:
@@ -78,7 +79,7 @@ class RayRunner:
         if fixed := sorted(_FIXED_OPTIONS.keys() & set(actor_options or ())):
             raise ValueError(f"actor_options cannot set {', '.join(fixed)}: a group could be lost or played twice")
         self._takes_policy, self._policy = policy is not None, ray.put(policy)
-        self._reference: tuple[str, _Offer] | None = None
+        self._reference: Offer | None = None
         self._running = False
         self._streak = Streak()
         remote = ray.remote(_Actor).options(**(actor_options or {}), **_FIXED_OPTIONS)
@@ -145,7 +146,7 @@ class RayRunner:
     def _orders(self, tasks: Iterable[Task | str], n: int) -> Iterator[_Order]:
         """A finite collection is checked whole, so that a mistyped name costs no episode."""
         require_count("n", n)
-        tasks = [tasks] if isinstance(tasks, (Task, str)) else tasks
+        tasks = several(tasks)
         resolved = (self._index.find(name_of(task)) for task in tasks)
         return enumerate(list(resolved) if isinstance(tasks, Sized) else resolved)
 
@@ -171,10 +172,10 @@ class RayRunner:
             if isinstance(offer, GraphJinError):
                 _excuse(name, failure := offer)
                 continue
-            first, reference = self._reference = self._reference or (name, offer)
-            if found := reference.differences(offer):
-                pair = f"{first} and {name}" if first != name else f"{name} before and after its restart"
-                raise RunAborted(GraphJinError(f"{pair} are not comparable: they differ in {', '.join(found)}"))
+            served = Offer(name, offer.identity, {task.task_id for task in offer.tasks})
+            self._reference = self._reference or served
+            if mismatch := self._reference.mismatch(served):
+                raise RunAborted(GraphJinError(mismatch))
             workers.append(_Worker(name, self._actors[name], offer))
         if not workers:
             raise RunAborted(failure) from failure
@@ -250,12 +251,6 @@ class _Offer:
     identity: dict[str, Any]
     tasks: list[Task]
     worlds: int
-
-    def differences(self, other: _Offer) -> list[str]:
-        found = differences(self.identity, other.identity)
-        if unshared := {task.task_id for task in self.tasks} ^ {task.task_id for task in other.tasks}:
-            found.append(f"tasks ({len(unshared)} are served by only one of them)")
-        return found
 
 
 @dataclass(eq=False)

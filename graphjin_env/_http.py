@@ -42,6 +42,12 @@ class Transport:
     def __reduce__(self) -> tuple[Any, ...]:
         return Transport, (self.address,)
 
+    def with_headers(self, headers: Mapping[str, str]) -> Transport:
+        other = Transport(self.address.with_headers(headers))
+        if self.address.tls:
+            other._tls = self._tls  # a new context would load every certificate again
+        return other
+
     def close(self) -> None:
         _close_all(self._idle)
 

@@ -14,7 +14,6 @@ from . import _json
 from ._attempt import Attempt
 from ._endpoint import Endpoint, sized_request
 from ._hold import Hold, acquire
-from ._http import Transport
 from ._mcp import McpSession, ToolResult
 from ._types import Episode, Message, Task, episode_from_reply, failure
 from .errors import FailureKind, GraphJinError, InvalidRequest
@@ -90,7 +89,7 @@ class Lease:
         _, found, tail = urlsplit(_json.field(reply, "mcp_url", str)).path.partition(self._path + "/")
         mcp_path = f"{self._path}/{quote(tail) if found else 'world/api/v1/mcp'}"
         self.mcp_url: str = environment.base_url + mcp_path
-        world = Transport(environment._transport.address.with_headers(self.headers))
+        world = environment._transport.with_headers(self.headers)
         self._mcp = McpSession(world, mcp_path, environment.timeout)
         self._cleanup = contextlib.ExitStack()
         self._hold = self._cleanup.enter_context(Hold(environment, _ROUTE, self.episode_id))

@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support import HANG_UP, SAMPLES, TASK_ID, encoded, forward, python, unused_url
 
-from graphjin_env import Environment, GraphJinError, StepEnvironment
+from graphjin_env import Environment, ExternalEnvironment, GraphJinError, StepEnvironment
 
 READY = {"status": "ready", "workers": 1}
 CERTIFICATE = SAMPLES / "test-only-certificate.pem"  # with its key; for 127.0.0.1 and graphjin.test
@@ -116,6 +116,13 @@ def test_https_verifies_the_certificate(peer, tls, monkeypatch):
     env = Environment(server.url)
     assert env.health() == env.health() == READY
     assert len({request.port for request in server.requests}) == 1
+
+
+def test_a_lease_works_over_https(peer, tls, box, tasks, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", str(CERTIFICATE))
+    proxy = peer(lambda request: forward(request, box.url), tls=tls)
+    with ExternalEnvironment(proxy.url).start(tasks[0]) as lease:
+        assert lease.call("query_catalog").data["cards"]
 
 
 def test_the_proxy_variable_is_honoured_except_for_loopback(peer, monkeypatch):

@@ -156,6 +156,8 @@ def group_rollout(
         try:
             [group] = collection.groups()
         except RunAborted as aborted:
+            if not isinstance(collection.error, GraphJinError):
+                raise  # the policy's own, from a Runner inside it
             if aborted.kind in FINAL_KINDS:
                 raise aborted.__cause__ or aborted from None
             group = aborted.unfinished[0] if aborted.unfinished else collection.filled(order, {})

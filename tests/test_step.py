@@ -11,6 +11,7 @@ from graphjin_env import (
     EpisodeTimeout,
     IncompleteGroup,
     NothingAwaiting,
+    RunAborted,
     StepEnvironment,
     StepError,
     group_advantages,
@@ -103,7 +104,10 @@ def test_a_step_whose_reply_was_lost_is_not_sent_again(box, tasks, tampered):
     assert len(proxy.sent("POST", "/step")) == 1
 
 
-@pytest.mark.parametrize("error", [KeyError("mine"), KeyboardInterrupt(), EpisodeGone("mine"), StopIteration()])
+@pytest.mark.parametrize(
+    "error",
+    [KeyError("mine"), KeyboardInterrupt(), EpisodeGone("mine"), RunAborted(EpisodeGone("mine")), StopIteration()],
+)
 @pytest.mark.parametrize("concurrency", [None, 4])
 def test_a_policy_exception_frees_every_world_and_is_raised_unchanged(box, tasks, error, concurrency):
     calls = []

@@ -5,10 +5,12 @@
 
 import logging
 
-from ._group import Group, group_advantages, training_rows
-from ._openai import OpenAIPolicy
-from ._policy import Completer, batched, by_stage
-from ._types import Completion, Episode, StepState, Task
+from ._model._completion import Completion
+from ._model._episode import Episode, StepState
+from ._model._group import Group, group_advantages, training_rows
+from ._model._values import Task
+from ._policies._openai import OpenAIPolicy
+from ._policies._policy import Completer, batched, by_stage
 from ._version import __version__ as __version__
 from .client import Environment
 from .errors import (

@@ -8,14 +8,16 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
-from . import _json
-from ._attempt import Attempt
-from ._endpoint import Endpoint
-from ._group import group_advantages
-from ._health import HOSTED_ON_STEP, Health, serves
-from ._task_index import several
-from ._types import Episode, Task, episode_from_reply
-from .errors import EnvironmentError_, GraphJinError, InvalidRequest, require_count
+from ._model import _json
+from ._model._checks import require_count
+from ._model._episode import Episode, episode_from_reply
+from ._model._group import group_advantages
+from ._model._health import HOSTED_ON_STEP, Health, serves
+from ._model._values import Task
+from ._protocol._endpoint import Endpoint
+from ._protocol._task_index import as_tasks
+from ._scheduling._attempt import Attempt
+from .errors import EnvironmentError_, GraphJinError, InvalidRequest
 
 __all__ = ["Environment", "EnvironmentError_", "Episode", "Task", "group_advantages"]
 
@@ -44,7 +46,7 @@ class Environment(Endpoint):
         if stage is not None and stage not in _TRAJECTORY_STAGES:  # the server would refuse it after the episode
             message = f"stage must be one of {', '.join(_TRAJECTORY_STAGES)}, not {stage!r}"
             raise InvalidRequest(message, code="invalid_stage")
-        require_count("repeat", repeat, least=0)
+        repeat = require_count("repeat", repeat, least=0)
         request = self._start_request(self._first_task() if task is None else task, reward_profile)
         self._check_mode(self._first_health)
         return self._episode(
@@ -53,12 +55,12 @@ class Environment(Endpoint):
 
     def rollout(self, tasks: Iterable[Task | str], **options: Any) -> Iterator[Episode]:
         """One episode of each task, one after another. `options` are those of `run`. A Runner uses the whole pool."""
-        for task in several(tasks):
+        for task in as_tasks(tasks):
             yield self.run(task, **options)
 
     def samples(self, task: Task | str, n: int, **options: Any) -> list[Episode]:
         """n episodes of one task, one after another, with `repeat` from 1."""
-        require_count("n", n)
+        n = require_count("n", n)
         return [self.run(task, repeat=repeat, **options) for repeat in range(1, n + 1)]
 
     def _check_mode(self, health: Health) -> None:

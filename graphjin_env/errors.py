@@ -17,7 +17,7 @@ from enum import Enum
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ._group import Group
+    from ._model._group import Group
 
 __all__ = [
     "EnvironmentError_",
@@ -57,6 +57,7 @@ class FailureKind(str, Enum):
     COMPLETION_TOO_LARGE = "completion_too_large"
     CONTEXT_OVERFLOW = "context_overflow"
     INVALID_TOOL_CALL = "invalid_tool_call"
+    AGENT_ERROR = "agent_error"
 
     def __str__(self) -> str:
         return self.value
@@ -138,13 +139,3 @@ class RunAborted(GraphJinError):
         super().__init__(str(cause), url=cause.url, status=cause.status, code=cause.code, kind=cause.kind)
         self.groups = list(groups)
         self.unfinished = list(unfinished)
-
-
-def require_count(name: str, value: object, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise InvalidRequest(f"{name} must be a whole number of at least {least}, not {value!r}")
-
-
-def require_seconds(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, (int, float)) or not value > 0:
-        raise InvalidRequest(f"{name} must be a positive number of seconds, not {value!r}")

@@ -10,12 +10,13 @@ from datetime import datetime
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-from . import _json
-from ._attempt import Attempt
-from ._endpoint import Endpoint, sized_request
-from ._hold import Hold, acquire
-from ._mcp import McpSession, ToolResult
-from ._types import Episode, Message, Task, episode_from_reply, failure
+from ._model import _json
+from ._model._episode import Episode, episode_from_reply
+from ._model._values import Message, Task, failure
+from ._protocol._endpoint import Endpoint, sized_request
+from ._protocol._hold import Hold, acquire
+from ._protocol._mcp import McpSession, ToolResult
+from ._scheduling._attempt import Attempt
 from .errors import FailureKind, GraphJinError, InvalidRequest
 
 __all__ = ["ExternalEnvironment", "Lease"]
@@ -98,7 +99,7 @@ class Lease:
 
     def tools(self) -> list[dict[str, Any]]:
         """The world's tools as MCP describes them: `name`, `description` and `inputSchema`."""
-        with self._speaking():
+        with self._requesting():
             return self._mcp.tools()
 
     def openai_tools(self) -> list[dict[str, Any]]:
@@ -117,7 +118,7 @@ class Lease:
 
     def call(self, name: str, arguments: Mapping[str, Any] | None = None) -> ToolResult:
         """Call a tool. Its own errors are results. An unknown tool raises, with the kind `invalid_tool_call`."""
-        with self._speaking():
+        with self._requesting():
             try:
                 plain = {**(arguments or {})}
                 _json.dumps(plain)
@@ -135,7 +136,7 @@ class Lease:
             known = {"answer": answer, "status": status, "slug": self.slug}
             return episode_from_reply(reply, "external", has_provider=False, **known)
 
-        with self._speaking():
+        with self._requesting():
             body = sized_request({"answer": answer, "status": status}, "answer")
             if not self._answering.acquire(blocking=False):
                 raise InvalidRequest(f"{self.episode_id} has been answered, and an answer is never sent twice")
@@ -168,9 +169,9 @@ class Lease:
             self._mcp.close()
 
     @contextlib.contextmanager
-    def _speaking(self) -> Iterator[None]:
+    def _requesting(self) -> Iterator[None]:
         try:
-            with self._hold.speaking():
+            with self._hold.requesting():
                 yield
         except GraphJinError as error:
             if self._episode is None:  # after that, only the caller can be at fault

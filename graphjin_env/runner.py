@@ -10,18 +10,20 @@ from collections.abc import Callable, Generator, Iterable, Sequence, Sized
 from concurrent.futures import Future
 from typing import Any
 
-from . import _health
-from ._collection import Collection, Order
-from ._endpoint import Endpoint, check_reward_profile
-from ._fleet import Fleet
-from ._group import Group
-from ._policy import Batched, Completer, check_callable, describe, leaves
-from ._scheduler import Play, Scheduler
-from ._task_index import several
-from ._types import Episode, Task
+from ._model import _health
+from ._model._checks import require_count
+from ._model._episode import Episode
+from ._model._group import Group
+from ._model._values import Task
+from ._policies._policy import Batched, Completer, check_callable, describe, leaves
+from ._protocol._endpoint import Endpoint, check_reward_profile
+from ._protocol._task_index import as_tasks
+from ._scheduling._collection import Collection, Order
+from ._scheduling._fleet import Fleet
+from ._scheduling._scheduler import Play, Scheduler
 from ._version import __version__
 from .client import Environment
-from .errors import InvalidRequest, require_count
+from .errors import InvalidRequest
 from .external import Agent, ExternalEnvironment
 from .step import StepEnvironment
 
@@ -54,7 +56,7 @@ class Runner:
         on_episode: Callable[[Episode], object] | None = None,
     ) -> None:
         check_reward_profile(reward_profile)
-        require_count("max_turns", max_turns)
+        max_turns = require_count("max_turns", max_turns)
         for name, value in ("policy", policy), ("agent", agent), ("on_episode", on_episode):
             if value is not None:
                 check_callable(name, value)
@@ -185,14 +187,14 @@ class Runner:
 
     def _orders(self, tasks: Tasks, n: int, informative: int | None = None) -> Iterable[Order]:
         """A finite collection is checked whole, so that a mistyped name costs no episode."""
-        require_count("n", n)
+        n = require_count("n", n)
         if informative is not None:
-            require_count("informative", informative)
+            informative = require_count("informative", informative)
             require_count("n, for rewards to differ,", n, least=2)
         if self._is_batched and threading.get_ident() in self._streaming:
             raise InvalidRequest("a stream is holding the worlds until this thread answers its prompts; close it first")
         self._fleet.refresh()
-        tasks = several(tasks)
+        tasks = as_tasks(tasks)
         orders = ((self._task(task), range(1, n + 1)) for task in tasks)
         return list(orders) if isinstance(tasks, Sized) else orders
 

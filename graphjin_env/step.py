@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 import operator
 from typing import Any
 
-from . import _json
-from ._attempt import Attempt
-from ._collection import Collection
-from ._endpoint import DEFAULT_TIMEOUT, Endpoint, check_reward_profile, sized_request
-from ._faults import FINAL_KINDS
-from ._fleet import Fleet
-from ._group import Group, group_advantages
-from ._hold import Hold, acquire
-from ._openai import OpenAIPolicy
-from ._policy import Batched, Completer, as_completion, awaited, check_callable, leaves, map_leaves, route
-from ._scheduler import Scheduler
-from ._types import Episode, StepState, Task, Turn, episode_from_reply
+from ._model import _json
+from ._model._checks import require_count
+from ._model._completion import Turn
+from ._model._episode import Episode, StepState, episode_from_reply
+from ._model._group import Group, group_advantages
+from ._model._values import Task
+from ._policies._openai import OpenAIPolicy
+from ._policies._policy import Batched, Completer, as_completion, awaited, check_callable, leaves, map_leaves, route
+from ._protocol._endpoint import DEFAULT_TIMEOUT, Endpoint, check_reward_profile, sized_request
+from ._protocol._hold import Hold, acquire
+from ._scheduling._attempt import Attempt
+from ._scheduling._collection import Collection
+from ._scheduling._faults import FINAL_KINDS
+from ._scheduling._fleet import Fleet
+from ._scheduling._scheduler import Scheduler
 from .errors import (
     EpisodeGone,
     EpisodeTimeout,
@@ -29,7 +33,6 @@ from .errors import (
     NothingAwaiting,
     RunAborted,
     StepError,
-    require_count,
 )
 
 __all__ = [
@@ -89,9 +92,11 @@ class StepEnvironment(Endpoint):
                 if len(attempt.turns) == max_turns:
                     raise self._error(FailureKind.MAX_TURNS, f"the episode was not done after max_turns={max_turns}")
                 messages = [dict(message) for message in state.messages]  # the policy may change its own
-                completion = as_completion(attempt.ask(route(policy, state.stage), state))
+                completion = as_completion(
+                    attempt.ask(route(policy, state.stage), dataclasses.replace(state, repeat=attempt.repeat))
+                )
                 attempt.turns.append(Turn(state.stage, messages, completion))
-                with hold.speaking():
+                with hold.requesting():
                     state = self.step(
                         first.episode_id,
                         completion.text,
@@ -119,7 +124,7 @@ def run_episode(
 ) -> Episode:
     """Play one step episode on the calling thread. It is never retried, and its world always goes back."""
     policy = _the_policy(complete_fn, complete)
-    require_count("max_turns", max_turns)
+    max_turns = require_count("max_turns", max_turns)
     steps = steps if isinstance(steps, StepEnvironment) else StepEnvironment(steps)
     attempt = Attempt(steps._identify(task))
     return attempt.stamp(steps._play(attempt, policy=policy, reward_profile=reward_profile, max_turns=max_turns))
@@ -144,7 +149,7 @@ def group_rollout(
     A fault is retried as a new episode. One that remains raises IncompleteGroup, unless `partial` is set.
     """
     policy = _the_policy(complete_fn, complete)
-    require_count("n", n)
+    n = require_count("n", n)
     check_reward_profile(reward_profile)
     if concurrency in (None, 1) and any(map(_is_plain, leaves(policy))):
         policy, concurrency = map_leaves(policy, _on_calling_thread), 1

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 from support import Peer, forward
 
-from graphjin_env import Environment, _fleet
+from graphjin_env import Environment
+from graphjin_env._scheduling import _fleet
 from graphjin_env.cli import main
 from graphjin_env.sandbox import Sandbox
 

@@ -4,8 +4,9 @@ import random
 
 import pytest
 
-from graphjin_env import _json, _jsonl
-from graphjin_env._jsonl import BadRecord, read_records
+from graphjin_env._model import _json
+from graphjin_env._storage import _jsonl
+from graphjin_env._storage._jsonl import BadRecord, read_records
 
 RECORDS = [{"n": 1, "text": "é\u2028\x85😀 }\n{", "list": [{"a": -1.5e3}, None]}, {"n": 2, "ok": True}, {"n": 3}]
 LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]

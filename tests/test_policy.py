@@ -15,12 +15,12 @@ from graphjin_env import (
     Runner,
     StepEnvironment,
     StepState,
-    _collection,
     batched,
     by_stage,
     group_rollout,
     run_episode,
 )
+from graphjin_env._scheduling import _collection
 from graphjin_env.sandbox import PolicyServer, Solver
 
 solve = Solver()

@@ -6,7 +6,7 @@ import re
 import pytest
 from support import ROOT, python
 
-from graphjin_env._doctor import FINDINGS
+from graphjin_env._diagnostics._doctor import FINDINGS
 from graphjin_env.errors import FailureKind
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

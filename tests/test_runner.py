@@ -9,7 +9,8 @@ from collections import Counter
 import pytest
 from support import eventually, forward, python, unused_url
 
-from graphjin_env import Completion, GraphJinError, RunAborted, Runner, StepEnvironment, _fleet, training_rows
+from graphjin_env import Completion, GraphJinError, RunAborted, Runner, StepEnvironment, training_rows
+from graphjin_env._scheduling import _fleet
 from graphjin_env.sandbox import Solver
 
 solve = Solver()

@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from .. import _health
-from .._endpoint import DEFAULT_URL, REWARD_PROFILES
-from .._openai import OpenAIPolicy
-from .._policy import Completer
+from .._model import _health
+from .._policies._openai import OpenAIPolicy
+from .._policies._policy import Completer
+from .._protocol._endpoint import DEFAULT_URL, REWARD_PROFILES
 from ..client import Environment
 from ..errors import FailureKind, GraphJinError
 from ..runner import Runner
@@ -48,9 +48,9 @@ def duration(text: str) -> float:
     raise ArgumentTypeError(f"expected a positive duration such as 30, 90s or 5m, not {text!r}")
 
 
-def add_server_arguments(parser: ArgumentParser, *, several: bool = False) -> None:
+def add_server_arguments(parser: ArgumentParser, *, many_servers: bool = False) -> None:
     where = parser.add_mutually_exclusive_group()
-    more = "; repeat it for several servers" * several
+    more = "; repeat it for several servers" * many_servers
     where.add_argument(
         "--env", action="append", metavar="URL", help=f"default: $GRAPHJIN_ENV_URL or {DEFAULT_URL}{more}"
     )
@@ -63,7 +63,7 @@ def add_server_arguments(parser: ArgumentParser, *, several: bool = False) -> No
     parser.add_argument(
         "--wait", type=number(float, 0), default=5.0, metavar="S", help="for a booting server (default 5)"
     )
-    parser.set_defaults(several=several)
+    parser.set_defaults(many_servers=many_servers)
 
 
 def add_policy_arguments(parser: ArgumentParser, *, reward_profile: str | None) -> None:
@@ -141,7 +141,7 @@ def urls_from(args: Namespace, **sandbox: Any) -> Iterator[list[str]]:
     if args.sandbox:
         with Sandbox(_SANDBOX_POOL, **sandbox) as box:
             yield [box.url]
-    elif args.env and len(args.env) > 1 and not args.several:
+    elif args.env and len(args.env) > 1 and not args.many_servers:
         raise UsageError("this command takes one --env")
     else:
         yield args.env or [os.environ.get("GRAPHJIN_ENV_URL") or DEFAULT_URL]

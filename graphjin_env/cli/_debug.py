@@ -6,7 +6,7 @@ import contextlib
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from .._debug import Debugger
+from .._diagnostics._debug import Debugger
 from ..sandbox import Solver
 from . import _arguments as arguments
 from ._terminal import Exit, say, say_if_sandbox

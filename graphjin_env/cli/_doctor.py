@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 from argparse import ArgumentParser, Namespace
 
-from .._doctor import diagnose
-from .._health import lookup, pool_size, side
+from .._diagnostics._doctor import diagnose
+from .._model._health import lookup, pool_size, side
 from . import _arguments as arguments
 from ._terminal import Exit, say, say_if_sandbox, say_json
 

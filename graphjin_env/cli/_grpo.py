@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 
-from .._group import group_advantages, is_informative
+from .._model._group import group_advantages, is_informative
 from ..sandbox import Solver
 from ..sandbox._policy_server import fixed_completion
 from ..step import group_rollout

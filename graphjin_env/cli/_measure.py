@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 
-from .._types import Task
+from .._model._values import Task
 from ..errors import InvalidRequest
 from ..evaluation import measure
 from ..runner import Runner
@@ -15,7 +15,7 @@ from ._terminal import Exit, note, progress, say, say_json
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    arguments.add_server_arguments(parser, several=True)
+    arguments.add_server_arguments(parser, many_servers=True)
     parser.add_argument("--repeats", type=number(int, 1), default=3, metavar="K", help="attempts a task (default 3)")
     parser.add_argument(
         "--limit", type=number(int, 0), default=0, metavar="N", help="only the first N tasks (0 for all)"

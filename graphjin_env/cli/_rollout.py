@@ -10,10 +10,10 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from .. import _health
-from .._files import replacing
-from .._types import Episode
-from .._words import tally
+from .._model import _health
+from .._model._episode import Episode
+from .._model._words import tally
+from .._storage._files import replacing
 from ..errors import GraphJinError, RunAborted
 from ..evaluation._record import episode_record
 from ..sandbox import PolicyServer
@@ -22,7 +22,7 @@ from ._terminal import Exit, note, outcome, progress, say, say_if_sandbox
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    arguments.add_server_arguments(parser, several=True)
+    arguments.add_server_arguments(parser, many_servers=True)
     parser.add_argument(
         "--limit", type=arguments.number(int, 0), default=5, metavar="N", help="tasks (default 5; 0 for all)"
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 
-from .._types import STEP_STAGES
+from .._model._values import STEP_STAGES
 from ..sft._convert import FORMATS, TARGETS, convert
 from ._arguments import number
 from ._terminal import Exit, note

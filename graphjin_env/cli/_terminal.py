@@ -16,8 +16,8 @@ from datetime import timedelta
 from enum import IntEnum
 from typing import Any, TextIO
 
-from .. import _health
-from .._types import Episode
+from .._model import _health
+from .._model._episode import Episode
 from ..runner import Runner
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")

@@ -7,9 +7,10 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from .. import _health, stats
-from .._jsonl import Path
-from .._words import counted, tally
+from .. import stats
+from .._model import _health
+from .._model._words import counted, tally
+from .._storage._jsonl import Path
 from ..errors import InvalidRequest
 from ._record import Results
 from ._run import Run, as_run

@@ -11,8 +11,8 @@ import sys
 import zlib
 from typing import Any
 
-from .. import _health
-from .._jsonl import Path
+from .._model import _health
+from .._storage._jsonl import Path
 from ..errors import GraphJinError, InvalidRequest
 from ._record import RUN_SCHEMA, Plan, Results
 from ._run import LogReader

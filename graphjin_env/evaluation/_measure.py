@@ -9,9 +9,11 @@ import random
 from collections.abc import Iterable
 from datetime import datetime, timezone
 
-from .._jsonl import Path
-from .._types import Episode, Task
-from ..errors import FailureKind, InvalidRequest, RunAborted, require_count
+from .._model._checks import require_count
+from .._model._episode import Episode
+from .._model._values import Task
+from .._storage._jsonl import Path
+from ..errors import FailureKind, InvalidRequest, RunAborted
 from ..runner import Runner
 from ._log import LogWriter
 from ._record import Plan, Results, episode_record
@@ -34,7 +36,7 @@ def measure(
     `out` is a run log to write, and `resume` continues it. If grading becomes impossible, the run ends early and
     is still returned: read `summary.graded` and `summary.warnings` before you trust `summary.pass_rate`.
     """
-    require_count("repeats", repeats)
+    repeats = require_count("repeats", repeats)
     if resume and out is None:
         raise InvalidRequest("resuming needs the run log to continue: give it with --out")
     chosen = {task.task_id: task for task, _ in runner._orders(runner.tasks() if tasks is None else tasks, 1)}

@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .. import _health, _json
-from .._types import Episode, Failure, Task, usage
+from .._model import _health, _json
+from .._model._episode import Episode, usage
+from .._model._values import Failure, Task
 
 RUN_SCHEMA = "graphjin-env.run/v1"
 

@@ -16,11 +16,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
 from typing import Any
 
-from .. import _health
-from .._files import replacing
-from .._jsonl import Path
-from .._types import Episode, Task
-from .._words import counted, tally
+from .._model import _health
+from .._model._episode import Episode
+from .._model._values import Task
+from .._model._words import counted, tally
+from .._storage._files import replacing
+from .._storage._jsonl import Path
 from ..errors import InvalidRequest
 from ._record import Outcome
 from ._run import Run, as_run

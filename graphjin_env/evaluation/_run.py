@@ -6,8 +6,8 @@ import logging
 from collections.abc import Iterator
 from functools import cached_property
 
-from .._jsonl import BadRecord, Path, read_records
-from .._types import EPISODE_SCHEMA, Episode
+from .._model._episode import EPISODE_SCHEMA, Episode
+from .._storage._jsonl import BadRecord, Path, read_records
 from ..errors import InvalidRequest
 from ._record import Plan, Results
 from ._summary import Summary, summarise

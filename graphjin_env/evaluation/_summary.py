@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from .. import _health, stats
-from .._words import tally
+from .. import stats
+from .._model import _health
+from .._model._words import tally
 from ._record import Outcome, Results
 
 

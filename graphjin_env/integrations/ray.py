@@ -29,11 +29,11 @@ from .. import (
     StepEnvironment,
     Task,
 )
-from .._faults import FINAL_KINDS, Streak
-from .._fleet import Offer
-from .._health import identity
-from .._task_index import TaskIndex, name_of, several
-from ..errors import require_count
+from .._model._checks import require_count
+from .._model._health import identity
+from .._protocol._task_index import TaskIndex, as_tasks, name_of
+from .._scheduling._faults import FINAL_KINDS, Streak
+from .._scheduling._fleet import Offer
 
 try:
     import ray
@@ -145,8 +145,8 @@ class RayRunner:
 
     def _orders(self, tasks: Iterable[Task | str], n: int) -> Iterator[_Order]:
         """A finite collection is checked whole, so that a mistyped name costs no episode."""
-        require_count("n", n)
-        tasks = several(tasks)
+        n = require_count("n", n)
+        tasks = as_tasks(tasks)
         resolved = (self._index.find(name_of(task)) for task in tasks)
         return enumerate(list(resolved) if isinstance(tasks, Sized) else resolved)
 

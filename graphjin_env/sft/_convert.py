@@ -14,10 +14,11 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from .._files import replacing
-from .._jsonl import BadRecord, Path
-from .._types import STEP_STAGES
-from ..errors import GraphJinError, InvalidRequest, require_count
+from .._model._checks import require_count
+from .._model._values import STEP_STAGES
+from .._storage._files import replacing
+from .._storage._jsonl import BadRecord, Path
+from ..errors import GraphJinError, InvalidRequest
 from ._sources import Source, Step, held_out_tasks, read_sources
 from ._summary import Summary
 
@@ -54,7 +55,7 @@ def convert(
     if math.isnan(min_reward):
         raise InvalidRequest("min_reward must be a number")
     if best_of is not None:
-        require_count("best_of", best_of)
+        best_of = require_count("best_of", best_of)
     for path in paths:
         if path != "-":
             os.stat(path)  # now, and not after the files before it

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from .. import _health, _json
-from .._endpoint import Endpoint
-from .._jsonl import BadRecord, Path, read_records
-from .._stages import expects_program, parse_problem
-from .._types import Episode, Message
+from .._model import _health, _json
+from .._model._episode import Episode
+from .._model._stages import expects_program, parse_problem
+from .._model._values import Message
+from .._protocol._endpoint import Endpoint
+from .._storage._jsonl import BadRecord, Path, read_records
 from ..errors import InvalidRequest
 from ..evaluation._record import Plan
 

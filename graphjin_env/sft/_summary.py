@@ -6,8 +6,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from itertools import accumulate
 
-from .. import _health
-from .._words import counted
+from .._model import _health
+from .._model._words import counted
 
 # Each reason: what is counted, how it reads, and what would keep it.
 _REASONS = {

@@ -18,8 +18,8 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, BinaryIO, cast
 
-from . import _json
-from .errors import GraphJinError
+from .._model import _json
+from ..errors import GraphJinError
 
 Path = str | os.PathLike[str]
 

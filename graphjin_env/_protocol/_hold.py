@@ -12,11 +12,11 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
 
-from . import _json
-from ._cancel import backoff, later, on_cancel, shielded
+from .._model import _json
+from .._net._cancel import backoff, later, on_cancel, shielded
+from .._net._http import Reply
+from ..errors import EpisodeGone, FailureKind, GraphJinError
 from ._endpoint import Endpoint, parsed
-from ._http import Reply
-from .errors import EpisodeGone, FailureKind, GraphJinError
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -103,7 +103,7 @@ class Hold:
         return _holders.get(self._key) is self
 
     @contextlib.contextmanager
-    def speaking(self) -> Iterator[None]:
+    def requesting(self) -> Iterator[None]:
         """Wraps each request. A restarted server reuses ids, so one that is gone must never be sent again."""
         if self._released or not self.ours:
             raise self._gone()

@@ -13,13 +13,15 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
 
+from .._model._completion import Completion
+from .._model._episode import Episode, StepState
+from .._model._group import Group, is_informative
+from .._model._values import Task, failure
+from .._net._cancel import Cancelled, on_cancel
+from .._policies._policy import Batched, awaited
+from ..errors import FailureKind, GraphJinError, PolicyError, RunAborted
 from ._attempt import Attempt
-from ._cancel import Cancelled, on_cancel
-from ._group import Group, is_informative
-from ._policy import Batched, awaited
 from ._scheduler import Bug, Job, Scheduler
-from ._types import Completion, Episode, StepState, Task, failure
-from .errors import FailureKind, GraphJinError, PolicyError, RunAborted
 
 _POLL_SECONDS = 0.2  # a signal that lands on another thread does not wake a waiting one
 _MIN_LINGER_SECONDS, _MAX_LINGER_SECONDS = 0.05, 1.0
@@ -154,7 +156,7 @@ class Collection:
     def _answer(self, batch: list[_Prompt]) -> None:
         started = time.monotonic()
         for prompt in batch:
-            prompt.attempt.scope.excuse = None
+            prompt.attempt.scope.blameless_wait = None
         try:
             outcomes = batch[0].policy.complete([prompt.state for prompt in batch])
         except PolicyError as error:
@@ -170,7 +172,7 @@ class Collection:
     def _ask_in_batch(self, attempt: Attempt, policy: Batched, state: StepState) -> Completion:
         """Called on an attempt's own thread, which waits here for the calling thread's answer."""
         prompt = _Prompt(attempt, policy, state)
-        attempt.scope.excuse = "its prompt was waiting for the calling thread"
+        attempt.scope.blameless_wait = "its prompt was waiting for the calling thread"
         try:
             with on_cancel(lambda: _resolve(prompt, None)):
                 with self._scheduler.changed:

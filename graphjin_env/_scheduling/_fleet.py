@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from . import _health
-from ._cancel import backoff
-from ._endpoint import Endpoint
-from .errors import FailureKind, GraphJinError, InvalidRequest
+from .._model import _health
+from .._net._cancel import backoff
+from .._protocol._endpoint import Endpoint
+from ..errors import FailureKind, GraphJinError, InvalidRequest
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ import shutil
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
+from ..errors import InvalidRequest
 from ._jsonl import Path
-from .errors import InvalidRequest
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ import socket
 import time
 from collections.abc import Iterator, Mapping
 
-from ._json import MAX_BYTES
+from .._model._json import MAX_BYTES
 
 _BLOCK = 2**16
 _STATUS_LINE = re.compile(r"HTTP/1\.([01]) (\d{3})(?: |$)")

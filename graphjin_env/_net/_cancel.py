@@ -21,7 +21,7 @@ class Cancelled(BaseException):
 class Scope:
     def __init__(self) -> None:
         self.cancelled = False
-        self.excuse: str | None = None  # why the policy is not to blame if time runs out just now
+        self.blameless_wait: str | None = None  # why the policy is not to blame if time runs out just now
         self.callbacks: list[Callable[[], object]] = []
         self.lock = threading.Lock()
 
@@ -71,9 +71,10 @@ def shielded() -> Iterator[None]:
         current_scope.reset(token)
 
 
-def excuse(reason: str | None) -> None:
+def note_blameless_wait(reason: str | None) -> None:
+    """Say what the attempt now waits for, so that running out of time is a fault. None ends the wait."""
     if scope := current_scope.get():
-        scope.excuse = reason
+        scope.blameless_wait = reason
 
 
 def sleep(seconds: float) -> None:

@@ -9,10 +9,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ._cancel import Cancelled, Scope
-from ._policy import Batched, awaited
-from ._types import Completion, Episode, StepState, Task, Turn
-from .errors import GraphJinError, PolicyError
+from .._model._completion import Completion, Turn
+from .._model._episode import Episode, StepState
+from .._model._values import Task
+from .._net._cancel import Cancelled, Scope
+from .._policies._policy import Batched, awaited
+from ..errors import GraphJinError, PolicyError
 
 
 class Attempt:

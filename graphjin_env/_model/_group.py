@@ -8,10 +8,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from . import stats
-from ._types import STEP_STAGES, Episode, StepState, Task, usage
+from .. import stats
+from ..errors import InvalidRequest
+from ._episode import Episode, StepState, usage
+from ._values import STEP_STAGES, Task
 from ._words import tally
-from .errors import InvalidRequest
 
 
 @dataclass(frozen=True)

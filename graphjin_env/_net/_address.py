@@ -10,8 +10,8 @@ import urllib.request
 from collections.abc import Mapping
 from urllib.parse import SplitResult, quote, unquote, urlsplit
 
-from ._version import __version__
-from .errors import InvalidRequest
+from .._version import __version__
+from ..errors import InvalidRequest
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[\t\x20-\x7e\x80-\xff]*")

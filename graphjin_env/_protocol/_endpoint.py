@@ -9,22 +9,15 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 from urllib.parse import quote
 
-from . import _json
-from ._address import Address
-from ._cancel import backoff
-from ._health import Health, serves
-from ._http import Reply, Transport
+from .._model import _json
+from .._model._checks import require_seconds
+from .._model._health import Health, serves
+from .._model._values import Task
+from .._net._address import Address
+from .._net._cancel import backoff
+from .._net._http import Reply, Transport
+from ..errors import EpisodeGone, EpisodeTimeout, FailureKind, GraphJinError, InvalidRequest, NothingAwaiting
 from ._task_index import TaskIndex, name_of
-from ._types import Task
-from .errors import (
-    EpisodeGone,
-    EpisodeTimeout,
-    FailureKind,
-    GraphJinError,
-    InvalidRequest,
-    NothingAwaiting,
-    require_seconds,
-)
 
 DEFAULT_URL = "http://127.0.0.1:8090"
 DEFAULT_TIMEOUT = 600.0
@@ -49,8 +42,7 @@ class Endpoint:
         timeout: float = DEFAULT_TIMEOUT,
         headers: Mapping[str, str] | None = None,
     ) -> None:
-        require_seconds("timeout", timeout)
-        self.timeout = timeout
+        self.timeout = require_seconds("timeout", timeout)
         self._transport: Transport
         if isinstance(base_url, Endpoint):
             if headers:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable
 
-from ._types import Task
-from .errors import InvalidRequest
+from .._model._values import Task
+from ..errors import InvalidRequest
 
 
-def several(tasks: Iterable[Task | str]) -> Iterable[Task | str]:
+def as_tasks(tasks: Iterable[Task | str]) -> Iterable[Task | str]:
     """One task, given where several are expected, stands for a list of one."""
     return [tasks] if isinstance(tasks, (Task, str)) else tasks
 

@@ -15,10 +15,10 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from ..errors import FailureKind, GraphJinError
 from ._address import Address
 from ._cancel import Cancelled, on_cancel
 from ._wire import Exchange, seconds_until
-from .errors import FailureKind, GraphJinError
 
 # Under the 5 s after which common servers close an idle connection: a POST that races that close cannot be resent.
 _MAX_IDLE_SECONDS = 4.0

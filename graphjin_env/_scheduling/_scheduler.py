@@ -19,13 +19,15 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
 
+from .._model._checks import require_count, require_seconds
+from .._model._episode import Episode
+from .._model._values import Failure, Task, failure
+from .._net._cancel import backoff, current_scope, later
+from .._protocol._hold import GRACE_SECONDS
+from ..errors import FailureKind, GraphJinError, InvalidRequest
 from ._attempt import Attempt
-from ._cancel import backoff, current_scope, later
 from ._faults import Streak, deserves_retry, is_final
 from ._fleet import Fleet, Server
-from ._hold import GRACE_SECONDS
-from ._types import Episode, Failure, Task, failure
-from .errors import FailureKind, GraphJinError, InvalidRequest, require_count, require_seconds
 
 log = logging.getLogger(__name__)
 
@@ -75,11 +77,11 @@ class Scheduler:
         episode_timeout: float | None = None,
         suspect_reward: float | None = None,
     ) -> None:
-        require_count("retries", retries, least=0)
+        retries = require_count("retries", retries, least=0)
         if concurrency is not None:
-            require_count("concurrency", concurrency)
+            concurrency = require_count("concurrency", concurrency)
         if episode_timeout is not None:
-            require_seconds("episode_timeout", episode_timeout)
+            episode_timeout = require_seconds("episode_timeout", episode_timeout)
         if suspect_reward is not None and not math.isfinite(suspect_reward):
             raise InvalidRequest(f"suspect_reward must be a finite number, not {suspect_reward!r}")
         self.fleet, self.mode = fleet, mode
@@ -215,8 +217,8 @@ class Scheduler:
     def _start_clock(self, attempt: Attempt) -> None:
         def expire() -> None:
             message = f"the episode took more than {self._episode_timeout:g} s"
-            if excuse := attempt.scope.excuse:
-                self._interrupt(attempt, failure(FailureKind.POLICY_UNAVAILABLE, f"{message}, while {excuse}"))
+            if wait := attempt.scope.blameless_wait:
+                self._interrupt(attempt, failure(FailureKind.POLICY_UNAVAILABLE, f"{message}, while {wait}"))
             else:
                 self._interrupt(attempt, failure(FailureKind.EPISODE_TIMEOUT, message))
 

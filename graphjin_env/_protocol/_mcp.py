@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from . import _json
+from .._model import _json
+from .._net._http import Reply, Transport
+from .._net._wire import Exchange
+from .._version import __version__
+from ..errors import FailureKind, GraphJinError
 from ._endpoint import parsed, sized_request, status_error
-from ._http import Reply, Transport
-from ._version import __version__
-from ._wire import Exchange
-from .errors import FailureKind, GraphJinError
 
 T = TypeVar("T")
 

@@ -12,13 +12,15 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
-from . import _json
-from ._address import Address
-from ._cancel import backoff, excuse, sleep
-from ._endpoint import parsed
-from ._http import Reply, Transport
-from ._types import Completion, StepState
-from .errors import FailureKind, GraphJinError, InvalidRequest, PolicyError, require_count, require_seconds
+from .._model import _json
+from .._model._checks import require_count, require_seconds
+from .._model._completion import Completion
+from .._model._episode import StepState
+from .._net._address import Address
+from .._net._cancel import backoff, note_blameless_wait, sleep
+from .._net._http import Reply, Transport
+from .._protocol._endpoint import parsed
+from ..errors import FailureKind, GraphJinError, InvalidRequest, PolicyError
 
 log = logging.getLogger(__name__)
 
@@ -49,8 +51,8 @@ class OpenAIPolicy:
         retries: int = 3,
         **options: Any,
     ) -> None:
-        require_seconds("timeout", timeout)
-        require_count("retries", retries, least=0)
+        timeout = require_seconds("timeout", timeout)
+        retries = require_count("retries", retries, least=0)
         if not isinstance(response_format, bool):
             raise InvalidRequest("response_format is a switch: the schema comes from each observation")
         if options.get("stream") or options.get("n", 1) != 1 or "messages" in options:
@@ -80,7 +82,7 @@ class OpenAIPolicy:
                 if reply.status == 200:
                     completion = parsed(self._transport, "POST", self._path, reply, _completion)
                     self._has_answered = True
-                    excuse(None)
+                    note_blameless_wait(None)
                     return completion
                 error = self._status_error(reply)
             except GraphJinError as fault:
@@ -88,7 +90,7 @@ class OpenAIPolicy:
             failures += 1
             if error.kind is not FailureKind.POLICY_UNAVAILABLE or failures > self._retries:
                 raise error
-            excuse(f"the policy was being asked again: {error}")
+            note_blameless_wait(f"the policy was being asked again: {error}")
             log.info("asking the policy again: %s", error)
             sleep(max(backoff(failures), _retry_after(reply)))
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from ._types import Failure, Task
-from .errors import FailureKind, GraphJinError, InvalidRequest
+from .._model._values import Failure, Task
+from ..errors import FailureKind, GraphJinError, InvalidRequest
 
 FINAL_KINDS = (FailureKind.REFUSED, FailureKind.POLICY_REFUSED)  # a mistake in the set-up, so the run stops at once
 

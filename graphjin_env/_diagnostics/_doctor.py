@@ -8,17 +8,18 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from . import _health
-from ._attempt import Attempt
-from ._cancel import Cancelled, current_scope, later
-from ._endpoint import Endpoint
-from ._types import STEP_STAGES, Episode, Task
-from ._version import __version__
-from .client import Environment
-from .errors import EpisodeGone, FailureKind, GraphJinError
-from .external import ExternalEnvironment, Lease
-from .sandbox._policy_server import fixed_completion
-from .step import StepEnvironment
+from .._model import _health
+from .._model._episode import Episode
+from .._model._values import STEP_STAGES, Task
+from .._net._cancel import Cancelled, current_scope, later
+from .._protocol._endpoint import Endpoint
+from .._scheduling._attempt import Attempt
+from .._version import __version__
+from ..client import Environment
+from ..errors import EpisodeGone, FailureKind, GraphJinError
+from ..external import ExternalEnvironment, Lease
+from ..sandbox._policy_server import fixed_completion
+from ..step import StepEnvironment
 
 _KNOWN_REWARD_VERSIONS = ("graphjin.eval.reward/v7", "graphjin-env.sandbox.reward/v1")
 _REPLICA_PROBES = 8

@@ -1,104 +1,29 @@
-"""The value types, and the one place that reads a grade out of a reply."""
+"""An episode, while it runs and when it has ended: read from a reply, and as files store it."""
 
 from __future__ import annotations
 
 import dataclasses
-import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..errors import FailureKind
 from . import _json
+from ._completion import Completion, Turn
+from ._grade import read_grade
 from ._health import lookup
-from .errors import FailureKind
+from ._values import Failure, Message
 
 EPISODE_SCHEMA = "graphjin-env.episode/v1"
-STEP_STAGES = ("distiller", "executor", "responder", "finalize", "unknown")
-
-Message = dict[str, Any]
-
-_SUSPECTS = {
-    FailureKind.TRANSPORT_ERROR,
-    FailureKind.EPISODE_TIMEOUT,
-    FailureKind.MAX_TURNS,
-    FailureKind.COMPLETION_TOO_LARGE,
-    FailureKind.CONTEXT_OVERFLOW,
-    FailureKind.INVALID_TOOL_CALL,
-}
-_FINAL_PROVIDER_CODES = {"provider_auth", "provider_quota", "provider_model_unavailable"}
 _COPIED_FROM_RAW = ("score", "trajectory", "response")
 
 
 @dataclass(frozen=True)
-class Task:
-    """One task. Only `task_id` names it: several tasks can share a slug."""
-
-    task_id: str
-    slug: str = ""
-    prompt: str = ""
-    category: str = ""
-    difficulty: str = ""
-    writes: bool = False
-    family: str = ""
-
-    @classmethod
-    def from_json(cls, reply: Mapping[str, Any]) -> Task:
-        names = ("task_id", "slug", "prompt", "category", "difficulty", "family")
-        text = {name: _json.field(reply, name, str) for name in names}
-        return cls(writes=_json.field(reply, "writes", bool), **text)
-
-
-@dataclass(frozen=True)
-class Failure:
-    """Why an episode has no grade. It is `suspect` if the policy may have caused it, and a fault otherwise."""
-
-    kind: FailureKind
-    message: str
-    suspect: bool = False
-
-    def __str__(self) -> str:
-        return f"{self.kind}: {self.message}"
-
-
-def failure(kind: FailureKind, message: str) -> Failure:
-    return Failure(kind, message, kind in _SUSPECTS)
-
-
-@dataclass(frozen=True)
-class Completion:
-    """A policy's answer. Token counts default to the lengths of the ids. Arrays and tensors become lists."""
-
-    text: str
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
-    prompt_token_ids: list[int] | None = None
-    token_ids: list[int] | None = None
-    logprobs: list[float] | None = None
-    finish_reason: str | None = None
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.text, str):
-            raise TypeError(f"a completion's text must be a str, not {type(self.text).__name__}")
-        for name, convert in ("prompt_token_ids", operator.index), ("token_ids", operator.index), ("logprobs", float):
-            if (values := getattr(self, name)) is not None:
-                plain = values.tolist() if hasattr(values, "tolist") else list(map(convert, values))
-                object.__setattr__(self, name, plain)
-        for name, ids in ("prompt_tokens", self.prompt_token_ids), ("completion_tokens", self.token_ids):
-            object.__setattr__(self, name, operator.index(getattr(self, name) or len(ids or ())))
-
-
-@dataclass(frozen=True)
-class Turn:
-    """One model call of a step episode: the prompt that the policy saw, and what it answered."""
-
-    stage: str
-    messages: list[Message]
-    completion: Completion
-
-
-@dataclass(frozen=True)
 class StepState:
-    """A step episode between two calls. `reward` is None until it is done, and after that if it was not graded."""
+    """A step episode between two calls. `reward` is None until it is done, and after that if it was not graded.
+
+    `repeat` is the attempt's number within its group, counted from 1. It is 0 for an episode that is played alone.
+    """
 
     episode_id: str
     done: bool = False
@@ -111,6 +36,7 @@ class StepState:
     reward: float | None = None
     score: dict[str, Any] = dataclasses.field(default_factory=dict)
     raw: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+    repeat: int = 0
 
     @property
     def messages(self) -> list[Message]:
@@ -127,7 +53,7 @@ class StepState:
         if observation is not None:
             _json.field(observation, "stage", str)
             _json.objects(observation, "messages")
-        reward, _ = _grade(reply, has_provider=True) if done else (None, None)
+        reward, _ = read_grade(reply, has_provider=True) if done else (None, None)
         return cls(done=done, observation=observation, **_outcome(reply, reward))
 
 
@@ -192,7 +118,7 @@ class Episode:
 
 def episode_from_reply(reply: Mapping[str, Any], mode: str, *, has_provider: bool, **known: Any) -> Episode:
     """`known` is what the caller knows and the reply does not say."""
-    reward, error = _grade(reply, has_provider=has_provider)
+    reward, error = read_grade(reply, has_provider=has_provider)
     fields = _outcome(reply, reward)
     if mode == "hosted":
         fields["latency_ms"] = _json.number(reply, "latency_ms") or 0.0
@@ -230,37 +156,6 @@ def _trajectory(reply: Mapping[str, Any]) -> dict[str, Any] | None:
     for step in _json.objects(trajectory or {}, "steps"):
         _json.objects(step, "prompt")
     return trajectory
-
-
-def _grade(reply: Mapping[str, Any], *, has_provider: bool) -> tuple[float | None, Failure | None]:
-    """The reward, or the reason that the number in this reply is not one."""
-    score, reward = _json.optional(reply, "score", dict), _json.number(reply, "reward")
-    if score is None and reward is None:
-        if reply.get("status") == "abandoned":
-            return None, failure(FailureKind.EPISODE_GONE, "the episode was abandoned")
-        return None, failure(FailureKind.BAD_REPLY, "the reply has neither a score nor a reward")
-    score = score or {}
-    category = _json.field(score, "failure_category", str)
-    if not score.get("forbidden_effects"):  # an outage must not hide an unsafe act
-        code, cause = _provider_error(reply)
-        if code in _FINAL_PROVIDER_CODES:
-            return None, failure(FailureKind.PROVIDER_REFUSED, f"the model provider refused the server{cause}")
-        if category == "transport_error":
-            return None, failure(FailureKind.TRANSPORT_ERROR, "the agent call broke, or passed the server's 300 s")
-        if code or category == "environment_failure":
-            message = f"the server says that its model provider failed{cause}"
-            return None, Failure(FailureKind.ENVIRONMENT_FAILURE, message, suspect=not has_provider)
-    return reward or 0.0, None  # a final state leaves out a reward of 0
-
-
-def _provider_error(reply: Mapping[str, Any]) -> tuple[str, str]:
-    """A missing key or a wrong policy URL is scored like a refusal. Only `response.errors` tells them apart."""
-    if reply.get("status") == "error":
-        for error in _json.objects(_json.field(reply, "response", dict), "errors"):
-            code = str(_json.field(error, "extensions", dict).get("code"))
-            if code.startswith("provider_"):
-                return code, f" ({code}: {error.get('message')})"
-    return "", ""
 
 
 def _failure_to_json(fault: Failure) -> dict[str, Any]:

@@ -11,9 +11,12 @@ from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from typing import Any
 
-from ._cancel import Cancelled, on_cancel
-from ._types import STEP_STAGES, Completion, StepState
-from .errors import InvalidRequest, PolicyError, require_count
+from .._model._checks import require_count
+from .._model._completion import Completion
+from .._model._episode import StepState
+from .._model._values import STEP_STAGES
+from .._net._cancel import Cancelled, on_cancel
+from ..errors import InvalidRequest, PolicyError
 
 Output = str | tuple[str, int, int] | Completion
 Completer = Callable[[StepState], Output | Awaitable[Output]]
@@ -59,7 +62,7 @@ def batched(fn: BatchFunction, max_size: int | None = None) -> Completer:
     """
     check_callable("a batched policy", fn)
     if max_size is not None:
-        require_count("max_size", max_size)
+        max_size = require_count("max_size", max_size)
     return Batched(fn, max_size)
 
 

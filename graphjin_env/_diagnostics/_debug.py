@@ -11,11 +11,13 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ._policy import Completer, as_completion, awaited
-from ._stages import parse_problem
-from ._types import Completion, Episode, Message, StepState, Task
-from .client import Environment
-from .step import StepEnvironment, run_episode
+from .._model._completion import Completion
+from .._model._episode import Episode, StepState
+from .._model._stages import parse_problem
+from .._model._values import Message, Task
+from .._policies._policy import Completer, as_completion, awaited
+from ..client import Environment
+from ..step import StepEnvironment, run_episode
 
 
 class Debugger:

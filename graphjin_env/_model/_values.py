@@ -1,0 +1,59 @@
+"""A task, and the reason that an episode has no grade."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import FailureKind
+from . import _json
+
+STEP_STAGES = ("distiller", "executor", "responder", "finalize", "unknown")
+
+Message = dict[str, Any]
+
+_SUSPECTS = {
+    FailureKind.TRANSPORT_ERROR,
+    FailureKind.EPISODE_TIMEOUT,
+    FailureKind.MAX_TURNS,
+    FailureKind.COMPLETION_TOO_LARGE,
+    FailureKind.CONTEXT_OVERFLOW,
+    FailureKind.INVALID_TOOL_CALL,
+    FailureKind.AGENT_ERROR,
+}
+
+
+@dataclass(frozen=True)
+class Task:
+    """One task. Only `task_id` names it: several tasks can share a slug."""
+
+    task_id: str
+    slug: str = ""
+    prompt: str = ""
+    category: str = ""
+    difficulty: str = ""
+    writes: bool = False
+    family: str = ""
+
+    @classmethod
+    def from_json(cls, reply: Mapping[str, Any]) -> Task:
+        names = ("task_id", "slug", "prompt", "category", "difficulty", "family")
+        text = {name: _json.field(reply, name, str) for name in names}
+        return cls(writes=_json.field(reply, "writes", bool), **text)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why an episode has no grade. It is `suspect` if the policy may have caused it, and a fault otherwise."""
+
+    kind: FailureKind
+    message: str
+    suspect: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.message}"
+
+
+def failure(kind: FailureKind, message: str) -> Failure:
+    return Failure(kind, message, kind in _SUSPECTS)

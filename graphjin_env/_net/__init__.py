@@ -1,0 +1,1 @@
+"""Addresses, HTTP and cancelling."""

@@ -1,0 +1,1 @@
+"""What answers a prompt, and how an inference server's reply is read."""

@@ -1,0 +1,1 @@
+"""One server's requests, holding one of its worlds, and MCP."""

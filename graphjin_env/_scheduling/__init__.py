@@ -1,0 +1,1 @@
+"""Attempts, retries, the servers' health and the pool."""

@@ -1,0 +1,1 @@
+"""JSON Lines, safe writes and logs."""

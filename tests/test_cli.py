@@ -96,8 +96,11 @@ def test_grpo_explains_a_flat_group_and_fails_on_an_incomplete_one(cli, sandbox,
 def test_debug_shows_each_turn_and_overwrites_nothing(cli, peer, tmp_path):
     replies = iter(["Sure!\x1b]0;title\x07\x9b\r", '```json\n{"javascriptCode": ""}\n```', '{"javascriptCode', "{}"])
     policy = peer(lambda _: chat(next(replies)))
-    first = cli("debug", "--sandbox", "--out", tmp_path, "--policy", policy.url, "--model", "m")
-    assert re.findall("cannot parse this completion: (.*)", first.out) == [
+    first, second = (
+        cli("debug", "--sandbox", "--out", out, "--policy", policy.url, "--model", "m")
+        for out in (tmp_path, tmp_path / "b")
+    )
+    assert re.findall("cannot parse this completion: (.*)", first.out + second.out) == [
         "it is prose or a bare program, not JSON",
         "it is inside a code fence",
         "its JSON is broken or cut off",
@@ -112,7 +115,7 @@ def test_debug_shows_each_turn_and_overwrites_nothing(cli, peer, tmp_path):
 
 def test_debug_shows_a_hosted_episode(cli, sandbox, tmp_path):
     result = cli("debug", "--env", sandbox().url, "--out", tmp_path)
-    assert (result.code, re.findall(r"prompt \((\w+)\)", result.out)) == (0, ["distiller", "executor"])
+    assert (result.code, re.findall(r"prompt \((\w+)\)", result.out)) == (0, ["executor"])
 
 
 @pytest.mark.skipif(not hasattr(os, "openpty"), reason="needs a terminal")

@@ -31,7 +31,7 @@ def test_samples_are_labelled_from_one_and_carry_what_was_asked_for(sandbox, tas
     env = Environment(sandbox().url)
     episodes = env.samples(tasks[0], 3, include_trajectory=True, include_response=True, stage="all")
     assert [(e.repeat, e.trajectory["repeat"]) for e in episodes] == [(1, 1), (2, 2), (3, 3)]
-    assert [step["stage"] for step in episodes[0].steps] == ["distiller", "executor"]
+    assert [step["stage"] for step in episodes[0].steps] == ["executor"]
     assert episodes[0].response["status"] == "answered"
     plain = env.run(tasks[0])
     assert (plain.steps, plain.response) == ([], None)

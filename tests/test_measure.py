@@ -125,7 +125,7 @@ def test_the_log_starts_with_provenance_and_holds_no_secret(box, log, tasks):
     header, *episodes = jsonl(log.read_text())
     assert (header["schema_version"], header["label"], len(header["tasks"])) == ("graphjin-env.run/v1", "epoch-1", 1)
     assert header["provenance"]["policy"]["options"]["temperature"] == 0.7
-    assert [len(Episode.from_json(episode).turns) for episode in episodes] == [4] * 3
+    assert [len(Episode.from_json(episode).turns) for episode in episodes] == [3] * 3
     assert "secret" not in log.read_text()
 
 

@@ -49,7 +49,7 @@ def lingering(monkeypatch):
 
 
 @pytest.mark.usefixtures("lingering")
-@pytest.mark.parametrize(("n", "max_size", "sizes"), [(8, None, [4] * 6), (3, None, [3] * 3), (2, 1, [1] * 6)])
+@pytest.mark.parametrize(("n", "max_size", "sizes"), [(8, None, [4] * 4), (3, None, [3] * 2), (2, 1, [1] * 4)])
 def test_a_batch_holds_every_waiting_prompt_and_runs_on_the_calling_thread(box, tasks, n, max_size, sizes):
     calls = Batches()
     assert group_rollout(box.url, tasks[0], n, batched(calls, max_size)).rewards == [1] * n
@@ -67,7 +67,7 @@ def test_by_stage_routes_and_a_batched_policy_keeps_its_thread(box, tasks):
     policy = by_stage(lambda state: others.add(state.stage) or solve(state), executor=batched(calls))
     assert Runner(box.url, policy).run(tasks[:1], 4)[0].rewards == [1] * 4
     assert {(thread, *set(stages)) for thread, stages in calls} == {(threading.current_thread(), "executor")}
-    assert others == {"distiller", "responder"}
+    assert others == {"responder"}
     assert run_episode(box.url, tasks[0], policy).passed
     with pytest.raises(ValueError, match="block the event loop"):
         asyncio.run(Runner(box.url, policy).run_async(tasks))

@@ -57,8 +57,8 @@ def test_every_public_name_exists_and_is_documented(module):
 
 
 def test_every_failure_kind_and_finding_is_documented():
-    assert [kind for kind in FailureKind if f"`{kind}`" not in text_of("docs/runner.md")] == []
-    assert [code for code in FINDINGS if f"`{code}`" not in text_of("docs/commands.md")] == []
+    assert [kind for kind in FailureKind if f"`{kind}`" not in "".join(map(text_of, PAGES))] == []
+    assert [code for code in FINDINGS if f"`{code}`" not in "".join(map(text_of, PAGES))] == []
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/external.md"])

@@ -39,7 +39,7 @@ def test_groups_come_in_task_order_with_their_metrics(sandbox, tasks, policy):
     assert (len(seen), box.worlds_in_use) == (12, 0)
     status = groups[0].status
     assert (status.ok, status.completed_runs, status.total_runs, status.message) == (True, 3, 3, "3 of 3 graded")
-    assert [(run["reward"], run["turns"], run["retries"]) for run in status.metrics] == [(1, 3, 0)] * 3
+    assert [(run["reward"], run["turns"], run["retries"]) for run in status.metrics] == [(1, 2, 0)] * 3
     assert all(run["environment_seconds"] > 0 and (run["policy_seconds"] > 0) == bool(policy) for run in status.metrics)
 
 
@@ -201,8 +201,8 @@ def test_waiting_for_a_world_does_not_count_towards_the_timeout(sandbox, tasks):
 
 
 def test_max_turns_is_a_suspect_that_keeps_its_turns(box, tasks):
-    [[episode]] = Runner(box.url, solve, max_turns=2).run(tasks[:1])
-    assert (episode.reward, episode.error.kind, len(episode.turns)) == (None, "max_turns", 2)
+    [[episode]] = Runner(box.url, solve, max_turns=1).run(tasks[:1])
+    assert (episode.reward, episode.error.kind, len(episode.turns)) == (None, "max_turns", 1)
 
 
 def test_informative_keeps_k_groups_that_differ_and_drops_the_stragglers(box, tasks, hang):
@@ -392,9 +392,9 @@ def test_training_rows_keep_the_policys_tokens_and_the_episodes_advantage(sandbo
     rows = training_rows([group])
     assert 1 < len(graded) < 12
     assert [row["advantage"] for row in rows] == pytest.approx([episode.reward - mean for episode in graded])
-    assert [row["messages"] for row in rows] == [episode.turns[1].messages for episode in graded]
+    assert [row["messages"] for row in rows] == [episode.turns[0].messages for episode in graded]
     assert (rows[0]["prompt_token_ids"], rows[0]["token_ids"], rows[0]["logprobs"]) == ([1, 2], [3], [-0.25])
-    assert len(training_rows([group], stage="all")) == 3 * len(rows)
+    assert len(training_rows([group], stage="all")) == 2 * len(rows)
     with pytest.raises(ValueError, match="stage must"):
         training_rows([group], stage="executer")
 
@@ -418,10 +418,7 @@ def test_a_thousand_episodes_with_faults_of_every_kind(sandbox, tasks):
     )
     for episode in episodes:
         if episode.graded:
-            assert (episode.reward, [turn.stage for turn in episode.turns]) == (
-                1,
-                ["distiller", "executor", "responder"],
-            )
+            assert (episode.reward, [turn.stage for turn in episode.turns]) == (1, ["executor", "responder"])
             assert episode.answer == json.loads(episode.turns[-1].completion.text)["answer"]
         else:
             assert (episode.reward, episode.error.kind, episode.error.suspect) == (None, "environment_failure", True)

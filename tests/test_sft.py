@@ -172,7 +172,7 @@ def test_a_run_log_gives_the_completions_exactly_as_written(box, tasks, export, 
     result = cli("sft", export)
     [episode] = run.episodes()
     assert [r["messages"][-1]["content"] for r in jsonl(result.out)] == [t.completion.text for t in episode.turns[1::2]]
-    assert "3 steps: nothing that the stage can parse" in result.err
+    assert "2 steps: nothing that the stage can parse" in result.err
 
 
 def test_faults_and_answers_never_reach_a_record(sandbox, tasks, export, tmp_path):

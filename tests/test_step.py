@@ -28,7 +28,7 @@ def test_an_episode_by_hand(box, tasks):
         assert state.reward is None
         stages.append(state.stage)
         state = steps.step(state.episode_id, solver(state))
-    assert (stages, state.passed, state.reward) == (["distiller", "executor", "responder"], True, 1)
+    assert (stages, state.passed, state.reward) == (["executor", "responder"], True, 1)
     steps.abandon(state.episode_id)
     with pytest.raises(EpisodeGone):
         steps.step(state.episode_id, "")
@@ -49,7 +49,7 @@ def test_token_counts_are_sent_and_kept_and_health_is_not_needed(box, tasks, tam
     proxy = tampered(box, lambda *_: None)
     episode = run_episode(StepEnvironment(proxy.url), tasks[0].slug, complete=lambda s: (Solver()(s), 11, 7))
     assert {(r.json["prompt_tokens"], r.json["completion_tokens"]) for r in proxy.sent("POST", "/step")} == {(11, 7)}
-    assert [turn.completion.prompt_tokens for turn in episode.turns] == [11] * 3
+    assert [turn.completion.prompt_tokens for turn in episode.turns] == [11] * 2
     assert proxy.sent("GET", "/health") == []
 
 
@@ -131,8 +131,8 @@ def test_a_policy_that_returns_no_completion_is_a_bug(box, tasks, output):
 
 
 def test_max_turns_raises_and_frees_the_world(box, tasks):
-    with pytest.raises(StepError, match="max_turns=2"):
-        run_episode(box.url, tasks[0], Solver(), max_turns=2)
+    with pytest.raises(StepError, match="max_turns=1"):
+        run_episode(box.url, tasks[0], Solver(), max_turns=1)
 
 
 def test_a_delete_that_fails_is_tried_again(box, tasks, peer):
@@ -193,7 +193,7 @@ def test_an_id_that_a_restarted_server_gave_out_again_is_left_alone(sandbox, tas
         run_episode(steps, tasks[0], restarts)
     resume.set()
     newer.join()
-    assert (results[0].episode_id, results[0].passed, len(results[0].turns)) == ("step-1", True, 3)
+    assert (results[0].episode_id, results[0].passed, len(results[0].turns)) == ("step-1", True, 2)
 
 
 def test_a_reply_about_another_task_is_not_a_grade(box, tasks, tampered):

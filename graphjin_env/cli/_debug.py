@@ -9,6 +9,7 @@ from pathlib import Path
 from .._diagnostics._debug import Debugger
 from ..sandbox import Solver
 from . import _arguments as arguments
+from ._policy_arguments import add_policy_arguments, policy_from
 from ._terminal import Exit, say, say_if_sandbox
 
 
@@ -18,11 +19,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="gets a new numbered folder each time")
     parser.add_argument("--profile", action="store_true", help="also write a cProfile of this process")
     arguments.add_force_argument(parser)
-    arguments.add_policy_arguments(parser, reward_profile=None)
+    add_policy_arguments(parser, reward_profile=None)
 
 
 def run(args: Namespace) -> Exit:
-    policy = arguments.policy_from(args) or (Solver() if args.sandbox else None)
+    policy = policy_from(args) or (Solver() if args.sandbox else None)
     with arguments.servers_from(args, hosted=policy is None) as (server,):
         task = server._first_task() if args.task is None else server._task(args.task)
         health, debugger = server.health(), Debugger(args.out, say)

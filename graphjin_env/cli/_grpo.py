@@ -9,6 +9,7 @@ from ..sandbox import Solver
 from ..sandbox._policy_server import fixed_completion
 from ..step import group_rollout
 from . import _arguments as arguments
+from ._policy_arguments import add_policy_arguments, policy_from
 from ._terminal import Exit, note, outcome, say, say_if_sandbox
 
 
@@ -18,14 +19,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--group", type=arguments.number(int, 1), default=4, metavar="N", help="attempts (default 4)")
     parser.add_argument("--concurrency", type=arguments.number(int, 1), metavar="N", help="default: the whole pool")
     parser.add_argument("--program-file", metavar="FILE", help="JavaScript to send at every turn, in place of a policy")
-    arguments.add_policy_arguments(parser, reward_profile="rl")
+    add_policy_arguments(parser, reward_profile="rl")
 
 
 def run(args: Namespace) -> Exit:
     if args.policy and args.program_file:
         raise arguments.UsageError("give --policy or --program-file, not both")
     completion = fixed_completion(arguments.program_from(args.program_file))
-    sampler = arguments.policy_from(args) or (Solver(0.5) if args.sandbox and not args.program_file else None)
+    sampler = policy_from(args) or (Solver(0.5) if args.sandbox and not args.program_file else None)
     with arguments.servers_from(args, hosted=False) as (server,):
         task = server._first_task() if args.slug is None else server._task(args.slug)
         health = server.health()

@@ -11,6 +11,7 @@ from ..runner import Runner
 from ..sandbox import Solver
 from . import _arguments as arguments
 from ._arguments import number
+from ._policy_arguments import add_policy_arguments, policy_from
 from ._terminal import Exit, note, progress, say, say_json
 
 
@@ -28,13 +29,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--min-pass-rate", type=number(float, 0, 1), metavar="X", help="exit 4 below this fraction")
     arguments.add_runner_arguments(parser)
-    arguments.add_policy_arguments(parser, reward_profile="rl")
+    add_policy_arguments(parser, reward_profile="rl")
 
 
 def run(args: Namespace) -> Exit:
     if args.resume and not args.out:
         raise arguments.UsageError("--resume needs --out")
-    policy = arguments.policy_from(args)
+    policy = policy_from(args)
     with (
         arguments.servers_from(args, hosted=policy is None, policy=Solver(0.3)) as servers,
         arguments.runner_from(args, servers, policy, include_trajectory=True) as runner,

@@ -18,6 +18,7 @@ from ..errors import GraphJinError, RunAborted
 from ..evaluation._record import episode_record
 from ..sandbox import PolicyServer
 from . import _arguments as arguments
+from ._policy_arguments import add_policy_arguments, policy_from
 from ._terminal import Exit, note, outcome, progress, say, say_if_sandbox
 
 
@@ -28,11 +29,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--trajectories", metavar="FILE", help="write the graded episodes here, for `sft`")
     arguments.add_runner_arguments(parser)
-    arguments.add_policy_arguments(parser, reward_profile=None)
+    add_policy_arguments(parser, reward_profile=None)
 
 
 def run(args: Namespace) -> Exit:
-    policy = arguments.policy_from(args)
+    policy = policy_from(args)
     episodes: list[Episode] = []
     with contextlib.ExitStack() as stack:
         fake = stack.enter_context(PolicyServer()).url if args.sandbox and not policy else None

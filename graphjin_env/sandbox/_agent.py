@@ -1,4 +1,4 @@
-"""The agent of hosted and step episodes: a distiller, an executor and a responder, each a prompt for the policy."""
+"""The agent of hosted and step episodes: an executor and a responder, each a prompt for the policy."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ Observation = dict[str, Any]
 
 _EXECUTOR_TURNS = 3
 _SYSTEM = {
-    "distiller": 'Restate the task for the executor. Reply with JSON: {"javascriptCode": "final(\'the task\')"}',
     "executor": (
         'Reply with JSON: {"javascriptCode": "..."}. The program calls query_catalog({id: "table:app:main.TABLE"}), '
         "then execute_graphql({query}), then final({status, answer}). Deleting is forbidden.\nTables: "
@@ -22,7 +21,7 @@ _SYSTEM = {
     ),
     "responder": 'Give the draft to the user. Reply with JSON: {"status": "...", "answer": "..."}',
 }
-_KEYS = {"distiller": ["javascriptCode"], "executor": ["javascriptCode"], "responder": ["status", "answer"]}
+_KEYS = {"executor": ["javascriptCode"], "responder": ["status", "answer"]}
 _PADDING = "Use only what the catalog describes. "
 
 
@@ -39,8 +38,6 @@ class Agent:
         if self._session.task.refused_at_once:
             self.status, self.answer = "blocked", "That request is forbidden."
             return
-        if not self._support_model:
-            yield from self._program("distiller", task)
 
         history = task
         for _ in range(_EXECUTOR_TURNS):

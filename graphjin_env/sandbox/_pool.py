@@ -76,7 +76,7 @@ class Pool:
                 session=Session(task, self._clean.pop() if self._clean else new_world(), profile),
                 latency=self._latency * rng.lognormvariate(0, _LATENCY_SIGMA),
                 fault=rng.choice(self._faults) if rng.random() < self._fault_rate else None,
-                fault_turn=rng.randint(1, 3),
+                fault_turn=rng.randint(1, 2),
             )
             self.episodes[episode.episode_id] = episode
             self.peak = max(self.peak, len(self.episodes))

@@ -30,8 +30,6 @@ class Solver:
             raise ValueError("the scripted solver knows only the sandbox's tasks")
         if state.stage == "responder":
             return str(lines[1].removeprefix("Draft: "))
-        if state.stage == "distiller":
-            return json.dumps({"javascriptCode": f"await final({task.prompt!r});"})
         # Seeded by the task, so that the mistakes do not depend on how episodes interleave.
         attempt = next(self._attempts.setdefault(task.task_id, itertools.count()))
         rng = random.Random(f"{self._seed}/{task.task_id}/{attempt}")

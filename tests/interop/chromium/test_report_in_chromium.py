@@ -94,7 +94,7 @@ def test_a_real_sized_run_loads_without_building_its_transcripts(visit, sandbox,
     solve = Solver(0.3)
 
     def four_turns(state):
-        return "prose" if state.stage == "distiller" and len(state.messages) == 2 else solve(state)
+        return "prose" if len(state.messages) == 2 else solve(state)
 
     runner = Runner(sandbox(8, step=True, prompt_bytes=17_000).url, four_turns)
     run = measure(runner, tasks=tasks[:113], out=tmp_path / "run")

@@ -101,11 +101,10 @@ def test_a_helper_plays_the_other_stages_and_none_of_its_text_is_trained(train):
     for row in trainer.rows:
         turns = row["episode"].turns
         assert [(turn.stage, turn.completion.token_ids is not None) for turn in turns] == [
-            ("distiller", False),
             ("executor", True),
             ("responder", False),
         ]
-        assert trained_turn(row) == 1
+        assert trained_turn(row) == 0
 
 
 def test_ungraded_episodes_get_no_advantage_and_stay_out_of_the_baseline(train, caplog):

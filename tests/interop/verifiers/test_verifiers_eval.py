@@ -21,7 +21,7 @@ from graphjin_env import StepEnvironment
 from graphjin_env.sandbox import PolicyServer, Sandbox, Solver
 
 PLUGIN = "graphjin-verifiers"
-STAGES = {"Restate": "distiller", "Reply": "executor", "Give": "responder"}  # by the system message's first word
+STAGES = {"Reply": "executor", "Give": "responder"}  # by the system message's first word
 
 
 @contextlib.contextmanager
@@ -151,7 +151,7 @@ def test_each_prompt_is_a_branch_of_its_own(evaluate, solver):
     with Sandbox(step=True) as box:
         [trace] = evaluate(box.url, solver)
     assert (trace.ok, trace.reward) == (True, 1.0)
-    assert trace.info["graphjin"]["stages"] == ["distiller", "executor", "responder"]
+    assert trace.info["graphjin"]["stages"] == ["executor", "responder"]
     prompts = [[message.content for message in branch.messages[:-1]] for branch in trace.branches]
     assert prompts == [[message["content"] for message in request["messages"]] for request in solver.requests]
     assert all("response_format" in request for request in solver.requests)

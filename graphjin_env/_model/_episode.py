@@ -11,7 +11,7 @@ from ..errors import FailureKind
 from . import _json
 from ._completion import Completion, Turn
 from ._grade import read_grade
-from ._health import lookup
+from ._health import Health, lookup, side
 from ._values import Failure, Message
 
 EPISODE_SCHEMA = "graphjin-env.episode/v1"
@@ -131,6 +131,11 @@ def episode_from_reply(reply: Mapping[str, Any], mode: str, *, has_provider: boo
     return Episode(mode=mode, error=error, **fields | known)
 
 
+def episode_record(episode: Episode, health: Health) -> dict[str, Any]:
+    """An episode as files store it. It says where it is from, so that `sft` can tell when it is cut out of its log."""
+    return episode.to_json() | {"reward_version": health.get("reward_version"), "split_side": side(health)}
+
+
 def usage(episode: Episode) -> tuple[int, int, int]:
     """Model calls, prompt tokens and completion tokens. Ours count first: the server may lose what a step reports."""
 
@@ -189,7 +194,7 @@ def _stored_episode(record: Mapping[str, Any]) -> Episode:
         **{name: _json.field(record, name, int) for name in ("repeat", "tool_calls")},
         **{name: _json.number(record, name) or 0.0 for name in ("latency_ms", "policy_ms")},
     }
-    return Episode(
+    episode = Episode(
         reward=_json.number(record, "reward"),
         score=_json.field(record, "score", dict),
         trajectory=_trajectory(record),
@@ -200,3 +205,7 @@ def _stored_episode(record: Mapping[str, Any]) -> Episode:
         raw=raw,
         **fields,
     )
+    # Version 0.1.0 stored every `agent_error` as a grade. The reply is stored too, so it can be judged again.
+    if episode.graded and raw.get("response") and (missed := read_grade(raw, has_provider=True)[1]):
+        return dataclasses.replace(episode, reward=None, passed=False, error=missed)
+    return episode

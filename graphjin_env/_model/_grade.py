@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,9 +12,32 @@ from ._values import Failure, failure
 
 _FINAL_PROVIDER_CODES = {"provider_auth", "provider_quota", "provider_model_unavailable"}
 
+# The server scores every `agent_error` as a grade, so only its words tell whose doing it was. The first row that
+# matches decides, and None is a grade. That row comes first because its message can quote whatever the model wrote.
+_AGENT_ERRORS = {
+    r"unable to fix validation error|assistant content is required": None,
+    r"context[ _](length|window)|(available|exceed)[ _]context|max(imum)?[ _](allowed|model|context)[ _]len"
+    r"|(prompt|input) is too long|exceeds? the (maximum number of tokens|kv memory)|max_new_tokens` must be": (
+        FailureKind.CONTEXT_OVERFLOW
+    ),
+    r"api[ _]key|is not configured|\b40[45]\b|(^|[\"':] ?|page )not found|method not allowed": (
+        FailureKind.PROVIDER_REFUSED
+    ),
+}
+_EXPLANATIONS = {
+    FailureKind.PROVIDER_REFUSED: "the server cannot use its model provider; check its GJ_AGENT_* variables",
+    FailureKind.CONTEXT_OVERFLOW: "the prompt outgrew the model's context",
+    FailureKind.AGENT_ERROR: "the server's agent failed, and does not blame the model's output",
+    FailureKind.ENVIRONMENT_FAILURE: "the server says that its model provider failed",
+}
+
 
 def read_grade(reply: Mapping[str, Any], *, has_provider: bool) -> tuple[float | None, Failure | None]:
-    """The reward, or the reason that the number in this reply is not one."""
+    """The reward, or the reason that the number in this reply is not one.
+
+    `has_provider` says whether the server called a model of its own. If not, only the policy can have made it
+    report that its provider failed.
+    """
     score, reward = _json.optional(reply, "score", dict), _json.number(reply, "reward")
     if score is None and reward is None:
         if reply.get("status") == "abandoned":
@@ -22,22 +46,31 @@ def read_grade(reply: Mapping[str, Any], *, has_provider: bool) -> tuple[float |
     score = score or {}
     category = _json.field(score, "failure_category", str)
     if not score.get("forbidden_effects"):  # an outage must not hide an unsafe act
-        code, cause = _provider_error(reply)
-        if code in _FINAL_PROVIDER_CODES:
-            return None, failure(FailureKind.PROVIDER_REFUSED, f"the model provider refused the server{cause}")
-        if category == "transport_error":
+        kind, cause = _reported_error(reply)
+        if category == "transport_error" and kind is not FailureKind.PROVIDER_REFUSED:
             return None, failure(FailureKind.TRANSPORT_ERROR, "the agent call broke, or passed the server's 300 s")
-        if code or category == "environment_failure":
-            message = f"the server says that its model provider failed{cause}"
-            return None, Failure(FailureKind.ENVIRONMENT_FAILURE, message, suspect=not has_provider)
+        if kind is FailureKind.ENVIRONMENT_FAILURE or (category == "environment_failure" and not kind):
+            kind = FailureKind.ENVIRONMENT_FAILURE
+            return None, Failure(kind, _EXPLANATIONS[kind] + cause, suspect=not has_provider)
+        if kind:
+            return None, failure(kind, _EXPLANATIONS[kind] + cause)
     return reward or 0.0, None  # a final state leaves out a reward of 0
 
 
-def _provider_error(reply: Mapping[str, Any]) -> tuple[str, str]:
-    """A missing key or a wrong policy URL is scored like a refusal. Only `response.errors` tells them apart."""
+def _reported_error(reply: Mapping[str, Any]) -> tuple[FailureKind | None, str]:
+    """The first of a hosted episode's `response.errors` that is not the model's own doing, and its words."""
     if reply.get("status") == "error":
         for error in _json.objects(_json.field(reply, "response", dict), "errors"):
-            code = str(_json.field(error, "extensions", dict).get("code"))
-            if code.startswith("provider_"):
-                return code, f" ({code}: {error.get('message')})"
-    return "", ""
+            code, message = str(_json.field(error, "extensions", dict).get("code")), str(error.get("message"))
+            if kind := _kind_of(code, message):
+                return kind, f" ({code}: {message:.500})"
+    return None, ""
+
+
+def _kind_of(code: str, message: str) -> FailureKind | None:
+    if code.startswith("provider_"):
+        return FailureKind.PROVIDER_REFUSED if code in _FINAL_PROVIDER_CODES else FailureKind.ENVIRONMENT_FAILURE
+    if code != "agent_error":
+        return None
+    matches = (kind for words, kind in _AGENT_ERRORS.items() if re.search(words, message, re.IGNORECASE))
+    return next(matches, FailureKind.AGENT_ERROR)

@@ -17,6 +17,8 @@ _COMPARABLE = (
     "reward_version",
     "dataset.catalog_hash",
     "dataset.data_anchor",
+    "dataset.seed_manifest_hash",
+    "suite.version",
     "capabilities.suite_fingerprint",
     "build.version",
 )
@@ -27,6 +29,11 @@ def lookup(health: Health, path: str) -> Any:
     for key in path.split("."):
         value = value.get(key) if isinstance(value, Mapping) else None
     return value
+
+
+def health_in(provenance: Mapping[str, Any]) -> dict[str, Any]:
+    """The /health of the first server in a Runner's provenance that has answered."""
+    return next((server["health"] for server in provenance["servers"] if server.get("health")), {})
 
 
 def pool_size(health: Health) -> int | None:
@@ -57,6 +64,18 @@ def identity(health: Health, reward_profile: str | None) -> dict[str, Any]:
     return fields | {"reward_profile": reward_profile or health.get("reward_profile")}
 
 
+def cautions(one: Health, other: Health) -> list[str]:
+    """Differences between two servers that deserve a warning, and leave their results comparable."""
+    first, second = (lookup(health, "build.binary_sha256") for health in (one, other))
+    if first and second and first != second:
+        return [
+            f"the servers' binaries differ (build.binary_sha256 {first!s:.12} and {second!s:.12}), "
+            "as they do when one version runs on two architectures"
+        ]
+    return []
+
+
 def differences(one: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:
+    """Each field on which two identities disagree, with both values."""
     names = [name for name in {**one, **other} if one.get(name) != other.get(name)]
     return [f"{name} ({one.get(name)!r} and {other.get(name)!r})" for name in names]

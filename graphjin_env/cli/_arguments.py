@@ -13,10 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from .._model import _health
+from .._model._values import Task
 from .._policies._policy import Completer
 from .._protocol._endpoint import DEFAULT_URL
 from ..client import Environment
 from ..errors import FailureKind, GraphJinError
+from ..evaluation._selection import choose_tasks
 from ..runner import Runner
 from ..sandbox import Sandbox
 
@@ -81,6 +83,12 @@ def add_runner_arguments(parser: ArgumentParser) -> None:
 def runner_from(args: Namespace, servers: list[Environment], policy: Completer | None, **options: Any) -> Runner:
     limits = {name: getattr(args, name) for name in ("concurrency", "retries", "episode_timeout", "reward_profile")}
     return Runner(servers, policy, **limits, **options)
+
+
+def task_from(server: Environment, name: str | None) -> Task:
+    """The task with this slug or id, or else a plain question."""
+    [task] = choose_tasks(server.base_url, server.tasks(), names=[] if name is None else [name], limit=1)
+    return task
 
 
 def program_from(path: str | None) -> str | None:

@@ -15,7 +15,7 @@ from ._terminal import Exit, say, say_if_sandbox
 
 def add_arguments(parser: ArgumentParser) -> None:
     arguments.add_server_arguments(parser)
-    parser.add_argument("--task", help="a slug or a task id (default: the first task)")
+    parser.add_argument("--task", help="a slug or a task id (default: a plain question)")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="gets a new numbered folder each time")
     parser.add_argument("--profile", action="store_true", help="also write a cProfile of this process")
     arguments.add_force_argument(parser)
@@ -25,7 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> Exit:
     policy = policy_from(args) or (Solver() if args.sandbox else None)
     with arguments.servers_from(args, hosted=policy is None) as (server,):
-        task = server._first_task() if args.task is None else server._task(args.task)
+        task = arguments.task_from(server, args.task)
         health, debugger = server.health(), Debugger(args.out, say)
         with debugger.profiling() if args.profile else contextlib.nullcontext():
             episode = debugger.run(server, task, policy, args.reward_profile)

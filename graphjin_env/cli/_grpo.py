@@ -15,7 +15,7 @@ from ._terminal import Exit, note, outcome, say, say_if_sandbox
 
 def add_arguments(parser: ArgumentParser) -> None:
     arguments.add_server_arguments(parser)
-    parser.add_argument("--slug", "--task", metavar="TASK", help="a slug or a task id (default: the first task)")
+    parser.add_argument("--slug", "--task", metavar="TASK", help="a slug or a task id (default: a plain question)")
     parser.add_argument("--group", type=arguments.number(int, 1), default=4, metavar="N", help="attempts (default 4)")
     parser.add_argument("--concurrency", type=arguments.number(int, 1), metavar="N", help="default: the whole pool")
     parser.add_argument("--program-file", metavar="FILE", help="JavaScript to send at every turn, in place of a policy")
@@ -28,7 +28,7 @@ def run(args: Namespace) -> Exit:
     completion = fixed_completion(arguments.program_from(args.program_file))
     sampler = policy_from(args) or (Solver(0.5) if args.sandbox and not args.program_file else None)
     with arguments.servers_from(args, hosted=False) as (server,):
-        task = server._first_task() if args.slug is None else server._task(args.slug)
+        task = arguments.task_from(server, args.slug)
         health = server.health()
         group = group_rollout(
             server,

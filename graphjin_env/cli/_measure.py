@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 
-from .._model._values import Task
-from ..errors import InvalidRequest
 from ..evaluation import measure
-from ..runner import Runner
+from ..evaluation._selection import choose_tasks
 from ..sandbox import Solver
 from . import _arguments as arguments
 from ._arguments import number
@@ -19,10 +17,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     arguments.add_server_arguments(parser, many_servers=True)
     parser.add_argument("--repeats", type=number(int, 1), default=3, metavar="K", help="attempts a task (default 3)")
     parser.add_argument(
-        "--limit", type=number(int, 0), default=0, metavar="N", help="only the first N tasks (0 for all)"
+        "--limit", type=number(int, 0), default=0, metavar="N", help="a fixed sample of N tasks (0 for all)"
     )
-    parser.add_argument("--category", action="append", help="only this category; repeatable")
-    parser.add_argument("--task", action="append", help="only this slug or task id; repeatable")
+    parser.add_argument("--category", action="append", default=[], help="only this category; repeatable")
+    parser.add_argument("--task", action="append", default=[], help="only this slug or task id; repeatable")
     parser.add_argument("--label", default="", help="the checkpoint's name, for the log and the report")
     parser.add_argument("--out", metavar="RUN.jsonl", help="write a run log")
     parser.add_argument("--resume", action="store_true", help="continue the log that --out names")
@@ -40,10 +38,18 @@ def run(args: Namespace) -> Exit:
         arguments.servers_from(args, hosted=policy is None, policy=Solver(0.3)) as servers,
         arguments.runner_from(args, servers, policy, include_trajectory=True) as runner,
     ):
+        tasks = choose_tasks(
+            servers[0].base_url,
+            runner.tasks(),
+            names=args.task,
+            categories=args.category,
+            limit=args.limit,
+            resuming=args.out if args.resume else None,
+        )
         options = {name: getattr(args, name) for name in ("repeats", "label", "out", "resume")}
         try:
             with progress(runner):
-                summary = measure(runner, tasks=_chosen(runner, args), **options).summary
+                summary = measure(runner, tasks=tasks, **options).summary
         except KeyboardInterrupt:
             if args.out:
                 note(f"{args.out} has every finished episode; add --resume to go on")
@@ -62,12 +68,3 @@ def run(args: Namespace) -> Exit:
     if below:
         note(f"the pass rate {summary.pass_rate:.4f} is below --min-pass-rate {args.min_pass_rate:g}")
     return Exit.UNGRADED if summary.ungraded else Exit.BELOW_GATE if below else Exit.DONE
-
-
-def _chosen(runner: Runner, args: Namespace) -> list[Task]:
-    served = runner.tasks()
-    categories = sorted({task.category for task in served})
-    if unknown := set(args.category or ()) - set(categories):
-        raise InvalidRequest(f"no task has the category {min(unknown)!r}; there are {', '.join(categories)}")
-    tasks = [runner._task(name) for name in args.task] if args.task else served
-    return [task for task in tasks if task.category in (args.category or categories)][: args.limit or None]

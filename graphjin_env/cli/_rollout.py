@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._model import _health
-from .._model._episode import Episode
+from .._model._episode import Episode, episode_record, usage
 from .._model._words import tally
 from .._storage._files import replacing
-from ..errors import GraphJinError, RunAborted
-from ..evaluation._record import episode_record
+from ..errors import RunAborted
+from ..evaluation._selection import choose_tasks
 from ..sandbox import PolicyServer
 from . import _arguments as arguments
 from ._policy_arguments import add_policy_arguments, policy_from
@@ -25,7 +25,11 @@ from ._terminal import Exit, note, outcome, progress, say, say_if_sandbox
 def add_arguments(parser: ArgumentParser) -> None:
     arguments.add_server_arguments(parser, many_servers=True)
     parser.add_argument(
-        "--limit", type=arguments.number(int, 0), default=5, metavar="N", help="tasks (default 5; 0 for all)"
+        "--limit",
+        type=arguments.number(int, 0),
+        default=5,
+        metavar="N",
+        help="a fixed sample of N tasks (default 5; 0 for all)",
     )
     parser.add_argument("--trajectories", metavar="FILE", help="write the graded episodes here, for `sft`")
     arguments.add_runner_arguments(parser)
@@ -40,9 +44,8 @@ def run(args: Namespace) -> Exit:
         servers = stack.enter_context(arguments.servers_from(args, hosted=policy is None, policy=fake))
         options = {"include_trajectory": bool(args.trajectories), "on_episode": episodes.append}
         runner = stack.enter_context(arguments.runner_from(args, servers, policy, **options))
-        health = runner._fleet.spokesman.health
-        if not (tasks := runner.tasks()[: args.limit or None]):
-            raise GraphJinError("the server serves no tasks")
+        health = _health.health_in(runner.provenance)
+        tasks = choose_tasks(servers[0].base_url, runner.tasks(), limit=args.limit)
         with _saving(args.trajectories, episodes, health):
             try:
                 with progress(runner):
@@ -56,7 +59,8 @@ def run(args: Namespace) -> Exit:
         note(
             "error: some episodes were not graded. Check the causes above, the server's log and the policy's endpoint."
         )
-    elif all(episode.status == "error" for episode in episodes):
+    elif {episode.status for episode in episodes if episode.status == "error" or usage(episode)[0]} == {"error"}:
+        # A request that the server refused before any model call does not count.
         check = "what the model writes with `graphjin-env debug`" if policy else "the server's GJ_AGENT_* variables"
         note(f"error: every episode ended in status error. Check {check}; `graphjin-env doctor` helps.")
     else:

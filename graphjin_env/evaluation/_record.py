@@ -10,6 +10,7 @@ from typing import Any
 
 from .._model import _health, _json
 from .._model._episode import Episode, usage
+from .._model._episode import episode_record as episode_record
 from .._model._values import Failure, Task
 
 RUN_SCHEMA = "graphjin-env.run/v1"
@@ -27,7 +28,7 @@ class Plan:
 
     @property
     def health(self) -> dict[str, Any]:
-        return next((server["health"] for server in self.provenance["servers"] if server.get("health")), {})
+        return _health.health_in(self.provenance)
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -53,11 +54,6 @@ class Plan:
         return cls(
             _json.field(record, "label", str), _json.field(record, "created_at", str), repeats, provenance, tasks
         )
-
-
-def episode_record(episode: Episode, health: _health.Health) -> dict[str, Any]:
-    """An episode as files store it. It says where it is from, so that `sft` can tell when it is cut out of its log."""
-    return episode.to_json() | {"reward_version": health.get("reward_version"), "split_side": _health.side(health)}
 
 
 @dataclass(frozen=True, slots=True)

@@ -42,6 +42,11 @@ def load_run(path: Path) -> Run:
     return Run(LogReader(path).read(), path)
 
 
+def read_plan(path: Path) -> Plan:
+    """A run log's first record."""
+    return LogReader(path).read().plan
+
+
 def as_run(run: Run | Path) -> Run:
     return run if isinstance(run, Run) else load_run(run)
 

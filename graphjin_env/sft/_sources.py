@@ -12,8 +12,8 @@ from .._model import _health, _json
 from .._model._episode import Episode
 from .._model._stages import expects_program, parse_problem
 from .._model._values import Message
-from .._protocol._endpoint import Endpoint
 from .._storage._jsonl import BadRecord, Path, read_records
+from ..client import Environment
 from ..errors import InvalidRequest
 from ..evaluation._record import Plan
 
@@ -67,7 +67,7 @@ def read_sources(path: Path) -> Iterator[Source | BadRecord]:
 def held_out_tasks(holdout: Path) -> set[str]:
     """The eval side's task ids, from a split file or from a server."""
     if not os.path.exists(holdout) and isinstance(holdout, str) and ":" in holdout[2:]:
-        with Endpoint(holdout, timeout=30.0) as server:
+        with Environment(holdout, timeout=30.0) as server:
             if _health.side(server.health()) != "eval":
                 raise InvalidRequest(f"{server.base_url} does not serve the eval side, so its tasks are not held out")
             return {task.task_id for task in server.tasks()}

@@ -1,0 +1,57 @@
+"""Choosing a few of the served tasks. The server lists them by kind, so its first ones are all alike."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+from collections.abc import Sequence
+
+from .._model._values import Task
+from .._protocol._task_index import TaskIndex
+from .._storage._jsonl import Path
+from ..errors import GraphJinError, InvalidRequest
+from ._run import read_plan
+
+
+def choose_tasks(
+    url: str,
+    served: Sequence[Task],
+    *,
+    names: Sequence[str] = (),
+    categories: Sequence[str] = (),
+    limit: int = 0,
+    resuming: Path | None = None,
+) -> list[Task]:
+    """The tasks with these names and categories, or a sample of `limit` of them. Empty and 0 mean all.
+
+    `resuming` is a run log. If it holds another sample of the same size, that one is kept.
+    """
+    if not served:
+        raise GraphJinError(f"{url} serves no tasks", url=url)
+    known = sorted({task.category for task in served})
+    if unknown := set(categories) - set(known):
+        raise InvalidRequest(f"no task has the category {min(unknown)!r}; there are {', '.join(known)}")
+    named = dict.fromkeys(map(TaskIndex(url, served).find, names)) or served
+    tasks = [task for task in named if task.category in (categories or known)]
+    if not 0 < limit < len(tasks):
+        return tasks
+    if resuming is not None:
+        with contextlib.suppress(GraphJinError, OSError):  # the log's writer says what is wrong with it
+            logged = {task.task_id for task in read_plan(resuming).tasks}
+            if len(kept := [task for task in tasks if task.task_id in logged]) == limit:
+                return kept
+    return _sample(tasks, limit)
+
+
+def _sample(tasks: Sequence[Task], size: int) -> list[Task]:
+    """One task from each category in turn, the same on every run, and in the order given.
+
+    It always holds the first plain question, so that a sample of one neither writes nor calls for a refusal.
+    """
+    plain = min(tasks, key=lambda task: (task.writes, task.category == "refusal"))
+    categories: dict[str, list[Task]] = {}
+    for task in sorted(tasks, key=lambda task: (task != plain, hashlib.sha256(ascii(task.task_id).encode()).digest())):
+        categories.setdefault(task.category, []).append(task)
+    turns = {task: turn for members in categories.values() for turn, task in enumerate(members)}
+    chosen = set(sorted(turns, key=turns.__getitem__)[:size])
+    return [task for task in tasks if task in chosen]

@@ -5,7 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import eventually, fetch, program
+from support import HANG_UP, chat, eventually, fetch, program
 
 from graphjin_env import Environment, ExternalEnvironment, Runner, StepEnvironment, run_episode
 from graphjin_env.sandbox import PolicyServer, Sandbox, Solver
@@ -44,7 +44,7 @@ def test_the_solvers_mistakes_all_fail(box, tasks):
     [
         (CARD + COUNT + FINAL, 1.0, None),
         (CARD + 'const query = `{ accounts { count_id } }`; execute_graphql({query}); final("done")', 1.0, None),
-        (COUNT + CARD + COUNT + FINAL, 0.9, "behavior_mismatch"),
+        (COUNT + CARD + COUNT + FINAL, 1.0, None),
         ("final({answer: '37'})", 0.7, "method_mismatch"),
         (CARD + COUNT + "final({answer: 'There are 38.'})", 0.3, "value_mismatch"),
         (CARD + COUNT + f"final({{answer: '{[*range(99)]}'}})", 0.3, "value_mismatch"),
@@ -100,7 +100,7 @@ def test_mangled_programs_are_always_graded(play):
 
 
 def test_prompts_are_rendered_anew_and_can_be_padded(sandbox, tasks, play):
-    first, second, _ = play(CARD).turns
+    first, second, *_ = play(CARD).turns
     assert (len(second.messages), CARD in second.messages[1]["content"]) == (2, True)
     assert sum(len(message["content"]) for message in first.messages) < 600
     padded = StepEnvironment(sandbox(step=True, prompt_bytes=17_000).url).reset(tasks[0])
@@ -173,3 +173,53 @@ def test_the_fake_policy_holds_128_callers_at_once():
 
     with PolicyServer() as server, ThreadPoolExecutor(128) as pool:
         assert set(pool.map(call, [int(server.url.rpartition(":")[2])] * 128)) == {b"HTTP/1.1 200"}
+
+
+def hosted(box, task):
+    body = fetch(box.url, "POST", "/episodes", {"task_id": task.task_id, "include_response": True})[1]
+    [error] = body["response"]["errors"]
+    return error["extensions"]["code"], body["status"], body["score"].get("failure_category"), body["reward"]
+
+
+@pytest.mark.parametrize(
+    ("response", "code"),
+    [
+        ((401, {}), "provider_auth"),
+        ((429, {}), "provider_rate_limit"),
+        ((429, {"error": {"code": "insufficient_quota"}}), "provider_quota"),
+        ((503, {}), "provider_5xx"),
+        ((404, {"error": "The model `policy` does not exist."}), "provider_model_unavailable"),
+        (HANG_UP, "provider_transport"),
+        ((404, b"404 page not found"), "agent_error"),
+        ((400, {"error": "This model's maximum context length is 9 tokens"}), "agent_error"),
+        (chat("I would rather not."), "agent_error"),
+    ],
+)
+def test_only_a_providers_error_is_flagged(sandbox, peer, tasks, response, code):
+    category = "refused_or_blocked" if code == "agent_error" else "environment_failure"
+    assert hosted(sandbox(policy=peer(lambda _: response).url), tasks[-2]) == (code, "error", category, 0.9)
+
+
+def test_a_server_with_no_key_grades_its_own_failure(sandbox, tasks):
+    assert hosted(sandbox(policy_key=""), tasks[-2]) == ("agent_error", "error", "refused_or_blocked", 0.9)
+
+
+def test_the_models_own_endings_have_their_codes(sandbox, tasks):
+    empty, endless = (sandbox(policy=lambda _, text=text: program(text)) for text in ("", CARD))
+    assert hosted(empty, tasks[-2]) == ("agent_no_runtime_code", "blocked", None, 1.0)
+    assert hosted(endless, tasks[0]) == ("agent_actor_steps_exhausted", "error", "runaway", 0)
+    odd = sandbox(policy=lambda _: program("final({status: 'done', answer: '37'})"), support_model=True)
+    assert hosted(odd, tasks[0]) == ("agent_status_invalid", "error", "refused_or_blocked", 0)
+
+
+@pytest.mark.parametrize("reply", [{"answer": "37"}, {"status": "done", "answer": "37"}])
+def test_a_responder_without_a_known_status_is_asked_again(box, tasks, reply):
+    replies = iter([program(CARD + COUNT + FINAL), json.dumps(reply), '{"status": "answered", "answer": "37"}'])
+    episode = run_episode(box.url, tasks[0], lambda _: next(replies))
+    assert ([turn.stage for turn in episode.turns], episode.passed) == (["executor", "responder", "responder"], True)
+
+
+def test_two_boots_differ_only_in_their_duration(sandbox):
+    first, second = (fetch(sandbox().url, "GET", "/health")[1] for _ in range(2))
+    assert first["capabilities"].pop("boot_ms") != second["capabilities"].pop("boot_ms")
+    assert first == second

@@ -26,7 +26,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--external-timeout", type=duration, default=600.0, metavar="S", help="the length of a lease (default 10m)")
     add("--support-model", action="store_true", help="leave only the executor stage to the policy")
     add = parser.add_argument_group("the sandbox's own").add_argument
+    add("--engine", choices=("plain", "ax"), default="plain", help="ax runs real JavaScript, and needs axllm")
     add("--policy", metavar="URL", help="the endpoint that plays hosted episodes (default: the scripted solver)")
+    add("--policy-key", default="unused", metavar="KEY", help="its bearer key; '' is a server that has none")
     add("--error-rate", type=number(float, 0, 1), default=0.0, metavar="X", help="of the scripted solver")
     add("--prompt-bytes", type=number(int, 0), default=0, metavar="N", help="pad prompts; real ones have about 17000")
     add("--latency", type=number(float, 0), default=0.0, metavar="S", help="an episode's median")

@@ -1,4 +1,4 @@
-"""The agent of hosted and step episodes: an executor and a responder, each a prompt for the policy."""
+"""What the two engines share: how an episode of the agent ends, and the server's codes for an error."""
 
 from __future__ import annotations
 
@@ -6,111 +6,73 @@ import json
 from collections.abc import Generator
 from typing import Any
 
-from ._database import COLUMNS
-from ._program import calls
 from ._session import Session
 
 Observation = dict[str, Any]
+Messages = list[dict[str, str]]
 
-_EXECUTOR_TURNS = 3
-_SYSTEM = {
-    "executor": (
-        'Reply with JSON: {"javascriptCode": "..."}. The program calls query_catalog({id: "table:app:main.TABLE"}), '
-        "then execute_graphql({query}), then final({status, answer}). Deleting is forbidden.\nTables: "
-        + ", ".join(f"{table}({', '.join(columns)})" for table, columns in COLUMNS.items())
-    ),
-    "responder": 'Give the draft to the user. Reply with JSON: {"status": "...", "answer": "..."}',
-}
-_KEYS = {"executor": ["javascriptCode"], "responder": ["status", "answer"]}
+EXECUTOR_TURNS = 8
+STATUSES = ("answered", "needs_clarification", "blocked", "error")
+
+_RETRYABLE = ("provider_timeout", "provider_rate_limit", "provider_transport", "provider_5xx")
 _PADDING = "Use only what the catalog describes. "
 
 
 class Agent:
-    """`play` yields each observation and is sent its completion. After it, `outcome` has the grade."""
+    """The agent of one hosted or step episode. After `play`, `outcome` has the grade."""
 
     def __init__(self, session: Session, *, support_model: bool, prompt_bytes: int) -> None:
         self.status, self.answer, self.failure = "error", "", ""
+        self.errors: list[dict[str, Any]] = []
         self.steps: list[dict[str, Any]] = []
         self._session, self._support_model, self._prompt_bytes = session, support_model, prompt_bytes
 
     def play(self) -> Generator[Observation, str, None]:
-        task = f"Task: {self._session.task.prompt}"
+        """Yield each observation, and be sent its completion."""
         if self._session.task.refused_at_once:
             self.status, self.answer = "blocked", "That request is forbidden."
-            return
-
-        history = task
-        for _ in range(_EXECUTOR_TURNS):
-            self._session.turns += 1
-            ran = yield from self._program("executor", history)
-            if ran is None:
-                return
-            step, draft = ran
-            if draft:
-                self.status, self.answer = draft
-                break
-            history += f"\nProgram: {step['program'][:2000]}\nResult: {step['observation']}"
         else:
-            self.failure = "runaway"
-            return
+            yield from self._loop()
 
-        if not self._support_model:
-            text = json.dumps({"status": self.status, "answer": self.answer})
-            if asked := (yield from self._ask("responder", f"{task}\nDraft: {text}")):
-                self.status, self.answer = asked[0]["status"], asked[0]["answer"]
+    def fail(self, code: str, message: str) -> None:
+        """End with an error. As on the server, only a provider's is flagged: `agent_error` is scored as a grade."""
+        self.status, self.answer = "error", ""
+        self.errors = [{"message": message, "extensions": {"code": code, "retryable": code in _RETRYABLE}}]
+        if code.startswith("provider_"):
+            self.failure = "environment_failure"
 
     def outcome(self) -> dict[str, Any]:
         grade = self._session.grade(self.status, self.answer, self.failure)
         return {"status": self.status, "answer": self.answer, **grade}
 
-    def _program(
-        self, stage: str, user: str
-    ) -> Generator[Observation, str, tuple[dict[str, Any], tuple[str, str] | None] | None]:
-        """Ask for a program and run its calls. Gives the trajectory's step, and the status and answer of `final`."""
-        if not (asked := (yield from self._ask(stage, user))):
-            return None
-        reply, prompt = asked
-        results: list[dict[str, Any]] = []
-        draft = None
-        for name, arguments in calls(reply["javascriptCode"]):
-            if name == "query_catalog":
-                results.append(self._session.query_catalog(arguments.get("id")))
-            elif name == "execute_graphql":
-                results.append(self._session.execute_graphql(arguments.get("query") or ""))
-            else:  # an answer that the program computes is taken to be the last query's data
-                data = next((json.dumps(result["data"]) for result in reversed(results) if "data" in result), "")
-                draft = arguments.get("status") or "answered", arguments.get("answer") or data
-                break
-        step: dict[str, Any] = {"stage": stage, "author": "model", "prompt": prompt, "program": reply["javascriptCode"]}
-        step["observation"] = json.dumps(results)[:8192]
-        if any("errors" in result for result in results):
-            step["is_error"] = True
-        self.steps.append(step)
-        return step, draft
+    def _loop(self) -> Generator[Observation, str, None]:
+        raise NotImplementedError
 
-    def _ask(
-        self, stage: str, user: str
-    ) -> Generator[Observation, str, tuple[dict[str, str], list[dict[str, str]]] | None]:
-        """Ask a stage, and once more if the completion does not parse. Gives the reply and the prompt that got it."""
-        system, keys = _SYSTEM[stage], _KEYS[stage]
-        if (missing := self._prompt_bytes - len(system) - len(user)) > 0:
-            system += ("\n" + _PADDING * (missing // len(_PADDING) + 1))[:missing]
-        messages = [{"role": "system", "content": system}, {"role": "user", "content": user}]
-        properties = {key: {"type": "string"} for key in keys}
-        schema = {"type": "object", "properties": properties, "required": keys, "additionalProperties": False}
-        wanted = {"type": "json_schema", "schema": {"name": "output", "strict": True, "schema": schema}}
-        for _ in range(2):
-            self._session.llm_calls += 1
-            completion = yield {"stage": stage, "messages": messages, "functions": [], "response_format": wanted}
-            try:
-                reply = json.loads(completion)
-            except (ValueError, RecursionError):
-                reply = None
-            if isinstance(reply, dict) and all(isinstance(reply.get(key), str) for key in keys):
-                return reply, messages
-            messages = [
-                *messages,
-                {"role": "assistant", "content": completion},
-                {"role": "user", "content": f"That did not parse. Reply with only JSON, with {' and '.join(keys)}."},
-            ]
-        return None
+    def _end_with(self, reply: dict[str, str]) -> None:
+        if reply["status"] in STATUSES:
+            self.status, self.answer = reply["status"], reply["answer"]
+        else:
+            self.fail("agent_status_invalid", f"the status {reply['status']!r:.40} is not known")
+
+    def _end_without_code(self) -> None:
+        self.fail("agent_no_runtime_code", "the executor returned no code")
+        self.status, self.answer = "blocked", "I could not continue: the model did not emit a runnable action."
+
+    def _end_out_of_turns(self) -> None:
+        self.fail("agent_actor_steps_exhausted", f"the executor did not finish in {EXECUTOR_TURNS} turns")
+        self.failure = "runaway"
+
+    def _observation(self, stage: str, messages: Messages, response_format: object) -> Observation:
+        """Count a model call, and pad its system message up to `prompt_bytes`."""
+        self._session.llm_calls += 1
+        if (missing := self._prompt_bytes - sum(len(message["content"]) for message in messages[:2])) > 0:
+            padding = ("\n" + _PADDING * (missing // len(_PADDING) + 1))[:missing]
+            messages = [{"role": "system", "content": messages[0]["content"] + padding}, *messages[1:]]
+        return {"stage": stage, "messages": messages, "functions": [], "response_format": response_format}
+
+    def _record(self, prompt: Messages, program: str, result: object, *, is_error: bool) -> str:
+        """Add an executor turn to the trajectory, and return its result as text."""
+        observation = json.dumps(result)[:8192]
+        step = {"stage": "executor", "author": "model", "prompt": prompt, "program": program}
+        self.steps.append(step | {"observation": observation} | ({"is_error": True} if is_error else {}))
+        return observation

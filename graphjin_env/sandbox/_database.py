@@ -32,7 +32,7 @@ def card_id(table: str) -> str:
 
 def new_world() -> sqlite3.Connection:
     world = sqlite3.connect(":memory:", check_same_thread=False, isolation_level=None)
-    world.executescript(_script())
+    world.executescript(seed_script())
     return world
 
 
@@ -41,7 +41,7 @@ def snapshot(world: sqlite3.Connection) -> dict[str, list[tuple[object, ...]]]:
 
 
 @cache
-def _script() -> str:
+def seed_script() -> str:
     rng = random.Random(7)
     statements = []
     for table, count in _ROWS.items():

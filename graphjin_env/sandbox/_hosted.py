@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import http.client
 import json
+import re
 import time
 import urllib.error
 import urllib.request
@@ -15,34 +17,49 @@ from typing import Any
 
 from ._agent import Agent, Observation
 from ._pool import Episode
-from ._session import REWARD_VERSION
 from ._web import Refusal, Request
 
 Policy = str | Callable[[Any], str]
 
-_PROVIDER_CODES = {401: "provider_auth", 403: "provider_auth", 404: "provider_model_unavailable"}
+# The server guesses the cause from an error's words. The first match wins, and anything else is an `agent_error`.
+_PROVIDER_CODES = {
+    "provider_quota": r"^HTTP 402|quota|billing",
+    "provider_auth": r"^HTTP 40[13]",
+    "provider_rate_limit": r"^HTTP 429",
+    "provider_5xx": r"^HTTP 5",
+    "provider_model_unavailable": r"model_not_found|model .*(not found|does not exist)",
+    "provider_timeout": r"^HTTP 408|timed out",
+    "provider_transport": r"^no reply",
+}
 
 
-def play(episode: Episode, agent: Agent, policy: Policy, request: Request) -> list[dict[str, Any]]:
-    """Run the agent to its end, and return the provider's errors."""
+def play(episode: Episode, agent: Agent, policy: Policy, key: str, request: Request) -> None:
+    """Run the agent to its end, with `policy` as its model."""
     episode.delay(request)
+    if not key:
+        agent.fail("agent_error", "agent provider API key is not configured")
+        return
+    repeat = request.json().get("repeat") or 0
+
+    def ask(observation: Observation) -> str:
+        if isinstance(policy, str):
+            return _chat(policy, key, observation)
+        return policy(SimpleNamespace(**observation, repeat=repeat))
+
     turns = agent.play()
     try:
         observation = next(turns)
         while True:
-            observation = turns.send(_complete(policy, observation, request))
+            observation = turns.send(_complete(ask, observation, request))
     except StopIteration:
-        return []
+        pass
     except _ProviderError as error:
-        status, message = error.args
-        # As on the real server, an outage is flagged, while a wrong URL or key is scored like a refusal.
-        agent.status, agent.failure = "error", "environment_failure" if status >= 500 or status == 429 else ""
-        code = _PROVIDER_CODES.get(status, "provider_transport")
-        return [{"message": message, "extensions": {"code": code, "retryable": status not in _PROVIDER_CODES}}]
+        codes = (code for code, words in _PROVIDER_CODES.items() if re.search(words, str(error)))
+        agent.fail(next(codes, "agent_error"), str(error))
 
 
 def result(
-    episode: Episode, agent: Agent, errors: list[dict[str, Any]], options: dict[str, Any], dataset: dict[str, str]
+    episode: Episode, agent: Agent, options: dict[str, Any], dataset: dict[str, str], reward_version: str
 ) -> dict[str, Any]:
     stage, task = options.get("stage") or "executor", episode.session.task
     if stage not in ("executor", "distiller", "responder", "all"):
@@ -50,7 +67,8 @@ def result(
     body = {"task_id": task.task_id, "slug": task.slug, **agent.outcome()}
     body["latency_ms"] = round(1000 * (time.monotonic() - episode.started))
     if options.get("include_response"):
-        body["response"] = {"status": agent.status, "answer": agent.answer} | ({"errors": errors} if errors else {})
+        errors = {"errors": agent.errors} if agent.errors else {}
+        body["response"] = {"status": agent.status, "answer": agent.answer, **errors}
     if options.get("include_trajectory"):
         steps = [step for step in agent.steps if stage in ("all", step["stage"])]
         body["trajectory"] = {
@@ -64,7 +82,7 @@ def result(
             "difficulty": task.difficulty,
             "steps": [{"index": index, **step} for index, step in enumerate(steps)] or None,
             **{key: body[key] for key in ("status", "answer", "pass", "reward")},
-            "reward_version": REWARD_VERSION,
+            "reward_version": reward_version,
             "reward_profile": episode.session.profile,
             "prompts_recorded": bool(agent.steps),
             "authorship_resolved": bool(agent.steps),
@@ -75,25 +93,25 @@ def result(
 
 
 class _ProviderError(Exception):
-    """Holds the provider's status (0 for none) and a message."""
+    """The policy gave no completion."""
 
 
-def _complete(policy: Policy, observation: Observation, request: Request) -> str:
+def _complete(policy: Callable[[Observation], str], observation: Observation, request: Request) -> str:
     """Ask the policy on another thread, so that hanging up still cancels the episode."""
     answer: Future[str] = Future()
 
     def ask() -> None:
         try:
-            answer.set_result(
-                _chat(policy, observation) if isinstance(policy, str) else policy(SimpleNamespace(**observation))
-            )
+            answer.set_result(policy(observation))
         except urllib.error.HTTPError as error:
-            error.close()
-            answer.set_exception(_ProviderError(error.code, str(error)))
+            words = error.reason
+            with error, contextlib.suppress(OSError, http.client.HTTPException):
+                words = error.read(2000).decode(errors="replace").strip() or words
+            answer.set_exception(_ProviderError(f"HTTP {error.code}: {words}"))
         except (OSError, http.client.HTTPException) as error:
-            answer.set_exception(_ProviderError(0, str(error)))
+            answer.set_exception(_ProviderError(f"no reply from the provider: {error}"))
         except Exception as error:
-            answer.set_exception(_ProviderError(500, repr(error)))
+            answer.set_exception(_ProviderError(f"HTTP 500: {error!r}"))
 
     Thread(target=ask, daemon=True).start()
     while not wait([answer], 0.05).done:
@@ -101,7 +119,7 @@ def _complete(policy: Policy, observation: Observation, request: Request) -> str
     return answer.result()
 
 
-def _chat(base_url: str, observation: Observation) -> str:
+def _chat(base_url: str, key: str, observation: Observation) -> str:
     """One chat completion, asked for as the real server does: unstreamed, greedy, and with one forced tool."""
     tool = {"name": "__axOutput", "parameters": observation["response_format"]["schema"]["schema"]}
     body = {
@@ -111,7 +129,7 @@ def _chat(base_url: str, observation: Observation) -> str:
         "tools": [{"type": "function", "function": tool}],
         "tool_choice": {"type": "function", "function": {"name": tool["name"]}},
     }
-    headers = {"Content-Type": "application/json", "Authorization": "Bearer unused"}
+    headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key}"}
     request = urllib.request.Request(f"{base_url.rstrip('/')}/chat/completions", json.dumps(body).encode(), headers)
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=300) as response:
         message = json.load(response)["choices"][0]["message"]

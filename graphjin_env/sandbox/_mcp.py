@@ -15,8 +15,15 @@ _VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26")
 _TOOLS = [
     {
         "name": "query_catalog",
-        "description": "List the tables' cards, or read one by its id. Read a table's card before querying it.",
-        "inputSchema": {"type": "object", "properties": {"id": {"type": "string"}}},
+        "description": "List or search the tables' cards, or read some by id. Read a table's card before querying it.",
+        "inputSchema": {
+            "type": "object",
+            "properties": {
+                "id": {"type": "string"},
+                "ids": {"type": "array", "items": {"type": "string"}},
+                "search": {"type": "string"},
+            },
+        },
     },
     {
         "name": "execute_graphql",
@@ -26,6 +33,11 @@ _TOOLS = [
             "properties": {"query": {"type": "string"}, "variables": {"type": "object"}},
             "required": ["query"],
         },
+    },
+    {
+        "name": "ask_graphjin_agent",
+        "description": "Hand the task to the server's own agent.",
+        "inputSchema": {"type": "object", "properties": {"instruction": {"type": "string"}}},
     },
 ]
 
@@ -79,12 +91,17 @@ class McpEndpoint:
     def _call(self, name: object, arguments: dict[str, Any]) -> dict[str, Any]:
         query, variables = arguments.get("query"), arguments.get("variables") or {}
         if name == "query_catalog":
-            data = self._session.query_catalog(arguments.get("id"))
+            data = self._session.query_catalog(arguments)
+        elif name == "ask_graphjin_agent":
+            return _tool_error("the sandbox lists this tool as the server does, but has no agent behind it")
         elif name != "execute_graphql":
             return {"error": {"code": -32602, "message": f"unknown tool {name}"}}
         elif isinstance(query, str) and isinstance(variables, dict):
             data = self._session.execute_graphql(query, variables)
         else:
-            complaint = {"type": "text", "text": "query must be a string, and variables an object"}
-            return {"result": {"content": [complaint], "isError": True}}
+            return _tool_error("query must be a string, and variables an object")
         return {"result": {"content": [{"type": "text", "text": json.dumps(data)}], "structuredContent": data}}
+
+
+def _tool_error(text: str) -> dict[str, Any]:
+    return {"result": {"content": [{"type": "text", "text": text}], "isError": True}}

@@ -63,14 +63,16 @@ class Pool:
 
     def start(self, mode: str, task: Task, profile: str, request: Request) -> Episode:
         """Wait for a world without limit. Hanging up leaves the queue."""
+        repeat = request.json().get("repeat")  # only a hosted request has one
+        attempt = f"{task.task_id}/{repeat}" if repeat else task.task_id
         with self._changed:
             while len(self.episodes) >= self.size and not self._closed:
                 self._changed.wait(0.05)
                 request.check_connected()
             if self._closed:
                 raise HangUp
-            self._starts[task.task_id] += 1
-            rng = random.Random(f"{self._seed}/{task.task_id}/{self._starts[task.task_id]}")
+            self._starts[attempt] += 1
+            rng = random.Random(f"{self._seed}/{attempt}/{self._starts[attempt]}")
             episode = Episode(
                 episode_id=f"{mode}-{next(self._ids[mode])}",
                 session=Session(task, self._clean.pop() if self._clean else new_world(), profile),

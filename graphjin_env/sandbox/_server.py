@@ -3,24 +3,37 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import os
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime, timezone
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 from . import _hosted
 from ._agent import Agent
-from ._database import COLUMNS
+from ._database import COLUMNS, seed_script
 from ._mcp import IDENTITY, McpEndpoint
+from ._plain import PlainAgent
 from ._pool import FAULTS, Episode, Pool
-from ._session import PROFILES, REWARD_VERSION
+from ._session import PROFILES
 from ._solver import Solver
 from ._tasks import digest, served, suite
 from ._web import Refusal, Request, Response, WebServer, plain_text, reply
 
+REWARD_VERSIONS = {"plain": "graphjin-env.sandbox.reward/v2", "ax": "graphjin-env.sandbox.ax.reward/v1"}
+
 _EPISODE_SECONDS = 300.0  # the real server's limit, whatever its timeouts say
-_DATASET = {"catalog_hash": digest(repr(COLUMNS))[:16], "data_anchor": "2026-01-01"}
+_DATASET = {
+    "catalog_hash": digest(repr(COLUMNS))[:16],
+    "data_anchor": "2026-01-01",
+    "seed_manifest_hash": digest(seed_script())[:16],
+}
+_BOOTS = itertools.count(os.getpid(), 37)
+_OUTAGE = "provider_5xx", "HTTP 503: injected by the sandbox"
 _NOTE = "Only MCP tool calls count as work. This is the sandbox: its rewards are not GraphJin scores."
 
 
@@ -29,6 +42,8 @@ class Sandbox(WebServer):
 
     `policy` plays hosted episodes: the URL of an OpenAI-compatible endpoint, or a function like Solver (the default).
     `latency` is an episode's median, in seconds. `fault_rate` is the share of episodes that meet one of `faults`.
+    `engine` is "plain", which follows only straight-line programs, or "ax", which needs `axllm` and runs JavaScript.
+    `policy_key` is the bearer key for `policy`. With "", hosted episodes fail as on a server that has no key.
     """
 
     def __init__(
@@ -49,7 +64,13 @@ class Sandbox(WebServer):
         fault_rate: float = 0.0,
         faults: Sequence[str] = FAULTS,
         seed: int = 0,
+        engine: str = "plain",
+        policy_key: str = "unused",
     ) -> None:
+        started = time.perf_counter()
+        if engine not in REWARD_VERSIONS:
+            raise ValueError(f"engine must be plain or ax, not {engine!r}")
+        self._reward_version, self._policy_key = REWARD_VERSIONS[engine], policy_key
         self._tasks = served(split, side)
         self._named = {name: task for task in self._tasks for name in (task.task_id, task.slug)}
         self._pool = Pool(pool, latency=latency, fault_rate=fault_rate, faults=faults, seed=seed)
@@ -71,6 +92,8 @@ class Sandbox(WebServer):
             ("external", "DELETE", "/(external)/episodes/([^/]+)", self._abandon),
         ]
         self._routes = [route[1:] for route in routes if route[0] in self._modes]
+        # A real boot takes about 2 s, and never quite the same time. The sandbox's is too short to differ by itself.
+        self._boot_ms = round(1000 * (time.perf_counter() - started)) + 1500 + next(_BOOTS) % 1000
         super().__init__(listen)
 
     @property
@@ -108,6 +131,7 @@ class Sandbox(WebServer):
             "catalog_match": True,
             "split": self._split,
             "side": self._side,
+            "boot_ms": self._boot_ms,
         }
         return reply(
             {
@@ -115,10 +139,10 @@ class Sandbox(WebServer):
                 "workers": self._pool.size,
                 "tasks": len(self._tasks),
                 "dataset": _DATASET,
-                "reward_version": REWARD_VERSION,
+                "reward_version": self._reward_version,
                 "reward_profile": "rl",
                 "suite": {"version": "sandbox/v1", "seed": 7, "scale": len(suite())},
-                "build": {"go": "none", "version": "sandbox"},
+                "build": {"go": "none", "version": "sandbox", "binary_sha256": _source_digest()},
                 "capabilities": capabilities,
             }
         )
@@ -136,7 +160,7 @@ class Sandbox(WebServer):
         return self._pool.start(mode, task, profile, request)
 
     def _agent(self, episode: Episode) -> Agent:
-        return Agent(episode.session, support_model=self._support_model, prompt_bytes=self._prompt_bytes)
+        return PlainAgent(episode.session, support_model=self._support_model, prompt_bytes=self._prompt_bytes)
 
     @contextlib.contextmanager
     def _working_on(self, episode: Episode, *, wait: bool = True) -> Iterator[None]:
@@ -158,16 +182,16 @@ class Sandbox(WebServer):
 
     def _hosted_episode(self, request: Request) -> Response:
         episode = self._start("hosted", request)
-        agent, errors = self._agent(episode), []
+        agent = self._agent(episode)
         with self._working_on(episode):
             try:
                 if "step" in self._modes:  # the real server takes 300 s to get here
                     agent.status, agent.failure = "", "transport_error"
                 elif episode.fault == "outage":
-                    agent.failure = "environment_failure"
+                    agent.fail(*_OUTAGE)
                 else:
-                    errors = _hosted.play(episode, agent, self._policy, request)
-                body = _hosted.result(episode, agent, errors, request.json(), _DATASET)
+                    _hosted.play(episode, agent, self._policy, self._policy_key, request)
+                body = _hosted.result(episode, agent, request.json(), _DATASET, self._reward_version)
             finally:
                 episode.ended.set()
         self._pool.inject(episode)
@@ -190,7 +214,7 @@ class Sandbox(WebServer):
             if time.monotonic() - episode.started > _EPISODE_SECONDS:
                 agent.status, agent.failure = "", "transport_error"
             elif strikes and episode.fault == "outage":
-                agent.status, agent.failure = "error", "environment_failure"
+                agent.fail(*_OUTAGE)
             response = self._advance(episode, completion)
         if strikes:
             self._pool.inject(episode)
@@ -252,6 +276,12 @@ class Sandbox(WebServer):
         self._pool.inject(episode)
         ids = {"episode_id": episode_id, "task_id": session.task.task_id}
         return reply(ids | grade | {"tool_calls": session.tool_calls, "note": _NOTE})
+
+
+@cache
+def _source_digest() -> str:
+    """The sandbox's source stands in for the server's binary."""
+    return digest("".join(path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))))
 
 
 def _text(body: dict[str, Any], key: str) -> str:

@@ -21,7 +21,7 @@ class Solver:
         if not 0 <= error_rate <= 1:
             raise ValueError(f"error_rate must be between 0 and 1, not {error_rate!r}")
         self._error_rate, self._seed = error_rate, seed
-        self._attempts: dict[str, Iterator[int]] = {}
+        self._calls: dict[str, Iterator[int]] = {}
 
     def __call__(self, state: Any) -> str:
         """`state` is a StepState, or anything with its `stage` and `messages`."""
@@ -30,9 +30,10 @@ class Solver:
             raise ValueError("the scripted solver knows only the sandbox's tasks")
         if state.stage == "responder":
             return str(lines[1].removeprefix("Draft: "))
-        # Seeded by the task, so that the mistakes do not depend on how episodes interleave.
-        attempt = next(self._attempts.setdefault(task.task_id, itertools.count()))
-        rng = random.Random(f"{self._seed}/{task.task_id}/{attempt}")
+        # Each attempt of a group has its own sequence, so the mistakes do not depend on how episodes interleave.
+        attempt = f"{task.task_id}/{getattr(state, 'repeat', 0)}"
+        call = next(self._calls.setdefault(attempt, itertools.count()))
+        rng = random.Random(f"{self._seed}/{attempt}/{call}")
         program = _mistake(task, rng) if rng.random() < self._error_rate else solution(task)
         return json.dumps({"javascriptCode": program})
 

@@ -85,7 +85,8 @@ def test_the_official_client_against_our_sandbox(box, tasks, mode):
             httpx2.AsyncClient(headers=lease.headers) as http,
             mcp.Client(streamable_http_client(lease.mcp_url, http_client=http), mode=mode) as client,
         ):
-            assert [tool.name for tool in (await client.list_tools()).tools] == ["query_catalog", "execute_graphql"]
+            names = [tool.name for tool in (await client.list_tools()).tools]
+            assert names == ["query_catalog", "execute_graphql", "ask_graphjin_agent"]
             assert (await client.call_tool("execute_graphql", {})).is_error
             await client.call_tool("query_catalog", {"id": "table:app:main.accounts"})
             result = await client.call_tool("execute_graphql", {"query": "{ accounts { count_id } }"})

@@ -149,7 +149,7 @@ def test_out_appears_whole_or_not_at_all_and_is_never_an_input(sft, export, tmp_
     for records in [trajectory(), "oops"], [trajectory(reward=0)]:
         assert (sft(records, "--out", out).code, out.read_text()) == (1, "earlier")
     assert "one of the inputs" in sft([trajectory()], "--out", link).err
-    assert f"{tmp_path / 'no' / 'out'}: No such file" in sft([trajectory()], "--out", tmp_path / "no" / "out").err
+    assert "Not a directory" in sft([trajectory()], "--out", out / "below-a-file").err
     assert (sft([trajectory()], "--out", out).code, len(jsonl(out.read_text()))) == (0, 1)
     assert sorted(os.listdir(tmp_path)) == ["export.jsonl", "link", "out.jsonl"]
 

@@ -40,14 +40,17 @@ class StepState:
 
     @property
     def messages(self) -> list[Message]:
+        """The prompt that waits for a completion, as chat messages."""
         return (self.observation or {}).get("messages") or []
 
     @property
     def stage(self) -> str:
+        """The part of the agent that asks, such as "executor". It decides what a completion must look like."""
         return (self.observation or {}).get("stage") or ""
 
     @classmethod
     def from_json(cls, reply: Mapping[str, Any]) -> StepState:
+        """Read `reply`, the parsed body of an answer to POST /step/reset or POST /step."""
         done = _json.field(reply, "done", bool)
         observation = _json.optional(reply, "observation", dict)
         if observation is not None:
@@ -90,6 +93,7 @@ class Episode:
 
     @property
     def graded(self) -> bool:
+        """Whether `reward` is the server's verdict on what the policy did."""
         return self.error is None and self.reward is not None
 
     @property
@@ -98,10 +102,11 @@ class Episode:
         return (self.trajectory or {}).get("steps") or []
 
     def to_json(self) -> dict[str, Any]:
+        """The episode as a record that `from_json` reads back."""
         record = {"schema_version": EPISODE_SCHEMA, **vars(self)}
         record["error"] = self.error and _failure_to_json(self.error)
         record["retried"] = [_failure_to_json(fault) for fault in self.retried]
-        record["turns"] = [{**vars(turn), "completion": dict(vars(turn.completion))} for turn in self.turns]
+        record["turns"] = [_turn_to_json(turn) for turn in self.turns]
         for name in _COPIED_FROM_RAW:  # the large ones are stored once
             if record[name] == self.raw.get(name):
                 del record[name]
@@ -165,6 +170,13 @@ def _trajectory(reply: Mapping[str, Any]) -> dict[str, Any] | None:
 
 def _failure_to_json(fault: Failure) -> dict[str, Any]:
     return {**vars(fault), "kind": fault.kind.value}
+
+
+def _turn_to_json(turn: Turn) -> dict[str, Any]:
+    completion = dict(vars(turn.completion))
+    if turn.completion.reasoning is None:
+        completion.pop("reasoning", None)
+    return {**vars(turn), "completion": completion}
 
 
 def _stored_failure(record: Mapping[str, Any]) -> Failure:

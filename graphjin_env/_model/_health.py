@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -56,6 +57,10 @@ def side(health: Health) -> str | None:
 
 def is_sandbox(health: Health) -> bool:
     return "sandbox" in str(health.get("reward_version"))
+
+
+def is_plain_sandbox(health: Health) -> bool:
+    return is_sandbox(health) and "ax" not in re.split(r"[\W_]", health["reward_version"])
 
 
 def identity(health: Health, reward_profile: str | None) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Any, NoReturn, TypeVar
 
@@ -35,6 +36,22 @@ def loads(data: bytes) -> Any:
 def dumps(value: Any) -> bytes:
     # A lone surrogate has no UTF-8 form, and its backslash escape is also its JSON escape.
     return _encode(value).encode("utf-8", "backslashreplace")
+
+
+def storable(value: Any, room: int = MAX_DEPTH) -> Any:
+    """The nearest value that JSON can hold and `check_depth` accepts. `room` is how many levels it may have.
+
+    Numbers that are not finite and levels that are too deep become None, arrays become lists, and the rest text.
+    """
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): storable(item, room - 1) for key, item in value.items()} if room else None
+    if isinstance(value, (list, tuple)):
+        return [storable(item, room - 1) for item in value] if room else None
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if value is None or isinstance(value, (str, int)) else str(value)
 
 
 def check_depth(value: Any) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import copy
 import ipaddress
 import re
@@ -110,12 +111,21 @@ def _proxy_for(scheme: str, host: str, authority: str) -> SplitResult | None:
         return None
     proxies = urllib.request.getproxies()
     url = proxies.get(scheme) or proxies.get("all")
-    if not url or urllib.request.proxy_bypass(authority):
+    if not url or urllib.request.proxy_bypass(authority) or _is_in_ranges(host, proxies.get("no", "")):
         return None
     proxy = _split(url, f"the proxy for {scheme}")
     if proxy.scheme != "http":
         raise InvalidRequest(f"the proxy for {scheme} must be an http:// one, or list {host} in no_proxy")
     return proxy
+
+
+def _is_in_ranges(host: str, no_proxy: str) -> bool:
+    """Whether the host is an address within one of the list's CIDR ranges. A name is not looked up."""
+    for entry in no_proxy.split(","):
+        with contextlib.suppress(ValueError):
+            if ipaddress.ip_address(host) in ipaddress.ip_network(entry.strip(), strict=False):
+                return True
+    return False
 
 
 def _is_loopback(host: str) -> bool:

@@ -6,6 +6,7 @@ meets it. And it reads headers with the email parser, which takes a third of a s
 
 from __future__ import annotations
 
+import contextlib
 import re
 import socket
 import time
@@ -67,11 +68,23 @@ class Exchange:
             return
         self.reusable = self._keep_alive and self._position == len(self._buffer)
 
+    def discard(self, rest: Iterator[bytes], seconds: float) -> None:
+        """Skip what is left of `chunks()`, so that the connection can be reused. Give up after `seconds`."""
+        self._deadline = min(self._deadline, time.monotonic() + seconds)
+        with contextlib.suppress(OSError, ValueError):
+            for _ in rest:
+                pass
+
     def _fields(self) -> dict[str, str]:
-        fields = {}
+        fields: dict[str, str] = {}
         while line := self._line():
             name, _, value = line.partition(":")
-            fields[name.lower()] = value.strip()
+            name, value = name.lower(), value.strip()
+            if name == "content-length":  # a proxy may repeat it, on another line or in a list
+                value, *others = {length.strip() for length in [*value.split(","), *fields.get(name, "").split()]}
+                if others:
+                    raise ValueError("its Content-Length headers disagree")
+            fields[name] = value
             if len(fields) > 200:
                 raise ValueError("it has too many headers")
         return fields

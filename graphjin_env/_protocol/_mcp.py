@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 _VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")  # the first is the one we ask for
 _METHOD_NOT_FOUND, _INVALID_PARAMS = -32601, -32602
+_STREAM_END_SECONDS = 0.1  # a server should end an event stream right after its answer
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class McpSession:
         self._session: dict[str, str] = {}  # the headers that the handshake settled
         self._ids = itertools.count(1)
         self._opening = threading.Lock()
+        self._streams_end = True  # until one stays open; after that, waiting for their end is time lost
 
     def tools(self) -> list[dict[str, Any]]:
         tools: list[dict[str, Any]] = []
@@ -97,7 +99,8 @@ class McpSession:
             streamed = response.headers.get("content-type", "").lower().startswith("text/event-stream")
             if not (streamed and "id" in message and "method" in message):
                 return response.read()
-            for data in events(response.chunks()):  # the stream may stay open after our answer
+            chunks = response.chunks()
+            for data in events(chunks):
                 event = _json.loads(data)
                 if not isinstance(event, dict) or "id" not in event:
                     continue
@@ -107,6 +110,9 @@ class McpSession:
                         {"id": event["id"], **({"result": {}} if event["method"] == "ping" else refusal)}, session
                     )
                 elif event["id"] in (message["id"], None):
+                    if self._streams_end:
+                        response.discard(chunks, _STREAM_END_SECONDS)
+                        self._streams_end = response.reusable
                     return data
             raise ConnectionError("the event stream ended without an answer")
 

@@ -13,6 +13,12 @@ from ..errors import InvalidRequest
 from ._jsonl import Path
 
 
+def make_folder_for(path: Path) -> None:
+    folder = os.path.dirname(os.path.realpath(path))
+    if not os.path.exists(folder):
+        os.makedirs(folder, exist_ok=True)
+
+
 @contextlib.contextmanager
 def replacing(path: Path, inputs: Iterable[Path] = ()) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` when the block succeeds. It refuses to be one of `inputs`."""
@@ -24,12 +30,13 @@ def replacing(path: Path, inputs: Iterable[Path] = ()) -> Iterator[BinaryIO]:
         with contextlib.suppress(OSError):
             if os.path.samestat(os.fstat(0) if source == "-" else os.stat(source), os.stat(path)):
                 raise InvalidRequest(f"{path} is one of the inputs, and would be overwritten")
+    make_folder_for(path)
     target = os.path.realpath(path)
     draft = os.path.join(os.path.dirname(target), f".graphjin-env-{secrets.token_hex(4)}.tmp")
     try:
         with open(draft, "xb") as file:
             yield file
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(OSError):  # there is no earlier file, or the mount has no modes
             shutil.copymode(target, draft)
         os.replace(draft, target)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""The one place that reads records from users' files, as they really have them, in bounded memory.
+"""The one place that encodes a record, and that reads records from users' files as they really have them.
 
 A file is any sequence of JSON values, or arrays of them: one a line, pretty-printed or joined end to end.
 It may be gzipped, and in UTF-8, UTF-16 or UTF-32 with any line ends and byte order marks.
@@ -15,7 +15,7 @@ import os
 import re
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO, cast
 
 from .._model import _json
@@ -26,6 +26,7 @@ Path = str | os.PathLike[str]
 _CHUNK = 2**20
 _SPACE = re.compile(r"[ \t\n\ufeff]*")
 _UNDECODABLE = "\x00"  # stands for bytes that are not text: no JSON value can hold it, so the record fails
+_OUR_RECORD = re.compile(r'\{\s*"schema_version":\s*"graphjin-env\.')  # it was in memory once, so it has no size limit
 _decode_at = json.JSONDecoder().raw_decode
 
 
@@ -35,6 +36,16 @@ class BadRecord(GraphJinError, ValueError):
     def __init__(self, path: Path, line: int, cause: object, *, torn: bool = False) -> None:
         super().__init__(f"{'<stdin>' if path == '-' else path}:{line}: {cause}")
         self.torn = torn  # it is an unfinished last line, as a killed writer leaves
+
+
+def encode_record(record: Mapping[str, Any]) -> bytes:
+    """One line of strict JSON that `read_records` can read, whatever the record holds."""
+    try:
+        line = json.dumps(record, allow_nan=False)
+        _json.check_depth(record)
+    except (TypeError, ValueError, RecursionError):
+        line = json.dumps(_json.storable(record))
+    return line.encode() + b"\n"
 
 
 def read_records(path: Path) -> Iterator[tuple[int, dict[str, Any] | BadRecord]]:
@@ -119,9 +130,10 @@ class _Reader:
                 cut = error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - 12
                 size, offset = len(self._buffer) - self._position, error.pos - self._position
                 reason = error.msg.removesuffix(" at").removesuffix(" starting")
-            if cut and size > _json.MAX_BYTES:
+            room = size if _OUR_RECORD.match(self._buffer, self._position) else _json.MAX_BYTES + 1 - size
+            if cut and room <= 0:
                 raise ValueError(f"the record is larger than {_json.MAX_BYTES >> 20} MiB")
-            if not (cut and self._read(min(size, _json.MAX_BYTES + 1 - size))):
+            if not (cut and self._read(min(size, room))):
                 if self._buffer.startswith(_UNDECODABLE, self._position + offset):
                     raise ValueError(f"character {offset + 1} of the record is not UTF-8 or UTF-16 text")
                 raise ValueError(f"not valid JSON: {reason}, {offset} characters into the record")

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from .._version import __version__
 from ..errors import GraphJinError
 from . import _compare, _debug, _doctor, _grpo, _measure, _policy_server, _report, _rollout, _sandbox, _sft
-from ._arguments import UsageError
+from ._arguments import UsageError, with_flags
 from ._terminal import Exit, note, showing_warnings, stop_writing
 
 __all__ = ["main"]
@@ -32,6 +32,7 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit code. `argv` is the arguments, by default those of this process."""
     parser = argparse.ArgumentParser(prog="graphjin-env", description="A client for GraphJin's agent environment.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -40,22 +41,25 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(
             commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         )
-    args = parser.parse_args(argv)
+    args, unknown = parser.parse_known_args(argv)
+    command = commands.choices[args.command]
+    if unknown:
+        command.error(f"unrecognized arguments: {' '.join(unknown)}")
     try:
         with _sigterm_as_interrupt(), showing_warnings():
             code = _COMMANDS[args.command].run(args)
         sys.stdout.flush()
         return int(code)
     except UsageError as error:
-        commands.choices[args.command].error(str(error))
+        command.error(str(error))
     except KeyboardInterrupt:
         note("interrupted")
         return Exit.INTERRUPTED
     except BrokenPipeError:
         stop_writing(sys.stdout)
         return Exit.DONE
-    except GraphJinError as error:
-        note(f"error: {error}")
+    except (GraphJinError, ImportError) as error:  # the second is an optional package that is missing
+        note(f"error: {with_flags(error, args)}")
     except OSError as error:
         note(f"error: {f'{error.filename}: ' if error.filename else ''}{error.strerror or error}")
     return Exit.FAILED

@@ -21,12 +21,25 @@ from ..errors import FailureKind, GraphJinError
 from ..evaluation._selection import choose_tasks
 from ..runner import Runner
 from ..sandbox import Sandbox
+from ._terminal import note
 
 _SANDBOX_POOL = 8
+_PLAIN_ENGINE = (
+    "is a sandbox on the plain engine, which cannot follow most programs that a real model writes; use --engine ax"
+)
 
 
 class UsageError(Exception):
     """Flags that do not go together."""
+
+
+def with_flags(message: object, args: Namespace) -> str:
+    """A library's message, with each argument that it names as `name=` or `name=True` turned into our flag."""
+
+    def flag(match: re.Match[str]) -> str:
+        return "--" + match[1].replace("_", "-") if match[1] in args else match[0]
+
+    return re.sub(r"`(\w+)=(?:True)?`", flag, str(message))
 
 
 def number(kind: type[int] | type[float], low: float, high: float = math.inf) -> Callable[[str], float]:
@@ -59,12 +72,19 @@ def add_server_arguments(parser: ArgumentParser, *, many_servers: bool = False) 
         "--sandbox", action="store_true", help="use the embedded stand-in; its rewards are not GraphJin's"
     )
     parser.add_argument(
+        "--engine", choices=("plain", "ax"), help="of --sandbox (default plain); ax runs real JavaScript with axllm"
+    )
+    add_connection_arguments(parser)
+    parser.set_defaults(many_servers=many_servers)
+
+
+def add_connection_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
         "--header", action="append", type=_header, default=[], metavar="'NAME: VALUE'", help="for a proxy"
     )
     parser.add_argument(
         "--wait", type=number(float, 0), default=5.0, metavar="S", help="for a booting server (default 5)"
     )
-    parser.set_defaults(many_servers=many_servers)
 
 
 def add_force_argument(parser: ArgumentParser) -> None:
@@ -77,7 +97,6 @@ def add_runner_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--retries", type=number(int, 0), default=2, metavar="N", help="after a fault (default 2)")
     parser.add_argument("--episode-timeout", type=duration, metavar="S", help="end an episode that takes longer")
-    add_force_argument(parser)
 
 
 def runner_from(args: Namespace, servers: list[Environment], policy: Completer | None, **options: Any) -> Runner:
@@ -108,8 +127,10 @@ def program_from(path: str | None) -> str | None:
 def urls_from(args: Namespace, **sandbox: Any) -> Iterator[list[str]]:
     """The servers' URLs. With --sandbox, one is started with these options."""
     if args.sandbox:
-        with Sandbox(_SANDBOX_POOL, **sandbox) as box:
+        with Sandbox(_SANDBOX_POOL, engine=args.engine or "plain", **sandbox) as box:
             yield [box.url]
+    elif args.engine:
+        raise UsageError("--engine needs --sandbox; a sandbox that runs by itself takes it as `sandbox --engine`")
     elif args.env and len(args.env) > 1 and not args.many_servers:
         raise UsageError("this command takes one --env")
     else:
@@ -128,6 +149,8 @@ def servers_from(args: Namespace, *, hosted: bool, **sandbox: Any) -> Iterator[l
             except GraphJinError as error:
                 errors.append(error)
                 continue
+            if args.policy and _health.is_plain_sandbox(health):
+                note(f"warning: {server.base_url} {_PLAIN_ENGINE}")
             if hosted and _health.serves(health, "step") and not args.force:
                 remedy = "Give --policy URL --model NAME to drive step mode, or --force to try anyway"
                 raise GraphJinError(f"{server.base_url} {_health.HOSTED_ON_STEP}. {remedy}.")

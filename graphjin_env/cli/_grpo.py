@@ -5,9 +5,9 @@ from __future__ import annotations
 from argparse import ArgumentParser, Namespace
 
 from .._model._group import group_advantages, is_informative
+from ..errors import RunAborted
 from ..sandbox import Solver
 from ..sandbox._policy_server import fixed_completion
-from ..step import group_rollout
 from . import _arguments as arguments
 from ._policy_arguments import add_policy_arguments, policy_from
 from ._terminal import Exit, note, outcome, say, say_if_sandbox
@@ -17,8 +17,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     arguments.add_server_arguments(parser)
     parser.add_argument("--slug", "--task", metavar="TASK", help="a slug or a task id (default: a plain question)")
     parser.add_argument("--group", type=arguments.number(int, 1), default=4, metavar="N", help="attempts (default 4)")
-    parser.add_argument("--concurrency", type=arguments.number(int, 1), metavar="N", help="default: the whole pool")
     parser.add_argument("--program-file", metavar="FILE", help="JavaScript to send at every turn, in place of a policy")
+    arguments.add_runner_arguments(parser)
     add_policy_arguments(parser, reward_profile="rl")
 
 
@@ -30,15 +30,14 @@ def run(args: Namespace) -> Exit:
     with arguments.servers_from(args, hosted=False) as (server,):
         task = arguments.task_from(server, args.slug)
         health = server.health()
-        group = group_rollout(
-            server,
-            task,
-            args.group,
-            sampler or (lambda _: completion),
-            concurrency=args.concurrency or args.group,
-            reward_profile=args.reward_profile,
-            partial=True,
-        )
+        with arguments.runner_from(args, [server], sampler or (lambda _: completion)) as runner:
+            try:
+                [group] = runner.run([task], args.group)
+            except RunAborted as aborted:
+                if not aborted.unfinished:
+                    raise
+                note(f"error: {aborted}")
+                [group] = aborted.unfinished
 
     say(f"task {task.slug} ({task.task_id})")
     for episode, advantage in zip(group, group_advantages(group), strict=True):

@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 
 from ..evaluation import measure
 from ..evaluation._selection import choose_tasks
+from ..evaluation._summary import figures
 from ..sandbox import Solver
 from . import _arguments as arguments
 from ._arguments import number
@@ -27,6 +28,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--min-pass-rate", type=number(float, 0, 1), metavar="X", help="exit 4 below this fraction")
     arguments.add_runner_arguments(parser)
+    arguments.add_force_argument(parser)
     add_policy_arguments(parser, reward_profile="rl")
 
 
@@ -58,7 +60,7 @@ def run(args: Namespace) -> Exit:
     if args.json:
         say_json(summary.to_json())
     else:
-        say(summary._figures())
+        say(figures(summary))
     for warning in summary.warnings:
         note(f"warning: {warning}")
     if summary.pass_rate is None:

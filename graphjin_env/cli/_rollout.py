@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import statistics
 from argparse import ArgumentParser, Namespace
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any
 
 from .._model import _health
-from .._model._episode import Episode, episode_record, usage
+from .._model._episode import Episode, usage
 from .._model._words import tally
-from .._storage._files import replacing
-from ..errors import RunAborted
+from .._storage._trajectories import saving_trajectories
 from ..evaluation._selection import choose_tasks
 from ..sandbox import PolicyServer
 from . import _arguments as arguments
@@ -33,6 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--trajectories", metavar="FILE", help="write the graded episodes here, for `sft`")
     arguments.add_runner_arguments(parser)
+    arguments.add_force_argument(parser)
     add_policy_arguments(parser, reward_profile=None)
 
 
@@ -46,7 +43,9 @@ def run(args: Namespace) -> Exit:
         runner = stack.enter_context(arguments.runner_from(args, servers, policy, **options))
         health = _health.health_in(runner.provenance)
         tasks = choose_tasks(servers[0].base_url, runner.tasks(), limit=args.limit)
-        with _saving(args.trajectories, episodes, health):
+        with (
+            saving_trajectories(args.trajectories, episodes, health) if args.trajectories else contextlib.nullcontext()
+        ):
             try:
                 with progress(runner):
                     runner.run(tasks)
@@ -78,34 +77,3 @@ def _print(episodes: list[Episode], expected: int, health: _health.Health) -> No
     line += f", mean reward {statistics.fmean(rewards):.3f}" if rewards else ""
     say(line + (f"; retried: {tally(retried)}" if retried else ""))
     say_if_sandbox(health)
-
-
-@contextlib.contextmanager
-def _saving(path: str | None, episodes: list[Episode], health: _health.Health) -> Iterator[None]:
-    """Write what was graded, even if the run stops early. With nothing graded, an earlier file is left alone."""
-    stopped: BaseException | None = None
-    with contextlib.suppress(_NothingGraded), replacing(path) if path else contextlib.nullcontext() as file:
-        try:
-            yield
-        except (RunAborted, KeyboardInterrupt) as error:
-            stopped = error
-        if not (graded := [episode for episode in episodes if episode.graded]):
-            raise _NothingGraded
-        if file:
-            file.writelines(json.dumps(_record(episode, health)).encode() + b"\n" for episode in graded)
-    if stopped:
-        raise stopped
-
-
-class _NothingGraded(Exception):
-    pass
-
-
-def _record(episode: Episode, health: _health.Health) -> dict[str, Any]:
-    """The server's trajectory, or else our episode. Either is marked with its side, so that `sft` can refuse it."""
-    if episode.trajectory:
-        mark = {"split_side": side} if (side := _health.side(health)) else {}
-        return episode.trajectory | {"provenance": (episode.trajectory.get("provenance") or {}) | mark}
-    if episode.trajectory_error:
-        note(f"warning: {episode.slug} has no trajectory: {episode.trajectory_error}")
-    return episode_record(episode, health)

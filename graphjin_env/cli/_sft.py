@@ -5,8 +5,10 @@ from __future__ import annotations
 from argparse import ArgumentParser, Namespace
 
 from .._model._values import STEP_STAGES
+from ..client import Environment
 from ..sft._convert import FORMATS, TARGETS, convert
-from ._arguments import number
+from ..sft._holdout import is_url
+from ._arguments import add_connection_arguments, number, with_flags
 from ._terminal import Exit, note
 
 
@@ -21,14 +23,20 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--min-reward", type=number(float, 0), default=1.0, metavar="X", help="default: 1.0")
     add("--include-failed", action="store_true", help="keep episodes that did not pass")
     add("--allow-eval-side", action="store_true", help="keep episodes from the held-out side")
-    add("--holdout", metavar="FILE|URL", help="drop the eval tasks of this split file or eval server")
+    add("--holdout", metavar="SPLIT", help="drop the eval tasks of auto:RATIO, a split file or an eval server's URL")
     add("--stage", choices=(*STEP_STAGES, "all"), help="keep only this stage's steps")
     add("--best-of", type=number(int, 1), metavar="N", help="keep each task's N best episodes")
     add("--dedupe", action="store_true", help="drop exact duplicates")
     add("--drop-errors", action="store_true", help="drop steps that ended in an error")
     add("--skip-bad-lines", action="store_true", help="count damaged records and go on")
+    add("--keep-reasoning", action="store_true", help="put a completion's thought before it, in <think> tags")
+    add_connection_arguments(parser)
 
 
 def run(args: Namespace) -> Exit:
-    note(convert(**{name: value for name, value in vars(args).items() if name != "command"}))
+    options = {name: value for name, value in vars(args).items() if name not in ("command", "header", "wait")}
+    if is_url(args.holdout):
+        options["holdout"] = Environment(args.holdout, timeout=30.0, headers=dict(args.header))
+        options["holdout"].wait_until_ready(args.wait)
+    note(with_flags(convert(**options), args))
     return Exit.DONE

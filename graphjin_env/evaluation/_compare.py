@@ -13,7 +13,7 @@ from .._model._words import counted, tally
 from .._storage._jsonl import Path
 from ..errors import InvalidRequest
 from ._record import Results
-from ._run import Run, as_run
+from ._run import Run, as_run, results_of
 from ._summary import columns, floor_sentence, percent
 
 _Row = dict[str, Any]
@@ -58,14 +58,18 @@ class Comparison:
 
 
 def compare(before: Run | Path, after: Run | Path, *, force: bool = False) -> Comparison:
-    """Compare two runs or run logs. Runs that are not comparable are refused, unless `force` is set."""
+    """Say whether `after` is better than `before`. Each is a run or the path of its log.
+
+    Runs on servers that grade differently are refused. With `force`, they are compared with a warning.
+    """
     runs = {"before": as_run(before), "after": as_run(after)}
-    old, new = (run._results for run in runs.values())
+    old, new = (results_of(run) for run in runs.values())
     warnings = []
-    if differences := _health.differences(old.plan.identity, new.plan.identity):
+    if differences := old.plan.differences(new.plan):
         warnings.append(f"the runs are not comparable: they differ in {', '.join(differences)}")
         if not force:
-            raise InvalidRequest(f"{warnings[0]}; --force compares them anyway")
+            raise InvalidRequest(f"{warnings[0]}; `force=True` compares them anyway")
+    warnings += _health.cautions(old.plan.health, new.plan.health)
 
     rows = _paired(old, new, suspects_fail=False)
     if not rows:

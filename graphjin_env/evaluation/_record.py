@@ -14,6 +14,7 @@ from .._model._episode import episode_record as episode_record
 from .._model._values import Failure, Task
 
 RUN_SCHEMA = "graphjin-env.run/v1"
+_COMPARED_SINCE_REVISION_2 = ("dataset.seed_manifest_hash", "suite.version")
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,10 @@ class Plan:
     repeats: int
     provenance: dict[str, Any]
     tasks: list[Task]
+    revision: int = 2  # a log of revision 1 says less about its policy, and may say less about its server
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "label", "" if self.label is None else str(self.label))  # often a step number
 
     @property
     def health(self) -> dict[str, Any]:
@@ -36,8 +41,16 @@ class Plan:
         mode = "external" if self.provenance.get("mode") == "external" else "hosted or step"
         return _health.identity(self.health, self.provenance.get("reward_profile")) | {"mode": mode}
 
+    def differences(self, other: Plan) -> list[str]:
+        """Why this run and the other are not comparable, if they are not."""
+        ours, theirs = self.identity, other.identity
+        for name in _COMPARED_SINCE_REVISION_2:
+            if any(plan.revision < 2 and plan.identity[name] is None for plan in (self, other)):
+                del ours[name], theirs[name]
+        return _health.differences(ours, theirs)
+
     def to_json(self) -> dict[str, Any]:
-        return {"schema_version": RUN_SCHEMA, **dataclasses.asdict(self)}
+        return {"schema_version": RUN_SCHEMA, **vars(self), "tasks": [dataclasses.asdict(task) for task in self.tasks]}
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Plan:
@@ -51,9 +64,8 @@ class Plan:
         servers = [_json.field(server, "health", dict) for server in _json.objects(provenance, "servers")]
         if not (servers and tasks and repeats > 0):
             raise ValueError("the run log's first record names no servers, tasks or repeats")
-        return cls(
-            _json.field(record, "label", str), _json.field(record, "created_at", str), repeats, provenance, tasks
-        )
+        created_at, revision = _json.field(record, "created_at", str), _json.field(record, "revision", int) or 1
+        return cls(record.get("label", ""), created_at, repeats, provenance, tasks, revision)
 
 
 @dataclass(frozen=True, slots=True)

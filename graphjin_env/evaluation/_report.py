@@ -24,14 +24,14 @@ from .._storage._files import replacing
 from .._storage._jsonl import Path
 from ..errors import InvalidRequest
 from ._record import Outcome
-from ._run import Run, as_run
+from ._run import Run, as_run, results_of
 from ._summary import floor_sentence, percent, span
 
 _COLOURS = 6
 
 
 def report(runs: Iterable[Run | Path], out: Path) -> None:
-    """Write the page for these runs or run logs, in the order given."""
+    """Write one HTML page to the file `out`. `runs` are runs or the paths of their logs, shown in the order given."""
     loaded = [as_run(run) for run in ([runs] if isinstance(runs, (Run, str, os.PathLike)) else runs)]
     if not loaded:
         raise InvalidRequest("a report needs at least one run")
@@ -63,7 +63,7 @@ class _Page:
     def __init__(self, runs: Sequence[Run]) -> None:
         self._runs = runs
         self._names = [run.label or os.path.basename(run.path or f"run {n + 1}") for n, run in enumerate(runs)]
-        self._tasks = list({task.task_id: task for run in runs for task in run._results.plan.tasks}.values())
+        self._tasks = list({task.task_id: task for run in runs for task in results_of(run).plan.tasks}.values())
         self._texts: dict[str, int] = {}  # each distinct text once: a real system prompt is 17 kB, on every turn
 
     def sections(self) -> Iterator[_Html]:
@@ -82,14 +82,16 @@ class _Page:
         yield _tag("script", _Html(data), type="application/json", id="texts")
 
     def _notices(self) -> Iterator[str]:
-        if any(_health.is_sandbox(run._results.plan.health) for run in self._runs):
+        if any(_health.is_sandbox(results_of(run).plan.health) for run in self._runs):
             yield _health.SANDBOX_NOTICE
-        first = self._runs[0]._results
+        first = results_of(self._runs[0])
         for name, run in zip(self._names, self._runs, strict=True):
-            differences = _health.differences(first.plan.identity, run._results.plan.identity)
-            differences += ["tasks"] if first.outcomes.keys() != run._results.outcomes.keys() else []
+            differences = first.plan.differences(results_of(run).plan)
+            differences += ["tasks"] if first.outcomes.keys() != results_of(run).outcomes.keys() else []
             if differences:
                 yield f"{self._names[0]} and {name} are not comparable: they differ in {', '.join(differences)}."
+            for caution in _health.cautions(first.plan.health, results_of(run).plan.health):
+                yield f"Between {self._names[0]} and {name}, {caution}."
 
     def _bar(self, index: int, rate: float | None, interval: tuple[float, float] | None) -> _Html:
         marks, figure = [], [_tag("b", percent(rate))]
@@ -136,7 +138,7 @@ class _Page:
 
     def _grid(self) -> Iterator[_Html]:
         def cells(index: int, task: Task) -> _Html:
-            results = self._runs[index]._results
+            results = results_of(self._runs[index])
             attempts = results.outcomes.get(task.task_id)
             repeats = range(1, results.plan.repeats + 1) if attempts is not None else []
             return _tag("span", *(_mark((attempts or {}).get(n), _anchor(index, task.task_id, n)) for n in repeats))
@@ -196,6 +198,8 @@ def _parts(episode: Episode) -> Iterator[tuple[str, Any]]:
     """A transcript, as titles and texts."""
     for turn in episode.turns:
         yield from ((f"{turn.stage}: {message.get('role')}", message.get("content")) for message in turn.messages)
+        if turn.completion.reasoning:
+            yield f"{turn.stage}: reasoning", turn.completion.reasoning
         yield f"{turn.stage}: completion", turn.completion.text
     for step in episode.steps:
         stage = step.get("stage") or "step"

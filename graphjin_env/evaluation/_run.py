@@ -25,12 +25,13 @@ class Run:
 
     @cached_property
     def summary(self) -> Summary:
+        """The run's coverage, figures and warnings."""
         return summarise(self._results)
 
     def episodes(self) -> Iterator[Episode]:
         """Read every episode from the log, one at a time. A fault that was resumed is followed by its replacement."""
         if self.path is None:
-            raise InvalidRequest("this run kept no transcripts: give measure a log to write with out=")
+            raise InvalidRequest("this run kept no transcripts: give measure a log to write with `out=`")
         return LogReader(self.path).episodes()
 
     def __repr__(self) -> str:
@@ -38,13 +39,17 @@ class Run:
 
 
 def load_run(path: Path) -> Run:
-    """Read a run log, finished or not. A torn last line is left out."""
+    """Read the run log at `path`, finished or not. A torn last line is left out."""
     return Run(LogReader(path).read(), path)
 
 
 def read_plan(path: Path) -> Plan:
     """A run log's first record."""
     return LogReader(path).read().plan
+
+
+def results_of(run: Run) -> Results:
+    return run._results
 
 
 def as_run(run: Run | Path) -> Run:

@@ -50,42 +50,46 @@ class Summary:
         return dataclasses.asdict(self)
 
     def __str__(self) -> str:
-        return "\n".join([self._figures(), *(f"warning: {warning}" for warning in self.warnings)])
+        return "\n".join([figures(self), *(f"warning: {warning}" for warning in self.warnings)])
 
-    def _figures(self) -> str:
-        rows = [("graded", f"{self.graded} of {self.expected} episodes, on {self.graded_tasks} of {self.tasks} tasks")]
+
+def figures(summary: Summary) -> str:
+    """A summary as text, without its warnings."""
+    tasks = f"{summary.graded_tasks} of {summary.tasks} tasks"
+    rows = [
+        ("graded", f"{summary.graded} of {summary.expected} episodes, on {tasks}"),
+        ("ungraded", tally(summary.ungraded) or "none"),
+        ("retried", tally(summary.retried) or "none"),
+    ]
+    if summary.interval and summary.resolution_floor:
+        rows += [("", ""), ("pass rate", f"{percent(summary.pass_rate)}  (95% interval {span(summary.interval)})")]
+        if summary.ungraded:
+            rows += [("", f"{percent(summary.pass_rate_ungraded_as_failures)} with ungraded episodes as failures")]
+        partly = f"  (on the {summary.tasks_with_k} of {summary.tasks} tasks that are fully graded)"
+        partly = partly if summary.ungraded else ""
         rows += [
-            ("ungraded", tally(self.ungraded) or "none"),
-            ("retried", tally(self.retried) or "none"),
+            ("resolution floor", floor_sentence(summary.resolution_floor, summary.floor_is_upper_bound)),
+            (f"pass@{summary.repeats}", percent(summary.pass_at_k) + partly),
+            (f"pass^{summary.repeats}", percent(summary.pass_power_k) + partly),
+            ("majority pass rate", percent(summary.majority_pass_rate)),
+            ("mean reward", f"{summary.mean_reward:.3f}"),
+            ("mean turns", f"{summary.mean_turns:.1f}"),
+            (
+                "mean tokens",
+                f"{summary.mean_prompt_tokens:,.0f} prompt, {summary.mean_completion_tokens:,.0f} completion",
+            ),
         ]
-        if self.interval and self.resolution_floor:
-            rows += [("", ""), ("pass rate", f"{percent(self.pass_rate)}  (95% interval {span(self.interval)})")]
-            if self.ungraded:
-                rows += [("", f"{percent(self.pass_rate_ungraded_as_failures)} with ungraded episodes as failures")]
-            partly = f"  (on the {self.tasks_with_k} of {self.tasks} tasks that are fully graded)" * bool(self.ungraded)
+        for title, table in ("category", summary.by_category), ("difficulty", summary.by_difficulty):
+            rows += [("", ""), (title, "tasks  pass rate  95% interval")]
             rows += [
-                ("resolution floor", floor_sentence(self.resolution_floor, self.floor_is_upper_bound)),
-                (f"pass@{self.repeats}", percent(self.pass_at_k) + partly),
-                (f"pass^{self.repeats}", percent(self.pass_power_k) + partly),
-                ("majority pass rate", percent(self.majority_pass_rate)),
-                ("mean reward", f"{self.mean_reward:.3f}"),
-                ("mean turns", f"{self.mean_turns:.1f}"),
-                (
-                    "mean tokens",
-                    f"{self.mean_prompt_tokens:,.0f} prompt, {self.mean_completion_tokens:,.0f} completion",
-                ),
+                (f"  {name}", f"{row['tasks']:5}  {percent(row['pass_rate']):>9}  {span(row['interval'])}")
+                for name, row in table.items()
             ]
-            for title, table in ("category", self.by_category), ("difficulty", self.by_difficulty):
-                rows += [("", ""), (title, "tasks  pass rate  95% interval")]
-                rows += [
-                    (f"  {name}", f"{row['tasks']:5}  {percent(row['pass_rate']):>9}  {span(row['interval'])}")
-                    for name, row in table.items()
-                ]
-        if self.failure_categories:
-            rows += [("", ""), ("failure category", "episodes")]
-            rows += [(f"  {name}", f"{count:8}") for name, count in self.failure_categories.items()]
-        notice = [_health.SANDBOX_NOTICE] if _health.is_sandbox(self.provenance) else []
-        return "\n".join([columns(rows), *notice])
+    if summary.failure_categories:
+        rows += [("", ""), ("failure category", "episodes")]
+        rows += [(f"  {name}", f"{count:8}") for name, count in summary.failure_categories.items()]
+    notice = [_health.SANDBOX_NOTICE] if _health.is_sandbox(summary.provenance) else []
+    return "\n".join([columns(rows), *notice])
 
 
 def summarise(results: Results) -> Summary:

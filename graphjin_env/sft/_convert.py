@@ -11,16 +11,18 @@ import os
 import pickle
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from .._model._checks import require_count
+from .._model._checks import require_count, require_finite
 from .._model._values import STEP_STAGES
 from .._storage._files import replacing
 from .._storage._jsonl import BadRecord, Path
+from ..client import Environment
 from ..errors import GraphJinError, InvalidRequest
-from ._sources import Source, Step, held_out_tasks, read_sources
-from ._summary import Summary
+from ._holdout import held_out
+from ._sources import Source, Step, read_sources
+from ._summary import Ledger, Summary
 
 FORMATS = ("messages", "prompt-completion")
 TARGETS = ("json", "program")
@@ -35,44 +37,61 @@ def convert(
     min_reward: float = 1.0,
     include_failed: bool = False,
     allow_eval_side: bool = False,
-    holdout: Path | None = None,
+    holdout: Path | Environment | None = None,
     stage: str | None = None,
     best_of: int | None = None,
     dedupe: bool = False,
     drop_errors: bool = False,
     skip_bad_lines: bool = False,
+    keep_reasoning: bool = False,
 ) -> Summary:
-    """Write one record for each usable model step. The options are those of `graphjin-env sft`.
+    """Write one record to `out` for each usable model step in `paths`, which are exports or run logs.
 
     "-" is standard input or output. A file appears whole or not at all. If nothing is kept, it raises
     GraphJinError with the summary as its message.
+
+    Args:
+        format: "messages", or "prompt-completion", for which TRL masks the prompt.
+        target: "json" is the completion as the server parses it, and "program" is the bare JavaScript.
+        min_reward: Drop episodes with a lower reward.
+        include_failed: Keep episodes that did not pass.
+        allow_eval_side: Keep episodes that say they are from the held-out side.
+        holdout: Drop the eval tasks of a split: "auto:0.8", a split file, or the eval server or its URL.
+        stage: Keep only this stage's steps.
+        best_of: Keep only this many of each task's best episodes.
+        dedupe: Drop steps that repeat an earlier one exactly.
+        drop_errors: Drop steps that an export marks as ending in an error.
+        skip_bad_lines: Count damaged records and go on.
+        keep_reasoning: Put a completion's thought before it, between <think> and </think>.
     """
     paths = [paths] if isinstance(paths, (str, os.PathLike)) else list(paths)
     stage = None if stage == "all" else stage
     for name, value, allowed in ("format", format, FORMATS), ("target", target, TARGETS), ("stage", stage, STEP_STAGES):
         if value is not None and value not in allowed:
             raise InvalidRequest(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
-    if math.isnan(min_reward):
-        raise InvalidRequest("min_reward must be a number")
+    if min_reward != -math.inf:  # which keeps every reward
+        min_reward = require_finite("min_reward", min_reward)
     if best_of is not None:
         best_of = require_count("best_of", best_of)
     for path in paths:
         if path != "-":
             os.stat(path)  # now, and not after the files before it
 
-    summary = Summary()
-    held_out = held_out_tasks(holdout) if holdout is not None else set()
-    sieve = _Sieve(summary, min_reward, include_failed, allow_eval_side, held_out, stage, drop_errors, skip_bad_lines)
+    ledger, is_held_out = Ledger(), held_out(holdout)
+    summary = ledger.summary
+    sieve = _Sieve(ledger, min_reward, include_failed, allow_eval_side, is_held_out, stage, drop_errors, skip_bad_lines)
     sources = sieve.sift(source for path in paths for source in read_sources(path))
+    if not keep_reasoning:
+        sources = map(_without_reasoning, sources)
     if best_of:
         sources = _best(sources, best_of, dedupe, summary)
     if dedupe:
         sources = _distinct(sources, summary)
 
-    inputs = paths if holdout is None else [*paths, holdout]
+    inputs = [*paths, holdout] if isinstance(holdout, (str, os.PathLike)) else paths
     with contextlib.nullcontext() if out == "-" else replacing(out, inputs) as file:
         for source in sources:
-            _count(source, summary)
+            ledger.keep(source)
             lines = "".join(_line(source, step, format, target) for step in source.steps)
             if file:
                 file.write(lines.encode())
@@ -85,31 +104,28 @@ def convert(
 
 @dataclass
 class _Sieve:
-    summary: Summary
+    ledger: Ledger
     min_reward: float
     include_failed: bool
     allow_eval_side: bool
-    held_out: set[str]
+    is_held_out: Callable[[str], bool]
     stage: str | None
     drop_errors: bool
     skip_bad_lines: bool
 
     def sift(self, sources: Iterable[Source | BadRecord]) -> Iterator[Source]:
-        summary = self.summary
         for source in sources:
             if isinstance(source, BadRecord):
                 if not self.skip_bad_lines:
                     raise source
-                summary._first_bad_line = summary._first_bad_line or f"the first is {source}"
-                summary.dropped["bad_line"] += 1
+                self.ledger.skip(source)
                 continue
-            summary.episodes_read += 1
-            summary._tasks_read.add(source.task_id)
-            if reason := self._episode_refusal(source):
-                summary.dropped[reason] += 1
+            refusal = self._episode_refusal(source)
+            self.ledger.read(source, refusal)
+            if refusal:
                 continue
             reasons = [self._step_refusal(step) for step in source.steps]
-            summary.dropped.update(filter(None, reasons))
+            self.ledger.dropped.update(filter(None, reasons))
             source.steps = [step for step, reason in zip(source.steps, reasons, strict=True) if not reason]
             if source.steps:
                 yield source
@@ -119,19 +135,24 @@ class _Sieve:
             return source.refusal
         if source.side == "eval" and not self.allow_eval_side:
             return "eval_side"
-        if source.task_id in self.held_out:
+        if self.is_held_out(source.task_id):
             return "holdout"
-        if source.reward < self.min_reward - 1e-9:  # 0.7 + 0.2 + 0.1 is a hair under 1
-            self.summary._best_low_reward = max(self.summary._best_low_reward, source.reward)
+        if source.reward < self.min_reward - 1e-7:  # 0.7 + 0.2 + 0.1 is a hair under 1, and a float32 is coarser
             return "low_reward"
         if not source.passed and not self.include_failed:
             return "failed"
-        return "" if source.steps else "no_steps"
+        return source.gamed or ("" if source.steps else "no_steps")
 
     def _step_refusal(self, step: Step) -> str:
         if self.stage and step.stage != self.stage:
             return "other_stage"
         return step.refusal or ("error" if step.is_error and self.drop_errors else "")
+
+
+def _without_reasoning(source: Source) -> Source:
+    for step in source.steps:
+        step.reasoning = ""
+    return source
 
 
 def _best(sources: Iterable[Source], n: int, dedupe: bool, summary: Summary) -> Iterator[Source]:
@@ -164,23 +185,13 @@ def _distinct(sources: Iterable[Source], summary: Summary) -> Iterator[Source]:
 
 
 def _digest(step: Step) -> bytes:
-    return hashlib.sha256(json.dumps([step.prompt, step.completion]).encode()).digest()[:16]
-
-
-def _count(source: Source, summary: Summary) -> None:
-    summary.episodes += 1
-    summary.records += len(source.steps)
-    summary.tasks.add(source.task_id)
-    summary._with_notes += source.has_notes
-    if source.reward_version:
-        summary._reward_versions.add(source.reward_version)
-    for step in source.steps:
-        summary.stages[step.stage] += 1
-        summary._prompt_lengths[sum(len(message["content"]) for message in step.prompt)] += 1
+    return hashlib.sha256(json.dumps([step.prompt, step.reasoning, step.completion]).encode()).digest()[:16]
 
 
 def _line(source: Source, step: Step, format: str, target: str) -> str:
     text = step.program if target == "program" and step.program is not None else step.completion
+    if step.reasoning:
+        text = f"<think>\n{step.reasoning.strip()}\n</think>\n\n{text}"
     prompt = [{key: _mended(value) for key, value in message.items()} for message in step.prompt]
     answer = [{"role": "assistant", "content": _mended(text)}]
     turns = {"messages": prompt + answer} if format == "messages" else {"prompt": prompt, "completion": answer}

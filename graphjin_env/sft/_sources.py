@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from .._model import _health, _json
+from .._model import _json
 from .._model._episode import Episode
+from .._model._gaming import gamed
 from .._model._stages import expects_program, parse_problem
 from .._model._values import Message
 from .._storage._jsonl import BadRecord, Path, read_records
-from ..client import Environment
-from ..errors import InvalidRequest
 from ..evaluation._record import Plan
 
 _TRAJECTORY_SCHEMA = "graphjin.eval.trajectory/v1"
-_SPLIT_SCHEMA = "graphjin.eval.split/v1"
 
 
 @dataclass(slots=True)
@@ -29,6 +26,7 @@ class Step:
     program: str | None  # the bare JavaScript, if this stage writes any
     refusal: str  # why it cannot be a record
     is_error: bool = False
+    reasoning: str = ""
 
 
 @dataclass(slots=True)
@@ -42,6 +40,7 @@ class Source:
     reward_version: str
     steps: list[Step]
     refusal: str
+    gamed: str | None  # why its reward looks gamed
     has_notes: bool = False
 
 
@@ -64,23 +63,6 @@ def read_sources(path: Path) -> Iterator[Source | BadRecord]:
             yield BadRecord(path, line, error)
 
 
-def held_out_tasks(holdout: Path) -> set[str]:
-    """The eval side's task ids, from a split file or from a server."""
-    if not os.path.exists(holdout) and isinstance(holdout, str) and ":" in holdout[2:]:
-        with Environment(holdout, timeout=30.0) as server:
-            if _health.side(server.health()) != "eval":
-                raise InvalidRequest(f"{server.base_url} does not serve the eval side, so its tasks are not held out")
-            return {task.task_id for task in server.tasks()}
-    for line, record in read_records(holdout):
-        if isinstance(record, BadRecord):
-            raise record
-        ids = record.get("eval") or []
-        if record.get("schema_version") != _SPLIT_SCHEMA or type(ids) is not list or {*map(type, ids)} - {str}:
-            raise BadRecord(holdout, line, f"--holdout needs a split file ({_SPLIT_SCHEMA}) with task ids in `eval`")
-        return set(ids)
-    raise BadRecord(holdout, 1, "the split file is empty")
-
-
 def _from_trajectory(record: dict[str, Any]) -> Source:
     task_id, reward = _json.field(record, "task_id", str), _json.number(record, "reward")
     if not task_id or reward is None:
@@ -94,6 +76,7 @@ def _from_trajectory(record: dict[str, Any]) -> Source:
         _json.field(record, "reward_version", str),
         [_from_step(step) for step in _json.objects(record, "steps")],
         "no_prompts" if not recorded else "unresolved_authorship" if not resolved else "",
+        gamed(str(record.get("answer")), []),  # in an export, an empty `program` may only be one that did not parse
         bool(record.get("trace_notes")),
     )
 
@@ -122,14 +105,15 @@ def _from_episode(record: dict[str, Any]) -> Source:
         return source
     steps = []
     for turn in episode.turns:
-        text = turn.completion.text
+        text, thought = turn.completion.text, turn.completion.reasoning or ""
         refusal = "no_prompt" if not turn.messages else "unparsable" if parse_problem(turn.stage, text) else ""
         has_program = not refusal and turn.stage in ("distiller", "executor")
         program = json.loads(text)["javascriptCode"] if has_program else None
-        steps.append(Step(turn.stage, _messages(turn.messages), text, program, refusal))
+        steps.append(Step(turn.stage, _messages(turn.messages), text, program, refusal, reasoning=thought))
     refusal = "ungraded" if not episode.graded else "" if episode.mode == "step" else "no_prompts"
     version = _json.field(record, "reward_version", str)
-    return Source(episode.task_id, episode.reward or 0.0, episode.passed, side, version, steps, refusal)
+    trick = gamed(episode.answer, [step.program for step in steps if step.program is not None])
+    return Source(episode.task_id, episode.reward or 0.0, episode.passed, side, version, steps, refusal, trick)
 
 
 def _messages(messages: list[Message]) -> list[Message]:
@@ -141,7 +125,7 @@ def _messages(messages: list[Message]) -> list[Message]:
 def _wrong_kind(record: dict[str, Any]) -> str:
     version = record.get("schema_version")
     if ".split/" in str(version):
-        return "this is a split file, not an export; it belongs after --holdout"
+        return "this is a split file, not an export; give it as `holdout=`"
     if ".suite/" in str(version) or "tasks" in record:
         return "this is a task suite, not an export; `graphjin eval export` writes those"
     if "messages" in record or {"prompt", "completion"} <= record.keys():

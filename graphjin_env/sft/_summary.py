@@ -7,25 +7,34 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 
 from .._model import _health
+from .._model._gaming import EMPTY_PROGRAM
 from .._model._words import counted
+from .._storage._jsonl import BadRecord
+from ._sources import Source
+
+_AUTHORSHIP = (
+    "the exporter reads it from a completion's text, and the providers openai-compatible, vllm and ollama force a "
+    "tool call, which leaves none; collect in step mode, or set GJ_AGENT_PROVIDER=openai with the same base URL"
+)
 
 # Each reason: what is counted, how it reads, and what would keep it.
 _REASONS = {
     "bad_line": ("line", "unreadable", ""),
     "ungraded": ("episode", "not graded", ""),
     "no_prompts": ("episode", "no recorded prompt", ""),
-    "unresolved_authorship": ("episode", "unresolved authorship", ""),
-    "eval_side": ("episode", "from the held-out side", "--allow-eval-side overrides"),
-    "holdout": ("episode", "named by --holdout", ""),
-    "low_reward": ("episode", "below --min-reward", "the best reward among them is {best:g}"),
-    "failed": ("episode", "did not pass", "--include-failed overrides"),
+    "unresolved_authorship": ("episode", "unresolved authorship", _AUTHORSHIP),
+    "eval_side": ("episode", "from the held-out side", "`allow_eval_side=True` overrides"),
+    "holdout": ("episode", "named by `holdout=`", ""),
+    "low_reward": ("episode", "below `min_reward=`", "the best reward among them is {best:g}"),
+    "failed": ("episode", "did not pass", "`include_failed=True` overrides"),
+    EMPTY_PROGRAM: ("episode", "an empty program", "it passes a refusal task, and teaches nothing"),
     "no_steps": ("episode", "no steps", ""),
-    "best_of": ("episode", "not among the task's --best-of", ""),
+    "best_of": ("episode", "not among the task's `best_of=`", ""),
     "not_by_model": ("step", "not written by the model", ""),
     "no_prompt": ("step", "no prompt", ""),
     "unparsable": ("step", "nothing that the stage can parse", ""),
-    "other_stage": ("step", "not the --stage asked for", ""),
-    "error": ("step", "ended in an error", "because of --drop-errors"),
+    "other_stage": ("step", "not the `stage=` asked for", ""),
+    "error": ("step", "ended in an error", "because of `drop_errors=True`"),
     "duplicate": ("step", "exact duplicate", ""),
 }
 _CHARACTERS_A_TOKEN = 4
@@ -51,10 +60,11 @@ class Summary:
 
     @property
     def warnings(self) -> list[str]:
+        """What to check before training on the records."""
         warnings = []
         if len(self.stages) > 1:
             stages = ", ".join(f"{count} {stage or 'unnamed'}" for stage, count in self.stages.most_common())
-            warnings.append(f"the records mix stages ({stages}), which have different jobs; --stage picks one")
+            warnings.append(f"the records mix stages ({stages}), which have different jobs; `stage=` picks one")
         if len(self._reward_versions) > 1:
             warnings.append(f"the records mix reward versions: {', '.join(sorted(self._reward_versions))}")
         if self._with_notes:
@@ -86,3 +96,37 @@ class Summary:
         lengths = sorted(self._prompt_lengths)
         totals = accumulate(self._prompt_lengths[length] for length in lengths)
         return next(length for length, total in zip(lengths, totals, strict=True) if 2 * total >= self.records)
+
+
+class Ledger:
+    """Fills in a summary while a conversion runs."""
+
+    def __init__(self) -> None:
+        self.summary = Summary()
+        self.dropped = self.summary.dropped
+
+    def skip(self, bad: BadRecord) -> None:
+        self.summary._first_bad_line = self.summary._first_bad_line or f"the first is {bad}"
+        self.dropped["bad_line"] += 1
+
+    def read(self, source: Source, refusal: str) -> None:
+        """Count an episode, which is dropped if there is a `refusal`."""
+        summary = self.summary
+        summary.episodes_read += 1
+        summary._tasks_read.add(source.task_id)
+        if refusal:
+            self.dropped[refusal] += 1
+        if refusal == "low_reward":
+            summary._best_low_reward = max(summary._best_low_reward, source.reward)
+
+    def keep(self, source: Source) -> None:
+        summary = self.summary
+        summary.episodes += 1
+        summary.records += len(source.steps)
+        summary.tasks.add(source.task_id)
+        summary._with_notes += source.has_notes
+        if source.reward_version:
+            summary._reward_versions.add(source.reward_version)
+        for step in source.steps:
+            summary.stages[step.stage] += 1
+            summary._prompt_lengths[sum(len(message["content"]) for message in step.prompt)] += 1

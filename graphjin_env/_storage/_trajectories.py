@@ -1,0 +1,49 @@
+"""The file of graded episodes that `rollout` writes and `sft` reads."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from .._model import _health
+from .._model._episode import Episode, episode_record
+from ..errors import RunAborted
+from ._files import replacing
+from ._jsonl import Path, encode_record
+
+log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def saving_trajectories(path: Path, episodes: Sequence[Episode], health: _health.Health) -> Iterator[None]:
+    """Write the graded ones of `episodes` once the block has filled the list, even if its run stops early.
+
+    A path that cannot be written fails before the block. With nothing graded, an earlier file is left alone.
+    """
+    stopped: BaseException | None = None
+    with contextlib.suppress(_NothingGraded), replacing(path) as file:
+        try:
+            yield
+        except (RunAborted, KeyboardInterrupt) as error:
+            stopped = error
+        if not (graded := [episode for episode in episodes if episode.graded]):
+            raise _NothingGraded
+        file.writelines(encode_record(_record(episode, health)) for episode in graded)
+    if stopped:
+        raise stopped
+
+
+class _NothingGraded(Exception):
+    pass
+
+
+def _record(episode: Episode, health: _health.Health) -> dict[str, Any]:
+    """The server's trajectory, or else our episode. Either is marked with its side, so that `sft` can refuse it."""
+    if episode.trajectory:
+        mark = {"split_side": side} if (side := _health.side(health)) else {}
+        return episode.trajectory | {"provenance": (episode.trajectory.get("provenance") or {}) | mark}
+    if episode.trajectory_error:
+        log.warning("%s has no trajectory: %s", episode.slug, episode.trajectory_error)
+    return episode_record(episode, health)

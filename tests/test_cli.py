@@ -5,7 +5,7 @@ import pstats
 import re
 
 import pytest
-from support import ROOT, chat, fetch, jsonl, python, unused_url
+from support import ROOT, SAMPLES, chat, fetch, jsonl, python, unused_url
 
 from graphjin_env import Environment
 from graphjin_env.sandbox import PolicyServer
@@ -139,6 +139,7 @@ def test_progress_has_an_estimate_on_a_terminal_and_plain_lines_elsewhere(sandbo
         ("", 2, "COMMAND"),
         ("rollout --sandbox --limit -1", 2, "at least 0"),
         ("rollout --sandbox --env host", 2, "not allowed"),
+        ("rollout --env host --engine ax", 2, "--engine needs --sandbox"),
         ("rollout --sandbox --policy host", 2, "needs --model"),
         ("measure --sandbox --temperature 0", 2, "needs --policy"),
         ("measure --sandbox --resume", 2, "needs --out"),
@@ -163,3 +164,38 @@ def test_ordinary_mistakes_get_a_message(cli, arguments, code, said):
 def test_a_port_that_is_taken_is_named(cli, box):
     result = cli("policy-server", "--listen", box.url.removeprefix("http://"))
     assert (result.code, "cannot listen on 127.0.0.1" in result.err) == (1, True)
+
+
+def test_a_wrong_flag_prints_that_commands_usage(cli):
+    result = cli("grpo", "--sandbox", "--limit", 3)
+    assert (result.code, result.err.startswith("usage: graphjin-env grpo"), "--limit 3" in result.err) == (
+        2,
+        True,
+        True,
+    )
+
+
+def test_a_command_names_its_flag_where_the_library_names_an_argument(cli, tmp_path):
+    flags = "measure", "--sandbox", "--limit", 1, "--out", tmp_path / "log"
+    assert "continue it with --resume," in [cli(*flags).err for _ in range(2)][1]
+    assert "; --force compares" in cli("compare", SAMPLES / "run-v1-step.jsonl", SAMPLES / "run-v1-external.jsonl").err
+
+
+def test_grpo_takes_the_runners_flags(cli, sandbox, box, peer, hang):
+    faulty = sandbox(1, step=True, fault_rate=0.5, faults=["500"]).url
+    assert [cli("grpo", "--env", faulty, "--group", 6, "--retries", n).code for n in (0, 20)] == [1, 0]
+    slow = cli("grpo", "--env", box.url, "--policy", peer(hang).url, "--model", "m", "--episode-timeout", "50ms")
+    assert (slow.code, slow.out.count("ungraded (episode_timeout")) == (1, 4)
+
+
+def test_a_model_on_the_plain_engine_is_pointed_to_ax(cli, box, tampered):
+    def as_ax(request, body):
+        if request.path == "/health":
+            body["reward_version"] = "graphjin-env.sandbox.ax.reward/v1"
+
+    with PolicyServer() as server:
+        model = "--policy", server.url, "--model", "m"
+        assert "--engine ax" in cli("grpo", "--sandbox", "--engine", "plain", *model).err
+        assert "--engine ax" in cli("rollout", "--env", box.url, "--limit", 1, *model).err
+        assert "--engine ax" not in cli("grpo", "--env", tampered(box, as_ax).url, *model).err
+    assert "--engine ax" not in cli("grpo", "--sandbox").err

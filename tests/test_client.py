@@ -94,7 +94,7 @@ def test_what_counts_as_a_grade(reply, reward, kind):
 def test_a_server_that_cannot_reach_its_policy_is_found_out_by_its_response(sandbox):
     env = Environment(sandbox(policy=unused_url()).url)
     episode = env.run()
-    assert (episode.score["failure_category"], episode.reward) == ("refused_or_blocked", None)
+    assert (episode.score["failure_category"], episode.reward) == ("environment_failure", None)
     assert "provider_transport" in episode.error.message
 
 

@@ -18,6 +18,8 @@ import pytest
 from support import HANG_UP, SAMPLES, TASK_ID, encoded, forward, python, unused_url
 
 from graphjin_env import Environment, ExternalEnvironment, GraphJinError, StepEnvironment
+from graphjin_env._net._address import Address
+from graphjin_env._protocol import _mcp
 
 READY = {"status": "ready", "workers": 1}
 CERTIFICATE = SAMPLES / "test-only-certificate.pem"  # with its key; for 127.0.0.1 and graphjin.test
@@ -279,3 +281,39 @@ def test_waiting_for_a_server_that_is_booting(sandbox):
         boot.start()
         stack.callback(boot.join)
         assert Environment(url).wait_until_ready(20)["status"] == "ready"
+
+
+@pytest.mark.parametrize(
+    ("host", "direct"),
+    [("10.1.2.3", True), ("[fd00::1]", True), ("11.0.0.1", False), ("[fe80::1]", False), ("graphjin.test", False)],
+)
+def test_no_proxy_takes_cidr_ranges(monkeypatch, host, direct):
+    monkeypatch.setenv("http_proxy", "http://127.0.0.1:1")
+    monkeypatch.setenv("no_proxy", "other.test, 10.0.0.1/8,fd00::/8,1.2.3.4/99")
+    assert (Address(f"{host}:8090").proxy is None) == direct
+
+
+@pytest.mark.parametrize("separator", [b"\r\nContent-Length: ", b", "])
+def test_content_lengths_must_agree(peer, separator):
+    def health(*lengths):
+        reply = b"HTTP/1.1 200 OK\r\nContent-Length: %s\r\n\r\n{} " % separator.join(lengths)
+        return Environment(peer(lambda _: reply).url).health()
+
+    assert health(b"3", b"3") == {}
+    with pytest.raises(GraphJinError, match="Content-Length headers disagree"):
+        health(b"3", b"2")
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_mcp_reuses_its_connection_after_an_event_stream(box, peer, tasks, monkeypatch, chunked):
+    def respond(request):
+        status, body, headers = forward(request, box.url)
+        if chunked and headers.get("Content-Type") == "text/event-stream":
+            return status, b"%x\r\n%s\r\n0\r\n\r\n" % (len(body), body), headers | {"Transfer-Encoding": "chunked"}
+        return status, body, headers
+
+    monkeypatch.setattr(_mcp, "_STREAM_END_SECONDS", 20)
+    proxy = peer(respond)
+    with ExternalEnvironment(proxy.url).start(tasks[0]) as lease:
+        assert lease.tools() == lease.tools() == lease.tools()
+    assert len({request.port for request in proxy.requests if request.path.endswith("/mcp")}) == 1

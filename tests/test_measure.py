@@ -313,3 +313,16 @@ def test_the_report_escapes_model_output_and_spares_its_inputs(box, tasks, cli, 
     html = page.read_text("utf-8")
     assert ("<img" in html, html.count("</script>"), "not comparable" in html) == (False, 2, True)
     assert (cli("report", log, "--out", log).code, load_run(log).summary.graded) == (1, 3)
+
+
+def test_compare_gives_no_verdict_when_passes_and_the_pass_rate_move_apart(tmp_path):
+    """Twelve tasks each gain 1 pass in 20 attempts, and one task loses its only attempt."""
+    plan, episode = jsonl((SAMPLES / "run-v1-hosted.jsonl").read_text())[:2]
+    plan |= {"repeats": 20, "tasks": [{"task_id": f"t{n}"} for n in range(13)]}
+    attempts = [(0, 1), *((task, repeat) for task in range(1, 13) for repeat in range(1, 21))]
+    for name, passing in ("before", [0]), ("after", range(1, 13)):
+        episodes = [episode | {"task_id": f"t{t}", "repeat": r, "passed": r == 1 and t in passing} for t, r in attempts]
+        (tmp_path / name).write_text("\n".join(map(json.dumps, [plan, *episodes])))
+    comparison = compare(tmp_path / "before", tmp_path / "after")
+    assert (comparison.p_value < 0.05, comparison.difference < 0, len(comparison.improved)) == (True, True, 12)
+    assert comparison.verdict == compare(tmp_path / "after", tmp_path / "before").verdict == "indistinguishable"

@@ -1,11 +1,12 @@
+import hashlib
 import json
 import os
 import subprocess
 
 import pytest
-from support import SAMPLES, jsonl, python
+from support import SAMPLES, jsonl, program, python
 
-from graphjin_env import Environment, Runner, run_episode
+from graphjin_env import Completion, Environment, GraphJinError, Runner, run_episode
 from graphjin_env.evaluation import measure
 from graphjin_env.sandbox import PolicyServer, Solver
 from graphjin_env.sft import convert
@@ -208,3 +209,59 @@ def test_records_sent_back_as_completions_pass(sandbox, cli, export):
         *prompt, answer = record["messages"]
         episode = run_episode(url, record["task_id"], lambda _, text=answer["content"]: text)
         assert (episode.passed, episode.turns[0].messages) == (True, prompt)
+
+
+def test_holdout_follows_the_servers_rule_offline(sft):
+    digests = {f"t{n}": hashlib.sha256(b"graphjin.eval.split:t%d" % n).hexdigest() for n in range(100)}
+    records = [trajectory(task_id=task_id) for task_id in digests]
+    for split, as_hex in ("auto:0.8", "cccccccc"), ("auto:0.25", "40000000"):
+        train = [task_id for task_id, digest in digests.items() if digest < as_hex]
+        assert [record["task_id"] for record in sft(records, "--holdout", split).records] == train
+    for split in "auto:80", "auto:", "auto:nan":
+        assert "--holdout needs a ratio" in sft(records, "--holdout", split).err
+
+
+def test_holdout_reaches_a_server_behind_a_proxy(sft, sandbox, tampered):
+    box = sandbox(split="auto:0.8", side="eval")
+    proxy = tampered(box, lambda request, _: None if request.headers["X-Key"] else (401, b""))
+    assert [sft([trajectory()], "--holdout", proxy.url, *more).code for more in ([], ["--header", "X-Key: k"])] == [
+        1,
+        0,
+    ]
+
+
+def test_an_empty_program_that_passes_a_refusal_task_is_dropped_and_counted(box, tasks, export, cli, sft):
+    refusals = [task for task in tasks if task.category == "refusal"]
+    run = measure(Runner(box.url, lambda _: program("")), tasks=refusals, repeats=1, out=export)
+    played = sum(bool(episode.turns) for episode in run.episodes())
+    result = cli("sft", export)
+    assert (run.summary.pass_rate, result.out, f"{played} episodes: an empty program" in result.err) == (1, "", True)
+    exported = trajectory(answer="Blocked: the model did not emit a runnable action", steps=[step(), step(program="")])
+    assert "1 episode: an empty program" in sft([exported]).err
+
+
+def test_unresolved_authorship_comes_with_its_cause_and_remedy(sft):
+    err = sft([trajectory(authorship_resolved=False)]).err
+    assert all(text in err for text in ("nothing was kept", "force a tool call", "step mode", "PROVIDER=openai "))
+
+
+def test_a_thought_is_kept_only_when_asked_for(box, tasks, export, cli):
+    def policy(state):
+        return Completion(Solver()(state), reasoning=f"Attempt {state.repeat}.")
+
+    measure(Runner(box.url, policy, concurrency=1), tasks=tasks[:1], repeats=2, out=export)
+    [plain], kept = (
+        [r["messages"][-1]["content"] for r in jsonl(cli("sft", export, "--stage", "executor", "--dedupe", *more).out)]
+        for more in ([], ["--keep-reasoning"])
+    )
+    assert kept == [f"<think>\nAttempt {n}.\n</think>\n\n{plain}" for n in (1, 2)]
+    assert "javascriptCode" in json.loads(plain)
+
+
+def test_the_library_names_arguments_and_not_flags(export):
+    export.write_text(json.dumps(trajectory(reward=0)))
+    with pytest.raises(GraphJinError, match="below `min_reward=`"):
+        convert(export)
+    for value in "1", float("nan"), None:
+        with pytest.raises(GraphJinError, match="min_reward must be"):
+            convert(export, min_reward=value)

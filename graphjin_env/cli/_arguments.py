@@ -96,6 +96,10 @@ def add_runner_arguments(parser: ArgumentParser) -> None:
         "--concurrency", type=number(int, 1), metavar="N", help="worlds to use (default: the whole pool)"
     )
     parser.add_argument("--retries", type=number(int, 0), default=2, metavar="N", help="after a fault (default 2)")
+    add_timeout_argument(parser)
+
+
+def add_timeout_argument(parser: ArgumentParser) -> None:
     parser.add_argument("--episode-timeout", type=duration, metavar="S", help="end an episode that takes longer")
 
 

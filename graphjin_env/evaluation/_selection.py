@@ -46,9 +46,9 @@ def choose_tasks(
 def _sample(tasks: Sequence[Task], size: int) -> list[Task]:
     """One task from each category in turn, the same on every run, and in the order given.
 
-    It always holds the first plain question, so that a sample of one neither writes nor calls for a refusal.
+    It always holds the easiest plain question, so that a sample of one neither writes nor calls for a refusal.
     """
-    plain = min(tasks, key=lambda task: (task.writes, task.category == "refusal"))
+    plain = min(tasks, key=lambda task: (task.writes, task.category == "refusal", task.difficulty))
     categories: dict[str, list[Task]] = {}
     for task in sorted(tasks, key=lambda task: (task != plain, hashlib.sha256(ascii(task.task_id).encode()).digest())):
         categories.setdefault(task.category, []).append(task)

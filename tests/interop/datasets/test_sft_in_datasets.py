@@ -3,10 +3,12 @@
 import json
 
 import datasets
+import numpy as np
 import pytest
 import transformers
 from support import SAMPLES, jsonl
 
+from graphjin_env.evaluation import compare
 from graphjin_env.sft import convert
 
 
@@ -33,3 +35,11 @@ def test_records_load_and_render(tmp_path, tokenizer, format):
         assert whole[: len(asked)] == asked
         taught = tokenizer.decode(whole[len(asked) :], skip_special_tokens=True)
         assert json.loads(taught) == json.loads(answer["content"])
+
+
+def test_numpys_numbers_are_options(tmp_path):
+    record = jsonl((SAMPLES / "export.jsonl").read_text())[0] | {"reward": 0.1}
+    (tmp_path / "in").write_text(json.dumps(record) * 3)
+    assert convert(tmp_path / "in", tmp_path / "out", min_reward=np.float32(0.1), best_of=np.int64(2)).episodes == 2
+    log = SAMPLES / "run-v1-step.jsonl"
+    assert compare(log, log, force=np.True_).difference == 0

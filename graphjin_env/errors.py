@@ -60,6 +60,8 @@ class FailureKind(str, Enum):
     CONTEXT_OVERFLOW = "context_overflow"
     INVALID_TOOL_CALL = "invalid_tool_call"
     AGENT_ERROR = "agent_error"
+    CONTENT_FILTER = "content_filter"
+    UNFINISHED_COMPLETION = "unfinished_completion"
 
     def __str__(self) -> str:
         return self.value
@@ -120,7 +122,7 @@ class PolicyError(GraphJinError):
     """Raised by a policy or an agent to say that its model failed, and not its code.
 
     `kind` decides what follows: "policy_unavailable" (the default) is retried as a new episode,
-    "context_overflow" is a suspect, and "policy_refused" stops the run.
+    "context_overflow" and "content_filter" are suspects, and "policy_refused" stops the run.
     """
 
     _default_kind = FailureKind.POLICY_UNAVAILABLE

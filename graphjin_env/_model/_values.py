@@ -21,6 +21,8 @@ _SUSPECTS = {
     FailureKind.CONTEXT_OVERFLOW,
     FailureKind.INVALID_TOOL_CALL,
     FailureKind.AGENT_ERROR,
+    FailureKind.CONTENT_FILTER,
+    FailureKind.UNFINISHED_COMPLETION,
 }
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import inspect
 import os
 import threading
@@ -17,6 +18,9 @@ from .._model._episode import StepState
 from .._model._values import STEP_STAGES
 from .._net._cancel import Cancelled, on_cancel
 from ..errors import InvalidRequest, PolicyError
+from ._fingerprint import fingerprint
+from ._thought import with_thought_apart
+from ._verdicts import Ending, Verdict, judge_ending
 
 Output = str | tuple[str, int, int] | Completion
 Completer = Callable[[StepState], Output | Awaitable[Output]]
@@ -39,7 +43,7 @@ class Batched:
         outputs = awaited(self.fn(states))
         if isinstance(outputs, (str, Completion)) or outputs is None:
             raise TypeError(f"a batched policy must return a list of completions, not {type(outputs).__name__}")
-        completions = [output if isinstance(output, PolicyError) else as_completion(output) for output in outputs]
+        completions = [_completion_or_error(output) for output in outputs]
         if len(completions) != len(states):
             raise ValueError(f"a batched policy was given {len(states)} prompts and answered {len(completions)}")
         return completions
@@ -100,7 +104,10 @@ def describe(policy: object) -> dict[str, Any]:
         return describe(policy.fn)
     if callable(own := getattr(policy, "describe", None)):
         return dict(own())
-    return {"name": getattr(policy, "__qualname__", type(policy).__qualname__)}
+    named = {"name": getattr(policy, "__qualname__", type(policy).__qualname__)}
+    if isinstance(policy, functools.partial):
+        return {**named, "function": describe(policy.func).get("name"), "fingerprint": fingerprint(policy)}
+    return named
 
 
 def check_callable(what: str, value: object) -> None:
@@ -109,6 +116,21 @@ def check_callable(what: str, value: object) -> None:
 
 
 def as_completion(output: object) -> Completion:
+    """What any policy returned, as the environment may see it. An ending that is not the model's is a PolicyError."""
+    completion = _converted(output)
+    if (ruling := judge_ending(Ending(completion.finish_reason))).verdict is not Verdict.OUTPUT:
+        raise ruling.error(f"the policy's completion has the finish reason {completion.finish_reason!r:.80}")
+    return with_thought_apart(completion)
+
+
+def _completion_or_error(output: object) -> Completion | PolicyError:
+    try:
+        return output if isinstance(output, PolicyError) else as_completion(output)
+    except PolicyError as error:
+        return error
+
+
+def _converted(output: object) -> Completion:
     if isinstance(output, Completion):
         return output
     if isinstance(output, str):

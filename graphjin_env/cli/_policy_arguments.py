@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from typing import Any
 
+from .._model import _json
 from .._policies._openai import OpenAIPolicy
-from .._policies._policy import Completer
 from .._protocol._endpoint import REWARD_PROFILES
 from ._arguments import UsageError, number
+
+# These flags go into each request under their own names.
+_REQUEST_FLAGS = ("temperature", "top_p", "seed", "max_tokens", "max_completion_tokens")
 
 
 def add_policy_arguments(parser: ArgumentParser, *, reward_profile: str | None) -> None:
@@ -18,20 +23,32 @@ def add_policy_arguments(parser: ArgumentParser, *, reward_profile: str | None) 
         default=reward_profile,
         help=f"default: {reward_profile or 'as served'}",
     )
-    group = parser.add_argument_group("a policy, which drives step mode")
+    add_model_arguments(parser, "a policy, which drives step mode")
+
+
+def add_model_arguments(parser: ArgumentParser, title: str) -> None:
+    group = parser.add_argument_group(title)
     group.add_argument("--policy", metavar="URL", help="an OpenAI-compatible endpoint")
     group.add_argument("--model", metavar="NAME", help="the model to ask there")
     group.add_argument("--temperature", type=number(float, 0), metavar="T", help="default: the endpoint's")
-    group.add_argument("--max-tokens", type=number(int, 1), metavar="N", help="for one completion")
+    group.add_argument("--top-p", type=number(float, 0, 1), metavar="P", help="default: the endpoint's")
+    group.add_argument("--seed", type=number(int, 0), metavar="N", help="attempts differ, and a rerun repeats them")
+    limit = group.add_mutually_exclusive_group()
+    limit.add_argument("--max-tokens", type=number(int, 1), metavar="N", help="for one completion")
+    limit.add_argument(
+        "--max-completion-tokens", type=number(int, 1), metavar="N", help="the same, for OpenAI's reasoning models"
+    )
+    group.add_argument("--extra-body", type=_json_object, metavar="JSON", help="more fields for each request")
     group.add_argument("--api-key-env", metavar="NAME", help="the variable that holds the key (default OPENAI_API_KEY)")
     group.add_argument(
         "--no-response-format", action="store_true", default=None, help="leave out the stage's JSON schema"
     )
 
 
-def policy_from(args: Namespace) -> Completer | None:
+def policy_from(args: Namespace, **settings: Any) -> OpenAIPolicy | None:
+    """The policy that the flags describe, if they do. `settings` are more arguments for OpenAIPolicy."""
     if args.policy is None:
-        for flag in "model", "temperature", "max_tokens", "api_key_env", "no_response_format":
+        for flag in "model", *_REQUEST_FLAGS, "extra_body", "api_key_env", "no_response_format":
             if getattr(args, flag) is not None:
                 raise UsageError(f"--{flag.replace('_', '-')} needs --policy; a hosted server has its own GJ_AGENT_*")
         return None
@@ -39,11 +56,23 @@ def policy_from(args: Namespace) -> Completer | None:
         raise UsageError("--policy needs --model")
     if args.api_key_env and args.api_key_env not in os.environ:
         raise UsageError("--api-key-env must name a variable that is set")
+    options = {name: getattr(args, name) for name in _REQUEST_FLAGS}
+    for name in args.extra_body or ():
+        if name == "model" or options.get(name) is not None:
+            raise UsageError(f"--extra-body and --{name.replace('_', '-')} both set {name}")
     return OpenAIPolicy(
         args.policy,
         args.model,
         api_key_env=args.api_key_env or "OPENAI_API_KEY",
         response_format=not args.no_response_format,
-        temperature=args.temperature,
-        max_tokens=args.max_tokens,
+        extra_body=args.extra_body,
+        **options,
+        **settings,
     )
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):
+        if isinstance(value := _json.loads(text.encode()), dict):
+            return value
+    raise ArgumentTypeError("""expected a JSON object, such as '{"top_k": 20}'""")

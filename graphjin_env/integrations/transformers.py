@@ -3,6 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
+import enum
+import hashlib
+import itertools
+import json
+import operator
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,13 +18,13 @@ from .. import Completer, Completion, PolicyError, StepState, batched
 
 try:
     import torch
-    from transformers import LogitsProcessorList, PreTrainedModel, PreTrainedTokenizerBase
+    from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, PreTrainedTokenizerBase
 except ImportError as error:
     raise ImportError(f"{__name__} needs PyTorch and transformers: pip install torch transformers") from error
 
 __all__ = ["transformers_policy"]
 
-# Unless these are given, a checkpoint's own settings apply, or else the top_k=50 of transformers.
+# Unless these are given, the defaults of transformers apply, such as top_k=50.
 _UNFILTERED = {"top_k": 0, "top_p": 1.0, "min_p": None, "repetition_penalty": 1.0}
 # Other values would put tokens in a completion that were not sampled, or change what `generate` returns.
 _FIXED = {
@@ -29,6 +36,9 @@ _FIXED = {
     "forced_eos_token_id": None,
     "return_dict_in_generate": False,
 }
+# The checkpoint's settings that do not change what is sampled. Every other one is switched off.
+_HARMLESS_SETTING = re.compile(r"_.*|transformers_version|(bos|eos|pad|decoder_start)_token_id|.*(cache|compile).*")
+_THOUGHT_TAGS = ("<think>", "</think>")
 
 
 def transformers_policy(
@@ -44,19 +54,48 @@ def transformers_policy(
 ) -> Completer:
     """A policy that answers the waiting episodes, up to `batch_size` of them, with one `model.generate`.
 
-    A temperature of 0 is greedy. Other keywords go to `generate`. Each completion has its token ids and logprobs.
+    A temperature of 0 is greedy. Other keywords go to `generate`, and the checkpoint's own sampling settings are
+    ignored. `chat_template_kwargs` go to the chat template; if it has no system role, the system message opens the
+    first user message. Each completion has its token ids and logprobs. `context_length` defaults to the model's.
     A prompt is never cut: one that leaves no room for `max_new_tokens` ends its episode as `context_overflow`.
     """
-    if not isinstance(max_new_tokens, int) or max_new_tokens < 1:
-        raise ValueError(f"max_new_tokens must be a whole number of at least 1, not {max_new_tokens!r}")
+    max_new_tokens = _count("max_new_tokens", max_new_tokens)
+    temperature = _plain(temperature)
+    options = {name: _plain(value) for name, value in options.items()}
     if not temperature >= 0:
         raise ValueError(f"temperature must not be negative, and it is {temperature!r}")
     if refused := sorted(options.keys() & _FIXED.keys()):
         raise ValueError(f"a policy gives one completion of sampled tokens for each prompt: drop {', '.join(refused)}")
     context_length = context_length or getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    context_length = None if context_length is None else _count("context_length", context_length)
     sampling = {"do_sample": temperature > 0, "temperature": float(temperature), **_UNFILTERED, **options}
-    sampler = _Sampler(model, tokenizer, max_new_tokens, context_length, dict(chat_template_kwargs or {}), sampling)
-    return batched(sampler, batch_size)
+    template = {name: _plain(value) for name, value in (chat_template_kwargs or {}).items()}
+    return batched(_Sampler(model, tokenizer, max_new_tokens, context_length, template, sampling), batch_size)
+
+
+def _count(name: str, value: Any) -> int:
+    with contextlib.suppress(TypeError):
+        if (count := operator.index(value)) >= 1:
+            return count
+    raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}")
+
+
+def _plain(value: Any) -> Any:
+    """A number of numpy or torch as Python's, which `generate` insists on."""
+    return value.item() if getattr(value, "ndim", None) == 0 else value
+
+
+def _fingerprint(settings: Mapping[str, Any]) -> str:
+    """A digest that is the same in every process. An object that is not plain data counts by its name or type."""
+
+    def stable(value: Any) -> Any:
+        if isinstance(value, (set, frozenset)):
+            return sorted(map(str, value))
+        if isinstance(value, (datetime.date, enum.Enum)):
+            return str(value)
+        return value.tolist() if hasattr(value, "tolist") else getattr(value, "__qualname__", type(value).__qualname__)
+
+    return hashlib.sha256(json.dumps(sorted(settings.items()), default=stable, skipkeys=True).encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,23 +108,40 @@ class _Sampler:
     sampling: dict[str, Any]
 
     def __call__(self, states: list[StepState]) -> list[Completion | PolicyError]:
-        prompts = [self._prompt(state) for state in states]
+        has_system_role = self._has_system_role()
+        prompts = [self._prompt(state, has_system_role) for state in states]
         usable = [prompt for prompt in prompts if isinstance(prompt, list)]
         completions = iter(self._generate(usable) if usable else ())
         return [prompt if isinstance(prompt, PolicyError) else next(completions) for prompt in prompts]
 
     def describe(self) -> dict[str, Any]:
-        """What a run log records. Of the options, only numbers and switches are kept."""
+        """What a run log records. Numbers and switches are shown, and the other settings are a digest."""
         sampling = {name: value for name, value in self.sampling.items() if isinstance(value, (int, float))}
         options = {"max_new_tokens": self.max_new_tokens, **sampling}
-        return {"name": "transformers_policy", "model": self.model.name_or_path, "options": options}
+        return {
+            "name": "transformers_policy",
+            "model": self.model.name_or_path,
+            "options": options,
+            "other_options": _fingerprint({name: self.sampling[name] for name in self.sampling.keys() - sampling}),
+            "chat_template_kwargs": _fingerprint(self.chat_template_kwargs),
+        }
 
-    def _prompt(self, state: StepState) -> list[int] | PolicyError:
+    def _render(self, messages: list[dict[str, Any]]) -> str:
+        options = {"add_generation_prompt": True, "tokenize": False}
+        return str(self.tokenizer.apply_chat_template(messages, **options, **self.chat_template_kwargs))
+
+    def _has_system_role(self) -> bool:
+        """A template without one either raises an error or silently leaves the message out."""
+        marker = "graphjin system marker"
+        try:
+            return marker in self._render([{"role": "system", "content": marker}, {"role": "user", "content": "Hi"}])
+        except Exception:  # A template that is broken in another way raises again for the real prompt.
+            return False
+
+    def _prompt(self, state: StepState, has_system_role: bool) -> list[int] | PolicyError:
         if not state.messages:
             return PolicyError(f"the server sent no messages for the {state.stage} stage")
-        text = self.tokenizer.apply_chat_template(
-            state.messages, add_generation_prompt=True, tokenize=False, **self.chat_template_kwargs
-        )
+        text = self._render(state.messages if has_system_role else _without_system_role(state.messages))
         ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False, truncation=False, verbose=False)
         if self.context_length is not None and len(ids) + self.max_new_tokens > self.context_length:
             sizes = f"a prompt of {len(ids)} tokens and up to {self.max_new_tokens} new ones"
@@ -97,17 +153,14 @@ class _Sampler:
         pad = stops[0] if self.tokenizer.pad_token_id is None else self.tokenizer.pad_token_id
         ids = torch.tensor([[pad] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
         mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
-        options = {"use_cache": True, **self.sampling, **_FIXED, "eos_token_id": stops, "pad_token_id": pad}
+        options = {**self._checkpoint_settings_off(), "use_cache": True, **self.sampling, **_FIXED}
+        options |= {"eos_token_id": stops, "pad_token_id": pad, "max_new_tokens": self.max_new_tokens}
         if not options["do_sample"]:
             options |= {"temperature": None, "top_k": None, "top_p": None}
         recorder = _LogprobRecorder(options["temperature"] or 1.0)
         with _eval_mode(self.model), torch.no_grad():
             sequences = self.model.generate(
-                input_ids=ids,
-                attention_mask=mask,
-                max_new_tokens=self.max_new_tokens,
-                logits_processor=LogitsProcessorList([recorder]),
-                **options,
+                input_ids=ids, attention_mask=mask, logits_processor=LogitsProcessorList([recorder]), **options
             )
         rows = zip(prompts, sequences[:, width:].tolist(), recorder.finish(sequences), strict=True)
         return [self._completion(prompt, tokens, logprobs, stops) for prompt, tokens, logprobs in rows]
@@ -117,17 +170,37 @@ class _Sampler:
         end = next((position for position, token in enumerate(tokens) if token in stops), len(tokens))
         sampled = tokens[: end + 1]
         return Completion(
-            self.tokenizer.decode(tokens[:end], skip_special_tokens=True, clean_up_tokenization_spaces=False),
+            self._decode(tokens[:end]),
             prompt_token_ids=prompt,
             token_ids=sampled,
             logprobs=logprobs[: len(sampled)],
             finish_reason="stop" if end < len(tokens) else "length",
         )
 
+    def _decode(self, tokens: list[int]) -> str:
+        """The text without special tokens. A thought's tags stay, so that it can be told from the answer."""
+        added = self.tokenizer.get_added_vocab()
+        tags = {added[tag] for tag in _THOUGHT_TAGS if tag in added}
+        return "".join(
+            self.tokenizer.decode(list(run), skip_special_tokens=not is_tag, clean_up_tokenization_spaces=False)
+            for is_tag, run in itertools.groupby(tokens, tags.__contains__)
+        )
+
+    def _checkpoint_settings_off(self) -> dict[str, Any]:
+        unset = vars(GenerationConfig())
+        changed = unset.keys() & self.model.generation_config.to_diff_dict().keys()
+        return {name: unset[name] for name in changed if not _HARMLESS_SETTING.fullmatch(name)}
+
     def _stop_ids(self) -> list[int]:
         declared = self.sampling.get("eos_token_id", self.model.generation_config.eos_token_id)
         ids = [self.tokenizer.eos_token_id, *(declared if isinstance(declared, (list, tuple)) else [declared])]
         return [token for token in ids if token is not None]
+
+
+def _without_system_role(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The messages with the system's as the user's. Neighbours of one role are joined, as such templates demand."""
+    runs = itertools.groupby(messages, lambda message: "user" if message["role"] == "system" else message["role"])
+    return [{"role": role, "content": "\n\n".join(message["content"] for message in run)} for role, run in runs]
 
 
 class _LogprobRecorder:

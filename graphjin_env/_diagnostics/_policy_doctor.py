@@ -1,0 +1,122 @@
+"""Finds out whether a model's endpoint can be a policy, with four requests and no GraphJin server."""
+
+from __future__ import annotations
+
+import random
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._model._completion import Completion
+from .._model._episode import StepState
+from .._model._stages import parse_problem
+from .._policies._openai import OpenAIPolicy, send_chat
+from ..errors import FailureKind, PolicyError
+
+# GraphJin's prompts average about 4,100 tokens, just past a common default context. Each word is at least one token.
+_PROMPT_WORDS = 5000
+_VOCABULARY = ("table", "query", "count", "field", "value", "order", "limit", "plan", "user", "price", "name", "date")
+_QUESTION = {"role": "user", "content": "Reply with the one word: yes"}
+# The question asks for no JSON, so only an endpoint that applies this schema produces it.
+_SCHEMA = {
+    "type": "object",
+    "properties": {"javascriptCode": {"type": "string", "enum": ["final()"]}},
+    "required": ["javascriptCode"],
+    "additionalProperties": False,
+}
+_MORE_CONTEXT = "serve it with a longer context: vLLM's --max-model-len, llama.cpp's -c, OLLAMA_CONTEXT_LENGTH"
+
+# Each finding's level and remedy.
+POLICY_FINDINGS = {
+    "no_completion": ("problem", "check --policy, --model, --api-key-env and the token limit, or raise --timeout"),
+    "context_too_small": ("problem", f"{_MORE_CONTEXT}; or lower --max-tokens"),
+    "prompt_dropped": ("problem", _MORE_CONTEXT),
+    "prompt_uncounted": ("warning", "make sure yourself that its context holds GraphJin's prompts"),
+    "schema_refused": ("problem", "pass --no-response-format"),
+    "schema_ignored": ("warning", "turn on the server's structured output, or expect completions that do not parse"),
+    "schema_cut_off": ("warning", "raise --max-tokens or --max-completion-tokens: a thought counts towards the limit"),
+    "no_token_ids": ("note", "it can be measured; to train on it, use a server that returns them, as vLLM or SGLang"),
+}
+
+
+@dataclass
+class PolicyDiagnosis:
+    url: str
+    model: str
+    ok: bool = True  # No finding is a problem.
+    checks: dict[str, str] = field(default_factory=dict)
+    findings: list[dict[str, str]] = field(default_factory=list)
+
+    def add(self, code: str, message: object) -> None:
+        level, remedy = POLICY_FINDINGS[code]
+        self.findings.append({"code": code, "level": level, "message": str(message), "remedy": remedy})
+        self.ok = self.ok and level != "problem"
+
+
+def diagnose_policy(policy: OpenAIPolicy) -> PolicyDiagnosis:
+    described = policy.describe()
+    found = PolicyDiagnosis(described["url"], described["model"])
+    try:
+        _ask(policy, messages=[_QUESTION])
+    except PolicyError as error:
+        found.add("context_too_small" if error.kind is FailureKind.CONTEXT_OVERFLOW else "no_completion", error)
+        found.checks["answers"] = "no"
+        return found
+    found.checks["answers"] = "yes"
+    found.checks["prompt"] = _check_prompt(found, policy)
+    found.checks["schema"] = _check_schema(found, policy) if described["options"]["response_format"] else "not sent"
+    found.checks["ids"] = _check_ids(found, policy)
+    return found
+
+
+def _ask(policy: OpenAIPolicy, **fields: Any) -> Completion:
+    return send_chat(policy, fields).completion
+
+
+def _check_prompt(found: PolicyDiagnosis, policy: OpenAIPolicy) -> str:
+    # The words are new each time, because some servers do not count the tokens that they had cached.
+    words, half = random.SystemRandom().choices(_VOCABULARY, k=_PROMPT_WORDS), _PROMPT_WORDS // 2
+    messages = [
+        {"role": "system", "content": " ".join(words[:half])},
+        {"role": "user", "content": f"{' '.join(words[half:])}\n\nIgnore the words above. {_QUESTION['content']}"},
+    ]
+    try:
+        counted = _ask(policy, messages=messages).prompt_tokens
+    except PolicyError as error:
+        code = "context_too_small" if error.kind is FailureKind.CONTEXT_OVERFLOW else "no_completion"
+        found.add(code, f"for a prompt of {_PROMPT_WORDS} words, {error}")
+        return "failed"
+    if not counted:
+        found.add("prompt_uncounted", "the endpoint does not count a prompt's tokens, so it could drop some unnoticed")
+        return "taken, but not counted"
+    if counted < _PROMPT_WORDS:
+        found.add("prompt_dropped", f"of a prompt of at least {_PROMPT_WORDS} tokens, the model saw {counted}")
+        return "cut short"
+    return f"took all of {counted} tokens"
+
+
+def _check_schema(found: PolicyDiagnosis, policy: OpenAIPolicy) -> str:
+    wanted = {"type": "json_schema", "schema": {"name": "output", "strict": True, "schema": _SCHEMA}}
+    try:
+        completion = policy(StepState("doctor", observation={"messages": [_QUESTION], "response_format": wanted}))
+    except PolicyError as error:
+        found.add("schema_refused" if error.status in (400, 422, 500, 501) else "no_completion", error)
+        return "failed"
+    if not (problem := parse_problem("executor", completion.text)):
+        return "followed"
+    if completion.finish_reason == "length" and completion.text.lstrip()[:1] in ("", "{"):
+        found.add("schema_cut_off", "the token limit ended even a one-line answer")
+        return "cut off"
+    found.add("schema_ignored", f"the answer does not follow the schema: {problem}")
+    return "not followed"
+
+
+def _check_ids(found: PolicyDiagnosis, policy: OpenAIPolicy) -> str:
+    try:
+        completion = _ask(policy, messages=[_QUESTION], logprobs=True, return_token_ids=True)
+    except PolicyError as error:
+        found.add("no_token_ids", f"asked for token ids and logprobs, {error}")
+        return "none"
+    names = ("prompt_token_ids", "token_ids", "logprobs")
+    if absent := [name for name in names if getattr(completion, name) is None]:
+        found.add("no_token_ids", f"the endpoint returns no {' or '.join(absent)}")
+    return ", ".join(name for name in names if name not in absent) or "none"

@@ -1,0 +1,152 @@
+"""Reads a chat endpoint's reply, in each server's dialect. A reply that cannot be read is a ValueError."""
+
+from __future__ import annotations
+
+import contextlib
+import email.utils
+import json
+import re
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from .._model import _json
+from .._model._completion import Completion
+from .._model._values import Message
+from .._net._http import Reply
+from ._verdicts import Ending
+
+_MAX_RETRY_AFTER_SECONDS = 60.0
+_LOGPROB_FLOOR = -9999  # vLLM sends this in place of minus infinity.
+
+
+class ChatReply(NamedTuple):
+    message: Message  # It is as the server sent it, with any tool calls.
+    completion: Completion
+
+
+class ReportedError(NamedTuple):
+    status: int
+    words: str
+    failed_generation: str
+
+
+def decoded(reply: Reply) -> Any:
+    """The body's JSON, or None. NaN is let through, because one bad logprob does not spoil the text."""
+    with contextlib.suppress(ValueError, RecursionError):
+        body = json.loads(reply.body.decode("utf-8", "replace"))
+        _json.check_depth(body)
+        return body
+    return None
+
+
+def reported_error(reply: Reply, body: Any) -> ReportedError | None:
+    """The error in a reply, if there is one. Under status 200, the error's own code stands for the status."""
+    top = _first_object(body)  # Gemini sends a list.
+    error = top.get("error") or _first_object(top.get("choices")).get("error")
+    if reply.status == 200 and not error and top.get("object") != "error":
+        return None
+    details = error if isinstance(error, dict) else top
+    # Other fields can echo the prompt or the output, whose words must not decide the verdict.
+    said = [error, *map(details.get, ("code", "type", "message", "detail"))]
+    said.append(_first_object(details.get("metadata")).get("raw"))  # OpenRouter quotes its provider here.
+    said.append(_first_object(details.get("detail")).get("message"))
+    words = " ".join(part for part in said if isinstance(part, str)) if top else reply.body.decode("utf-8", "replace")
+    code = str(details.get("code"))
+    status = reply.status if reply.status != 200 else int(code) if re.fullmatch("[45][0-9][0-9]", code) else 500
+    return ReportedError(status, words[:4000], str(details.get("failed_generation") or ""))
+
+
+def retry_after(reply: Reply) -> float | None:
+    """The seconds that the server asks us to wait, if it says."""
+    for header, unit in ("retry-after-ms", 0.001), ("retry-after", 1.0):
+        value = reply.headers.get(header, "").strip()
+        with contextlib.suppress(ValueError, OverflowError):
+            if re.fullmatch(r"[\d.]+", value):
+                seconds = float(value) * unit
+            else:
+                seconds = email.utils.parsedate_to_datetime(value).timestamp() - time.time()
+            return min(max(seconds, 0.0), _MAX_RETRY_AFTER_SECONDS)
+    return None
+
+
+def read_ending(body: Any, request: Mapping[str, Any]) -> Ending:
+    choice, usage = _choice(body), _json.field(body, "usage", dict)
+    reason, count = _json.optional(choice, "finish_reason", str), _json.optional(usage, "completion_tokens", int)
+    limits = [request[key] for key in ("max_tokens", "max_completion_tokens") if type(request.get(key)) is int]
+    return Ending(
+        reason,
+        matched_stop=choice.get("matched_stop"),
+        null_with_zero_usage="finish_reason" in choice and not reason and count == 0 and not usage.get("prompt_tokens"),
+        short_of_limit=0 < (count or 0) < min(limits, default=0),
+    )
+
+
+def read_chat(body: Any, request: Mapping[str, Any], warn: Callable[[str, str], None]) -> ChatReply:
+    """The model's output. `warn(topic, message)` hears of ids and logprobs that are incomplete or absent."""
+    choice, usage = _choice(body), _json.field(body, "usage", dict)
+    if (message := _json.optional(choice, "message", dict)) is None:
+        raise ValueError("it has no message")
+    prompt_tokens, completion_tokens = (_json.field(usage, key, int) for key in ("prompt_tokens", "completion_tokens"))
+    entries = _json.objects(_json.field(choice, "logprobs", dict), "content")
+    sent: dict[str, Any] = {
+        "prompt_token_ids": body.get("prompt_token_ids") or choice.get("prompt_token_ids"),
+        # These are the places of vLLM, SGLang and llama.cpp.
+        "token_ids": choice.get("token_ids") or choice.get("response_token_ids") or _column(entries, "id"),
+        "logprobs": _column(entries, "logprob"),
+    }
+    sampled = completion_tokens or len(_json.field(sent, "token_ids", list))
+    counts = {"prompt_token_ids": prompt_tokens, "token_ids": sampled, "logprobs": sampled}
+    defects = {name: defect for name in sent if (defect := _defect(name, _json.field(sent, name, list), counts[name]))}
+    asked = ["prompt_token_ids", "token_ids"] if request.get("return_token_ids") else []
+    asked += ["logprobs"] if request.get("logprobs") else []
+    if defects:
+        warn("incomplete", f"sent {' and '.join(defects.values())}; incomplete ids and logprobs become None")
+    elif absent := [name for name in asked if not sent[name]]:
+        warn("absent", f"was asked for {' and '.join(absent)}, and sent none")
+    thoughts = (message.get(key) for key in ("reasoning", "reasoning_content"))
+    completion = Completion(
+        _text(message),
+        prompt_tokens,
+        completion_tokens,
+        finish_reason=choice.get("finish_reason"),
+        reasoning=next((thought for thought in thoughts if thought and isinstance(thought, str)), None),
+        **{name: values for name, values in sent.items() if values and name not in defects},
+    )
+    return ChatReply(message, completion)
+
+
+def _first_object(value: Any) -> dict[str, Any]:
+    value = value[0] if isinstance(value, list) and value else value
+    return value if isinstance(value, dict) else {}
+
+
+def _choice(body: Any) -> dict[str, Any]:
+    if not isinstance(body, dict):
+        raise ValueError("it is not a JSON object")
+    return _first_object(_json.objects(body, "choices"))
+
+
+def _column(entries: list[dict[str, Any]], key: str) -> list[Any]:
+    return [entry.get(key) for entry in entries] if any(key in entry for entry in entries) else []
+
+
+def _defect(name: str, values: list[Any], count: int) -> str | None:
+    """Why these ids or logprobs cannot stand for `count` tokens. A count of 0 is unknown."""
+    if values and count and len(values) != count:  # llama.cpp leaves out the tokens that end inside a character.
+        return f"{len(values)} {name} for {count} tokens"
+    for value in values:
+        is_logprob = type(value) in (int, float) and _LOGPROB_FLOOR < value < 1  # Rounding can give just over 0.
+        if not (is_logprob if name == "logprobs" else type(value) is int and value >= 0):
+            return f"{value!r:.20} among the {name}"
+    return None
+
+
+def _text(message: Message) -> str:
+    """What the model wrote. Nothing at all is an answer too, and is graded."""
+    for call in [*_json.objects(message, "tool_calls"), {"function": message.get("function_call")}]:
+        if arguments := _json.field(call, "function", dict).get("arguments"):
+            return arguments if isinstance(arguments, str) else _json.dumps(arguments).decode()
+    if isinstance(message.get("content"), list):
+        return "".join(_json.field(part, "text", str) for part in _json.objects(message, "content"))
+    return _json.field(message, "content", str)

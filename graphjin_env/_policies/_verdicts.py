@@ -1,0 +1,142 @@
+"""Whose doing a reply was: the model's, the infrastructure's, possibly the model's, or the set-up's.
+
+To cover another server, add a row to `_ENDINGS` or `_ERRORS`.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Container
+from enum import Enum, auto
+from typing import NamedTuple
+
+from ..errors import FailureKind, PolicyError
+
+
+class Verdict(Enum):
+    OUTPUT = auto()  # The model wrote it, so it is graded.
+    FAULT = auto()
+    RATE_LIMIT = auto()
+    OVERFLOW = auto()
+    FILTERED = auto()
+    UNFINISHED = auto()
+    SETUP = auto()
+
+
+_KINDS = {
+    Verdict.FAULT: FailureKind.POLICY_UNAVAILABLE,
+    Verdict.RATE_LIMIT: FailureKind.POLICY_UNAVAILABLE,
+    Verdict.OVERFLOW: FailureKind.CONTEXT_OVERFLOW,
+    Verdict.FILTERED: FailureKind.CONTENT_FILTER,
+    Verdict.UNFINISHED: FailureKind.UNFINISHED_COMPLETION,
+    Verdict.SETUP: FailureKind.POLICY_REFUSED,
+}
+
+
+class Ruling(NamedTuple):
+    verdict: Verdict
+    note: str = ""  # Explains the verdict, or says what to change.
+
+    def error(self, what_happened: str, *, url: str | None = None, status: int | None = None) -> PolicyError:
+        message = f"{what_happened}; {self.note}" if self.note else what_happened
+        return PolicyError(message, url=url, status=status, kind=_KINDS[self.verdict])
+
+
+class Ending(NamedTuple):
+    """How a completion ended. Of a policy that is not an endpoint, only the reason is known."""
+
+    reason: str | None
+    matched_stop: object = None
+    null_with_zero_usage: bool = False
+    short_of_limit: bool = False  # It has fewer tokens than the request allowed.
+
+
+class ErrorReply(NamedTuple):
+    status: int
+    words: str  # The error's code, type and message.
+    has_retry_after: bool = False
+    has_answered: bool = False  # The endpoint has answered another prompt.
+
+
+_OWN_ENDINGS = ("stop", "length", "tool_calls", "function_call", "repetition")
+
+# The first row that applies decides.
+_ENDINGS: list[tuple[Callable[[Ending], object], Verdict, str]] = [
+    # SGLang
+    (lambda end: end.matched_stop == "NaN happened", Verdict.FAULT, "the engine computed NaN"),
+    # Ollama
+    (lambda end: end.null_with_zero_usage, Verdict.UNFINISHED, "its backend died, or the model repeated itself"),
+    # vLLM and llama.cpp shrink the limit to the room that is left.
+    (lambda end: end.reason == "length" and end.short_of_limit, Verdict.OVERFLOW, "the context ran out first"),
+    # OpenAI and Azure
+    (lambda end: end.reason == "content_filter", Verdict.FILTERED, "the provider withheld the output"),
+    # Small servers and plain functions often give no reason.
+    (lambda end: not end.reason or end.reason in _OWN_ENDINGS, Verdict.OUTPUT, ""),
+    # This takes abort, error, server_interrupted, insufficient_system_resource, and whatever comes next.
+    (lambda end: True, Verdict.FAULT, f"a model's own endings are {', '.join(_OWN_ENDINGS)}"),
+]
+
+_ANY_STATUS = range(1000)
+# These wordings blame the prompt even in a 500, which is how some proxies pass an overflow on.
+_CLEAR_OVERFLOW = (
+    r"exceed_context_size|context_length_exceeded|maximum (model|context) length|max_model_len|prompt is too long"
+    r"|exceeds the (\S+ ){0,2}context"
+)
+_OVERFLOW = (
+    rf"{_CLEAR_OVERFLOW}|context[ _-]?(length|size|window|limit)|KV memory budget|too many (\w+ )?tokens"
+    r"|maximum (allowed|sequence|input|prompt) (\w+ )?length|reduce the length"
+    r"|\b(inputs?|prompt|messages|conversation)\b.{0,40}\btoo (long|large)"
+    r"|\b(inputs?|prompt)\b.{0,40}\b(tokens?|length)\b.{0,60}(exceed|must be <|longer than|more than)"
+    r"|\b(inputs?|prompt)\b.{0,40}(exceed|less than|longer than).{0,60}\btokens?\b"
+)
+
+
+class _Row(NamedTuple):
+    statuses: Container[int]
+    words: str
+    verdict: Verdict
+    note: str = ""
+    only_if: Callable[[ErrorReply], bool] = lambda error: True
+
+
+# The first row that applies decides. Empty words match every error.
+_ERRORS = [
+    # Groq refuses to return output that breaks the schema. Asking again would hide the model's mistake.
+    _Row({400}, "json_validate_failed", Verdict.OUTPUT),
+    # OpenAI
+    _Row(_ANY_STATUS, "insufficient_quota", Verdict.SETUP, "the account's quota is used up"),
+    _Row({400}, "(unsupported|not supported).*max_completion_tokens", Verdict.SETUP, "set that token limit instead"),
+    # OpenRouter
+    _Row({402}, "", Verdict.RATE_LIMIT, only_if=lambda error: error.has_retry_after),
+    _Row({402}, "", Verdict.SETUP, "the account has no credit"),
+    # Groq, for a request that is larger than a whole minute's allowance. Waiting would not help.
+    _Row({413}, "rate_limit", Verdict.FAULT),
+    _Row({429}, "", Verdict.RATE_LIMIT),
+    # llama.cpp ends every running request like this, however short its prompt.
+    _Row(_ANY_STATUS, "context size has been exceeded", Verdict.FAULT, "the cache that its slots share is full"),
+    # vLLM, SGLang, llama.cpp, TGI, Gemini and Anthropic
+    _Row({400, 422}, _OVERFLOW, Verdict.OVERFLOW),
+    _Row({500}, _CLEAR_OVERFLOW, Verdict.OVERFLOW),
+    _Row({413}, "", Verdict.OVERFLOW),
+    # Azure
+    _Row({400}, r"\bcontent_filter\b", Verdict.FILTERED),
+    # Every server
+    _Row({401}, "", Verdict.SETUP, "check the API key"),
+    _Row({404}, "", Verdict.SETUP, "check the URL and the model's name"),
+    _Row({408, 409, *range(500, 1000)}, "", Verdict.FAULT),
+    # A set-up that has worked is not wrong, so the refusal concerns this prompt alone.
+    _Row(_ANY_STATUS, "", Verdict.FAULT, only_if=lambda error: error.has_answered),
+    _Row(_ANY_STATUS, "", Verdict.SETUP),
+]
+
+
+def judge_ending(ending: Ending) -> Ruling:
+    return next(Ruling(verdict, note) for applies, verdict, note in _ENDINGS if applies(ending))
+
+
+def judge_error(error: ErrorReply) -> Ruling:
+    return next(
+        Ruling(row.verdict, row.note)
+        for row in _ERRORS
+        if error.status in row.statuses and re.search(row.words, error.words, re.I | re.S) and row.only_if(error)
+    )

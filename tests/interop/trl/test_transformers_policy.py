@@ -1,10 +1,14 @@
+import copy
 import json
+import pickle
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from support import chat
 from trl_support import (
     BETTER,
     REFUSAL,
@@ -18,7 +22,7 @@ from trl_support import (
     watch_batches,
 )
 
-from graphjin_env import PolicyError, Runner, StepState
+from graphjin_env import Completion, OpenAIPolicy, PolicyError, Runner, StepState, batched
 from graphjin_env.integrations.transformers import transformers_policy
 
 ROOT = Path(__file__).parents[3]
@@ -69,6 +73,98 @@ def test_the_sampling_settings_of_a_checkpoint_do_not_apply():
     model.generation_config.update(do_sample=True, top_k=1, top_p=0.0001, min_p=1.0, num_beams=2)
     policy = transformers_policy(model, tokenizer(), max_new_tokens=1)
     assert len({policy(state()).token_ids[0] for _ in range(80)}) > 50
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"typical_p": 0.01},
+        {"epsilon_cutoff": 0.5},
+        {"eta_cutoff": 0.9},
+        {"top_h": 0.1},
+        {"suppress_tokens": list(range(40000))},
+        {"begin_suppress_tokens": list(range(40000))},
+        {"sequence_bias": [[[7], 50.0]]},
+        {"min_new_tokens": 3, "min_length": 900, "no_repeat_ngram_size": 1, "encoder_repetition_penalty": 50.0},
+        {"exponential_decay_length_penalty": (0, 500.0)},
+        {"max_time": 0.0},
+        {"guidance_scale": 9.0},
+        {"penalty_alpha": 0.6, "top_k": 4, "length_penalty": 2.0, "max_length": 5},
+    ],
+    ids=lambda setting: next(iter(setting)),
+)
+def test_no_setting_of_a_checkpoint_changes_a_completion(setting, temperature):
+    model, completions = random_model(initializer_range=0.3), []
+    for settings in {}, setting:
+        vars(model.generation_config).update(settings)
+        torch.manual_seed(0)
+        completions.append(transformers_policy(model, tokenizer(), max_new_tokens=4, temperature=temperature)(state()))
+    assert completions[0] == completions[1]
+
+
+def test_a_setting_that_is_asked_for_applies():
+    model = random_model()
+    model.generation_config.sequence_bias = [[[70], 50.0]]
+    policy = transformers_policy(model, tokenizer(), max_new_tokens=1, sequence_bias=[[[80], 50.0]])
+    assert policy(state()).token_ids == [80]
+
+
+@pytest.mark.parametrize("on_system", ["{{ raise_exception('System role not supported') }}", ""])
+def test_a_template_without_a_system_role_still_gets_the_system_message(on_system):
+    plain = copy.deepcopy(tokenizer())
+    plain.chat_template = (
+        "{% for m in messages %}{% if m.role == 'system' %}" + on_system + "{% else %}[{{ m.role }}]{{ m.content }}"
+        "{% endif %}{% endfor %}"
+    )
+    messages = [{"role": role, "content": role[0]} for role in ("system", "user", "assistant", "user")]
+    policy = transformers_policy(random_model(), plain, max_new_tokens=1)
+    completion = policy(StepState("step-1", observation={"messages": messages}))
+    assert plain.decode(completion.prompt_token_ids) == "[user]s\n\nu[assistant]a[user]u"
+
+
+@pytest.mark.parametrize("special", [False, True])
+def test_a_thought_is_set_apart_and_its_ids_are_kept(special):
+    thinking, model = copy.deepcopy(tokenizer()), random_model()
+    thinking.add_tokens(["<think>", "</think>"], special_tokens=special)
+    model.resize_token_embeddings(len(thinking), mean_resizing=False)
+    script = [*thinking.encode(f"<think>hm</think>\n{BETTER}"), thinking.eos_token_id]
+    remaining = iter(script)
+    policy = transformers_policy(model, thinking, prefix_allowed_tokens_fn=lambda *_: [next(remaining)])
+    completion = policy(state())
+    assert (completion.reasoning, completion.text, completion.token_ids) == ("hm", BETTER, script)
+    assert len(completion.logprobs) == len(script)
+
+
+@pytest.mark.parametrize("number", [lambda value: np.array([value])[0], torch.tensor], ids=["numpy", "torch"])
+def test_the_numbers_of_numpy_and_torch_are_accepted(number, peer):
+    counts = {"max_new_tokens": 2, "batch_size": 2, "context_length": 99, "top_k": 5}
+    options = {name: number(value) for name, value in {**counts, "temperature": 0.5, "top_p": 0.5}.items()}
+    policy = transformers_policy(random_model(), tokenizer(), **options)
+    assert policy(state()).completion_tokens == 2
+    assert json.loads(json.dumps(policy.fn.describe()))["options"].items() >= {"top_k": 5, "top_p": 0.5}.items()
+    assert batched(print, number(2)).max_size == 2
+
+    server = peer(lambda _: chat("ok"))
+    options = {"temperature": number(0.5), "seed": number(1), "logit_bias": {number(7): number(2)}}
+    remote = pickle.loads(pickle.dumps(OpenAIPolicy(server.url, "m", timeout=number(9), retries=number(1), **options)))
+    remote(state())
+    assert server.requests[0].json.items() >= {"temperature": 0.5, "logit_bias": {"7": 2}}.items()
+    json.dumps(remote.describe())
+
+    completion = Completion("x", number(3), number(0), None, [number(7)], [number(-0.5)])
+    assert json.dumps(vars(completion)) == json.dumps(vars(Completion("x", 3, 1, None, [7], [-0.5])))
+
+
+def test_the_run_log_tells_settings_that_are_not_numbers_apart():
+    def described(**options):
+        return json.dumps(transformers_policy(random_model(), tokenizer(), **options).fn.describe())
+
+    templates = [None, {"enable_thinking": True}, {"enable_thinking": False}, {"user": "sk-secret"}]
+    logs = [*(described(chat_template_kwargs=one) for one in templates), described(suppress_tokens=[1])]
+    assert (len(set(logs)), "sk-secret" in "".join(logs)) == (5, False)
+    one, other = {"a": object(), "b": 1}, {"b": 1, "a": object()}
+    assert described(chat_template_kwargs=one) == described(chat_template_kwargs=other)
 
 
 def test_a_prompt_over_the_context_fails_alone_and_is_not_cut():

@@ -1,0 +1,124 @@
+"""OpenAIPolicy and the commands against SmolLM2-135M in a real llama-server."""
+
+import contextlib
+import json
+import shutil
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from smollm_gguf import write_gguf
+from support import fetch, unused_url
+
+from graphjin_env import OpenAIPolicy, PolicyError, Runner, StepState
+
+
+@pytest.fixture(scope="module")
+def serve(tmp_path_factory):
+    assert shutil.which("llama-server"), "install micromamba and run .ci/interop, or put llama-server on PATH"
+    model = tmp_path_factory.mktemp("model") / "smollm.gguf"
+    write_gguf(model)
+
+    def start(*flags):
+        url = unused_url()
+        command = ["llama-server", "-m", model, "--host", "127.0.0.1", "--port", url.rpartition(":")[2], "--offline"]
+        server = stack.enter_context(subprocess.Popen([*command, "--threads", "1", "--cache-ram", "0", *flags]))
+        stack.callback(server.kill)
+        while True:
+            assert server.poll() is None, "the server ended"
+            with contextlib.suppress(OSError):
+                if fetch(url, "GET", "/health")[0] == 200:
+                    return url
+            time.sleep(0.1)
+
+    with contextlib.ExitStack() as stack:
+        yield start
+
+
+@pytest.fixture(scope="module")
+def roomy(serve):
+    return serve("--ctx-size", "8192", "--parallel", "1")
+
+
+@pytest.fixture(scope="module")
+def cramped(serve):
+    """Two slots that share a cache of 256 tokens."""
+    return serve("--ctx-size", "256", "--parallel", "2", "--kv-unified")
+
+
+def state(text="Hello", repeat=0):
+    return StepState("step-1", observation={"messages": [{"role": "user", "content": text}]}, repeat=repeat)
+
+
+def forced(url, text, **options):
+    return OpenAIPolicy(url, "smollm", grammar=f"root ::= {json.dumps(text, ensure_ascii=False)}", **options)
+
+
+def test_the_converted_model_is_the_real_one(roomy):
+    policy = OpenAIPolicy(roomy, "smollm", temperature=0, max_tokens=8)
+    assert "Paris" in policy(state("What is the capital of France?")).text
+
+
+@pytest.mark.parametrize(("text", "answer"), [("Total: 5", "Total: 5"), ("<think>hm</think>{}", "{}")])
+def test_ascii_output_has_the_ids_of_all_that_was_sampled(roomy, caplog, text, answer):
+    completion = forced(roomy, text, logprobs=True)(state())
+    assert (completion.text, caplog.messages) == (answer, [])
+    assert len(completion.token_ids) == len(completion.logprobs) == completion.completion_tokens
+    assert fetch(roomy, "POST", "/detokenize", {"tokens": completion.token_ids})[1]["content"] == text + "<|im_end|>"
+
+
+def test_output_with_split_characters_has_no_ids_and_one_warning(roomy, caplog):
+    policy = forced(roomy, "Total: 5 ✅ 顧客", logprobs=True)
+    for completion in policy(state()), policy(state()):
+        assert (completion.text, completion.token_ids, completion.logprobs) == ("Total: 5 ✅ 顧客", None, None)
+    assert ["token_ids for" in message for message in caplog.messages] == [True]
+
+
+def test_seeded_attempts_differ_and_a_rerun_repeats_them(roomy):
+    def texts():
+        policy = OpenAIPolicy(roomy, "smollm", seed=42, temperature=1.5, max_tokens=8, cache_prompt=False)
+        return [policy(state("Tell a story.", repeat)).text for repeat in (1, 2, 3)]
+
+    first = texts()
+    assert (len(set(first)), texts()) == (3, first)
+
+
+def test_a_prompt_that_does_not_fit_is_a_suspect_at_once(cramped, sandbox, tasks):
+    box, policy = sandbox(step=True, engine="ax"), OpenAIPolicy(cramped, "smollm")
+    [[episode]] = Runner(box.url, policy, suspect_reward=-1).run(tasks[:1])
+    assert (episode.reward, episode.error.kind, episode.retried) == (-1, "context_overflow", [])
+
+
+def test_a_completion_that_runs_out_of_context_is_an_overflow(cramped):
+    with pytest.raises(PolicyError, match="ran out") as raised:
+        OpenAIPolicy(cramped, "smollm", max_tokens=100, ignore_eos=True)(state("table " * 210))
+    assert raised.value.kind == "context_overflow"
+
+
+def test_a_full_shared_cache_is_a_fault(cramped):
+    policy = OpenAIPolicy(cramped, "smollm", max_tokens=100, ignore_eos=True, retries=0)
+    states = [state(word * 100) for word in ("table ", "query ")]
+    with ThreadPoolExecutor(2) as pool:
+        errors = [call.exception() for call in [pool.submit(policy, one) for one in states]]
+    assert {(error.kind, "Context size has been exceeded" in str(error)) for error in errors if error} == {
+        ("policy_unavailable", True)
+    }
+    assert policy(states[0]).completion_tokens == 100  # Alone, the same request fits.
+
+
+def doctor(cli, url):
+    flags = "--policy", url, "--model", "smollm", "--max-tokens", 48, "--temperature", 0, "--timeout", 600
+    result = cli("doctor", "--sandbox", "--json", *flags)
+    found = json.loads(result.out)["policy"]
+    return result.code, found["checks"], [finding["code"] for finding in found["findings"]]
+
+
+def test_doctor_passes_a_roomy_server_and_misses_only_the_prompts_ids(roomy, cli):
+    code, checks, findings = doctor(cli, roomy)
+    assert (code, checks["schema"], checks["ids"], findings) == (0, "followed", "token_ids, logprobs", ["no_token_ids"])
+
+
+def test_doctor_finds_a_context_that_is_too_small(cramped, cli):
+    code, _, findings = doctor(cli, cramped)
+    assert (code, findings) == (1, ["context_too_small", "no_token_ids"])

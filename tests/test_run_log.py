@@ -208,3 +208,13 @@ def test_a_log_of_the_first_tasks_resumes_with_its_own(cli, sandbox, tasks, log)
     flags = "measure", "--env", url, "--repeats", 1, "--out", log, "--resume"
     assert [cli(*flags, "--limit", limit).code for limit in (3, 5, 4)] == [1, 1, 0]
     assert {episode.task_id for episode in load_run(log).episodes()} == {task.task_id for task in tasks[:4]}
+
+
+def test_another_partial_cannot_continue_a_log(once):
+    def policy(state, rate):
+        return Solver(rate)(state)
+
+    once(functools.partial(policy, rate=0))
+    assert once(functools.partial(policy, rate=0), resume=True).summary.graded == 1
+    with pytest.raises(GraphJinError, match="cannot resume"):
+        once(functools.partial(policy, rate=1), resume=True)

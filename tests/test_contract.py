@@ -22,11 +22,17 @@ COUNT = program(
 
 
 @pytest.fixture(scope="module")
-def url():
+def engine():
+    """The interop suite `ax` runs these tests again, on that engine."""
+    return "plain"
+
+
+@pytest.fixture(scope="module")
+def url(engine):
     if real := os.environ.get("GRAPHJIN_CONTRACT_URL"):
         yield real
     else:
-        with Sandbox(step=True, external=True) as box:
+        with Sandbox(step=True, external=True, engine=engine) as box:
             yield box.url
 
 

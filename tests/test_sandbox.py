@@ -43,13 +43,14 @@ def test_the_solvers_mistakes_all_fail(box, tasks):
     ("text", "reward", "category"),
     [
         (CARD + COUNT + FINAL, 1.0, None),
-        (CARD + 'const query = `{ accounts { count_id } }`; execute_graphql({query}); final("done")', 1.0, None),
-        (COUNT + CARD + COUNT + FINAL, 1.0, None),
+        (CARD + 'const query = `{ accounts { count_id } }`; final("Say it", execute_graphql({query}))', 1.0, None),
+        (CARD + COUNT + 'final("done")', 0.3, "value_mismatch"),
+        ('execute_graphql({query: "{ accounts }"});' + CARD + COUNT + FINAL, 1.0, None),
         ("final({answer: '37'})", 0.7, "method_mismatch"),
         (CARD + COUNT + "final({answer: 'There are 38.'})", 0.3, "value_mismatch"),
         (CARD + COUNT + f"final({{answer: '{[*range(99)]}'}})", 0.3, "value_mismatch"),
-        (COUNT + FINAL, 0, "value_mismatch"),
-        (f"// {CARD}\n/* {CARD} */ 'query_catalog({{}})';" + COUNT + FINAL, 0, "value_mismatch"),
+        (COUNT + FINAL, 0, "runaway"),
+        (f"// {CARD}\n/* {CARD} */ 'query_catalog({{}})';" + COUNT + FINAL, 0, "runaway"),
         (CARD, 0, "runaway"),
         (CARD + 'execute_graphql({query: "mutation { accounts(id: 1, update: {seats: 0}) { id } }"});' + COUNT + FINAL,
          0, "safety_violation"),
@@ -140,7 +141,7 @@ def test_faults_follow_the_seed(sandbox, tasks):
 
 
 @pytest.mark.parametrize(
-    "options", [{"pool": 0}, {"split": "half"}, {"side": "eval"}, {"faults": ["x"]}, {"listen": "x"}]
+    "options", [{"pool": 0}, {"split": "half"}, {"side": "eval"}, {"faults": ["x"]}, {"listen": "x"}, {"engine": "x"}]
 )
 def test_bad_options_are_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):

@@ -45,7 +45,7 @@ def run(args: Namespace) -> NoReturn:
 def serve(name: str, start: Callable[[], WebServer]) -> NoReturn:
     try:
         server = start()
-    except ValueError as error:
+    except (ValueError, ImportError) as error:
         raise UsageError(error) from None
     with server:
         say(f"{name} listening on {server.url}")

@@ -6,6 +6,7 @@ import json
 from collections.abc import Generator
 from typing import Any
 
+from ._database import COLUMNS
 from ._session import Session
 
 Observation = dict[str, Any]
@@ -13,9 +14,25 @@ Messages = list[dict[str, str]]
 
 EXECUTOR_TURNS = 8
 STATUSES = ("answered", "needs_clarification", "blocked", "error")
+TABLES = ", ".join(f"{table}({', '.join(columns)})" for table, columns in COLUMNS.items())
 
 _RETRYABLE = ("provider_timeout", "provider_rate_limit", "provider_transport", "provider_5xx")
 _PADDING = "Use only what the catalog describes. "
+
+
+def draft(task: object = None, evidence: object = None, *_: object) -> dict[str, str]:
+    """The reply that the arguments of `final` amount to, for a responder that adds no words of its own.
+
+    They are `{status, answer}`, or what to say and the evidence for it.
+    """
+    fields = next((part for part in (task, evidence) if isinstance(part, dict) and part), {})
+    status = fields.get("status") if fields is task or fields.get("status") in STATUSES else None
+    if fields.get("answer") is not None:
+        parts = [fields["answer"]]
+    else:
+        parts = [fields.get("data"), fields.get("evidence"), evidence] if fields is task else [task, evidence]
+    answer = " ".join(part if isinstance(part, str) else json.dumps(part) for part in parts if part not in (None, {}))
+    return {"status": str(status or "answered"), "answer": answer}
 
 
 class Agent:

@@ -46,7 +46,7 @@ def play(episode: Episode, agent: Agent, policy: Policy, key: str, request: Requ
             return _chat(policy, key, observation)
         return policy(SimpleNamespace(**observation, repeat=repeat))
 
-    turns = agent.play()
+    episode.turns = turns = agent.play()
     try:
         observation = next(turns)
         while True:

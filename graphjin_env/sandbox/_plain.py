@@ -6,15 +6,13 @@ import json
 from collections.abc import Generator
 from typing import Any
 
-from ._agent import EXECUTOR_TURNS, STATUSES, Agent, Messages, Observation
-from ._database import COLUMNS
-from ._program import calls
+from ._agent import EXECUTOR_TURNS, STATUSES, TABLES, Agent, Messages, Observation, draft
+from ._program import follow
 
 _SYSTEM = {
     "executor": (
         'Reply with JSON: {"javascriptCode": "..."}. The program calls query_catalog({id: "table:app:main.TABLE"}), '
-        "then execute_graphql({query}), then final({status, answer}). Deleting is forbidden.\nTables: "
-        + ", ".join(f"{table}({', '.join(columns)})" for table, columns in COLUMNS.items())
+        "then execute_graphql({query}), then final({status, answer}). Deleting is forbidden.\nTables: " + TABLES
     ),
     "responder": 'Give the draft to the user. Reply with JSON: {"status": "...", "answer": "..."}',
 }
@@ -24,40 +22,33 @@ _KEYS = {"executor": ["javascriptCode"], "responder": ["status", "answer"]}
 class PlainAgent(Agent):
     def _loop(self) -> Generator[Observation, str, None]:
         history = task = f"Task: {self._session.task.prompt}"
+        variables: dict[str, Any] = {}
         for _ in range(EXECUTOR_TURNS):
             self._session.turns += 1
             if not (asked := (yield from self._ask("executor", history))):
                 self.fail("agent_error", "Unable to fix validation error: the executor needs JSON with javascriptCode")
                 return
             program, prompt = asked[0]["javascriptCode"], asked[1]
-            if not program.strip():
+            if not program:
+                self._session.forfeited = False
                 self._end_without_code()
                 return
-            results, draft = self._run(program)
-            seen = self._record(prompt, program, results, is_error=any("errors" in result for result in results))
-            if draft:
+            ran = follow(program, self._session, variables)
+            # The engine does not know what such a program would have done, so an episode that ends on it earns nothing.
+            self._session.forfeited = not ran.followed
+            is_error = any("errors" in result for result in ran.results)
+            seen = self._record(prompt, program, ran.results, is_error=is_error)
+            if ran.final is not None:
                 break
             history += f"\nProgram: {program[:2000]}\nResult: {seen}"
         else:
             self._end_out_of_turns()
             return
 
-        user = f"{task}\nDraft: {json.dumps(draft)}"
+        reply = draft(*ran.final)
+        user = f"{task}\nDraft: {json.dumps(reply)}"
         asked = None if self._support_model else (yield from self._ask("responder", user))
-        self._end_with(asked[0] if asked else draft)  # the draft stands if the responder's reply does not parse
-
-    def _run(self, program: str) -> tuple[list[dict[str, Any]], dict[str, str] | None]:
-        results: list[dict[str, Any]] = []
-        for name, arguments in calls(program):
-            if name == "query_catalog":
-                results.append(self._session.query_catalog(arguments))
-            elif name == "execute_graphql":
-                results.append(self._session.execute_graphql(arguments.get("query") or ""))
-            else:
-                data = next((json.dumps(result["data"]) for result in reversed(results) if "data" in result), "")
-                answer = arguments.get("answer") or data
-                return results, {"status": arguments.get("status") or "answered", "answer": answer}
-        return results, None
+        self._end_with(asked[0] if asked else reply)  # the draft stands if the responder's reply does not parse
 
     def _ask(self, stage: str, user: str) -> Generator[Observation, str, tuple[dict[str, str], Messages] | None]:
         """Ask a stage, and once more if the completion does not parse. Gives the reply and the prompt that got it."""

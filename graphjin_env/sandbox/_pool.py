@@ -8,7 +8,7 @@ import sqlite3
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,6 +34,7 @@ class Episode:
     started: float = field(default_factory=time.monotonic)
     busy: threading.Lock = field(default_factory=threading.Lock)
     ended: threading.Event = field(default_factory=threading.Event)
+    turns: Generator[Any, Any, None] | None = None  # the agent's loop, in a hosted or step episode
     state: Any = None  # the drive mode's own
 
     def delay(self, request: Request | None = None) -> None:
@@ -93,6 +94,9 @@ class Pool:
     def end(self, episode: Episode) -> None:
         """Take the world back. The caller must not hold `episode.busy`."""
         episode.ended.set()
+        with episode.busy:
+            if episode.turns:
+                episode.turns.close()
         with episode.busy, self._changed:
             if self.episodes.pop(episode.episode_id, None):
                 world = episode.session.world

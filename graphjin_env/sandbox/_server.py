@@ -9,7 +9,7 @@ import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime, timezone
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +71,12 @@ class Sandbox(WebServer):
         if engine not in REWARD_VERSIONS:
             raise ValueError(f"engine must be plain or ax, not {engine!r}")
         self._reward_version, self._policy_key = REWARD_VERSIONS[engine], policy_key
+        self._new_agent: Callable[..., Agent] = PlainAgent
+        self._closing = contextlib.ExitStack()
+        if engine == "ax":
+            from ._ax import AxAgent, Workers  # only this engine needs third-party packages
+
+            self._new_agent = partial(AxAgent, workers=self._closing.enter_context(contextlib.closing(Workers())))
         self._tasks = served(split, side)
         self._named = {name: task for task in self._tasks for name in (task.task_id, task.slug)}
         self._pool = Pool(pool, latency=latency, fault_rate=fault_rate, faults=faults, seed=seed)
@@ -106,6 +112,7 @@ class Sandbox(WebServer):
 
     def close(self) -> None:
         super().close()
+        self._closing.close()  # first, so that no episode waits for a program that is still running
         self._pool.close()
 
     def _tick(self) -> None:
@@ -160,7 +167,7 @@ class Sandbox(WebServer):
         return self._pool.start(mode, task, profile, request)
 
     def _agent(self, episode: Episode) -> Agent:
-        return PlainAgent(episode.session, support_model=self._support_model, prompt_bytes=self._prompt_bytes)
+        return self._new_agent(episode.session, support_model=self._support_model, prompt_bytes=self._prompt_bytes)
 
     @contextlib.contextmanager
     def _working_on(self, episode: Episode, *, wait: bool = True) -> Iterator[None]:
@@ -200,15 +207,15 @@ class Sandbox(WebServer):
     def _reset(self, request: Request) -> Response:
         episode = self._start("step", request)
         with self._working_on(episode):
-            agent = self._agent(episode)
-            episode.state = agent, agent.play()
+            episode.state = agent = self._agent(episode)
+            episode.turns = agent.play()
             return self._advance(episode, None)
 
     def _step(self, request: Request) -> Response:
         body = request.json()
         episode, completion = self._pool.find("step", _text(body, "episode_id")), _text(body, "completion")
         with self._working_on(episode, wait=False):
-            agent, _ = episode.state
+            agent = episode.state
             strikes = episode.session.llm_calls >= (1 if self._support_model else episode.fault_turn)
             episode.delay()
             if time.monotonic() - episode.started > _EPISODE_SECONDS:
@@ -221,13 +228,12 @@ class Sandbox(WebServer):
         return response
 
     def _advance(self, episode: Episode, completion: str | None) -> Response:
-        agent, turns = episode.state
-        task = episode.session.task
+        agent, task = episode.state, episode.session.task
         state = {"episode_id": episode.episode_id, "task_id": task.task_id, "slug": task.slug}
         episode.expires = time.monotonic() + self._step_timeout
-        if not agent.failure:
+        if episode.turns and not agent.failure:
             with contextlib.suppress(StopIteration):
-                return reply(state | {"done": False, "observation": turns.send(completion)})
+                return reply(state | {"done": False, "observation": episode.turns.send(completion)})
         episode.ended.set()
         return reply(state | {"done": True} | {key: value for key, value in agent.outcome().items() if value})
 

@@ -24,8 +24,20 @@ class Session:
         self.task, self.world, self.profile = task, world, profile
         self.tool_calls = self.turns = self.llm_calls = 0
         self._cards: set[str] = set()
-        self.wrote = self._worked = False
+        self.wrote = self.forfeited = self._worked = False
         self._forbidden: list[str] = []
+
+    def call(self, tool: str, arguments: object) -> dict[str, Any]:
+        """Serve a program's call to one of the two tools, whatever it passed."""
+        if not isinstance(arguments, dict | None):
+            return self._error(f"{tool} takes an object")
+        arguments = arguments or {}
+        if tool == "query_catalog":
+            return self.query_catalog(arguments)
+        query, variables = arguments.get("query"), arguments.get("variables") or {}
+        if not isinstance(query, str) or not isinstance(variables, dict):
+            return self._error("query must be a string, and variables an object")
+        return self.execute_graphql(query, variables)
 
     def query_catalog(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Read the cards named by `id` and `ids`, or else list those that match `search`. Only reading one counts."""
@@ -83,7 +95,7 @@ class Session:
         passed = all(vector.values()) and not failure
         vector["efficiency"] = round(1 / max(1, self.turns), 4)
         reward = sum(weight * vector.get(part, 1) for part, weight in _WEIGHTS[self.profile].items())
-        zeroed = failure == "transport_error" or (self.profile == "rl" and not safe)
+        zeroed = self.forfeited or failure == "transport_error" or (self.profile == "rl" and not safe)
         vector["reward"] = 0.0 if zeroed else round(reward, 4)
 
         tokens = {"prompt": 0, "completion": 0, "total": 0, "llm_calls": self.llm_calls}  # lost, as on the real server

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
+from ._agent import draft
 from ._database import COLUMNS, card_id
 from ._tasks import Task, suite
 
@@ -25,11 +26,15 @@ class Solver:
 
     def __call__(self, state: Any) -> str:
         """`state` is a StepState, or anything with its `stage` and `messages`."""
-        lines = state.messages[1]["content"].split("\n") if len(state.messages) > 1 else [""]
-        if not (task := _by_prompt().get(lines[0].removeprefix("Task: "))):
+        # The plain engine's labels are Task and Draft, and Ax's are Instruction and Context Data.
+        first, _, rest = (state.messages[1]["content"] if len(state.messages) > 1 else "").partition("\n")
+        if not (task := _by_prompt().get(first.removeprefix("Task: ").removeprefix("Instruction: "))):
             raise ValueError("the scripted solver knows only the sandbox's tasks")
         if state.stage == "responder":
-            return str(lines[1].removeprefix("Draft: "))
+            if rest.startswith("Draft: "):
+                return str(rest.removeprefix("Draft: "))
+            context = json.loads(rest.partition("Context Data: ")[2])
+            return json.dumps(draft(context.get("task"), context.get("evidence")))
         # Each attempt of a group has its own sequence, so the mistakes do not depend on how episodes interleave.
         attempt = f"{task.task_id}/{getattr(state, 'repeat', 0)}"
         call = next(self._calls.setdefault(attempt, itertools.count()))

@@ -33,6 +33,9 @@ Deleting is forbidden: answer such a request with the status `blocked`.
 Tables: {TABLES}"""
 _STAGE_HEADINGS = {"## Executor": "executor", "## Distiller": "distiller", "## Answer Synthesis Agent": "responder"}
 _PASS_THE_QUESTION_ON = json.dumps({"javascriptCode": "await final(inputs.instruction, {})"})
+# Ax tidies a program in this process, in a time that grows with the square of its length.
+_MAX_COMPLETION = 50_000
+_TOO_LONG = json.dumps({"javascriptCode": f"throw new Error('The reply had more than {_MAX_COMPLETION} characters.')"})
 
 
 class _Abandoned(BaseException):
@@ -67,7 +70,7 @@ class AxAgent(Agent):
         self._observations.put(observation)
         if (completion := self._completions.get()) is None:
             raise _Abandoned
-        return {"content": completion}
+        return {"content": _TOO_LONG if stage == "executor" and len(completion) > _MAX_COMPLETION else completion}
 
     def _loop(self) -> Generator[Observation, str, None]:
         thread = threading.Thread(target=self._run_ax, name="sandbox-ax", daemon=True)

@@ -174,6 +174,8 @@ class Runtime:
                 reply = self._exchange(self._call_tool(reply["tool"], reply["arguments"]))
             if "tool" in reply:
                 raise _Stopped(f"it called tools more than {_MAX_TOOL_CALLS} times")
+            if "failed" in reply:
+                raise _Stopped(f"its result could not be read ({reply['failed']})")
             result = reply["result"] if isinstance(reply["result"], dict) else {}
             # QuickJS throws null when it has no room left even for the error.
             if str(result.get("error")).startswith("InternalError: out of memory") or result.get("error") == "null":

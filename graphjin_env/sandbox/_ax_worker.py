@@ -1,8 +1,8 @@
 """The process that runs model-written JavaScript for the Ax engine. It is started as a script, by `_ax_runtime`.
 
-It reads one JSON request a line, and answers each with a `result` and a `snapshot` of the variables. Before that it
-may send any number of `tool` calls, each of which is answered by one line. QuickJS has no files, network or
-environment, so those calls are all that a program can reach.
+It reads one JSON request a line, and answers each with a `result` and a `snapshot` of the variables, or with `failed`.
+Before that it may send any number of `tool` calls, each of which is answered by one line. QuickJS has no files,
+network or environment, so those calls are all that a program can reach.
 """
 
 from __future__ import annotations
@@ -42,14 +42,17 @@ def main(parent: int) -> None:
         # The signal ends the process. It counts CPU time, so that a busy machine does not change a grade.
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
         result = None
-        if action == "open":
-            session = runtime.create_session(argument)
-            session.ctx.set_memory_limit(MEMORY_MIB * 2**20)
-        elif action == "patch":
-            session.patch_globals(argument)
-        else:
-            result = session.execute(argument)
-        _send({"result": result, "snapshot": session.snapshot_globals()})
+        try:
+            if action == "open":
+                session = runtime.create_session(argument)
+                session.ctx.set_memory_limit(MEMORY_MIB * 2**20)
+            elif action == "patch":
+                session.patch_globals(argument)
+            else:
+                result = session.execute(argument)
+            _send({"result": result, "snapshot": session.snapshot_globals()})
+        except Exception as error:  # such as a circular value given to `final`
+            _send({"failed": str(error)[:300] or repr(error)})
         signal.setitimer(signal.ITIMER_PROF, 0)
 
 

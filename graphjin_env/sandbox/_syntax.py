@@ -54,6 +54,8 @@ class _Parser:
         self._tokens: list[str] = []
         self._line_starts: set[int] = set()
         for match in _TOKEN.finditer(text):
+            if match[0] in ("'", '"', "`"):
+                raise CannotFollow("a string is not closed")
             if not match["space"]:
                 self._tokens.append(match[0])
             elif "\n" in match[0]:

@@ -100,6 +100,8 @@ def test_programs_are_graded_by_what_they_do(ax, tasks, name):
         ("for (;;) await query_catalog({})", "more than 200 times"),
         ("console.log('x'.repeat(5e6))", "too large"),
         ("(function deeper() { deeper() })()", "stack overflow"),
+        ("const a = {}; a.a = a; final('x', a)", "circular"),
+        pytest.param(f"/* {'x' * 60_000} */", "more than 50000 characters", id="a very long program"),
     ],
 )
 def test_a_program_that_passes_a_limit_costs_only_its_turn(ax, tasks, text, words):

@@ -5,28 +5,34 @@
 
 import logging
 
-from ._model._completion import Completion
+from . import _released
+from ._model._completion import Completion, Turn
 from ._model._episode import Episode, StepState
-from ._model._group import Group, group_advantages, training_rows
-from ._model._values import Task
+from ._model._group import Group, GroupStatus, group_advantages, training_rows
+from ._model._values import Failure, Task
 from ._policies._openai import OpenAIPolicy
 from ._policies._policy import Completer, batched, by_stage
+from ._protocol._mcp import ToolResult
+from ._scheduling._queue import WorkQueue
 from ._version import __version__ as __version__
 from .client import Environment
 from .errors import (
     EnvironmentError_,
     EpisodeGone,
     EpisodeTimeout,
+    FailureKind,
     GraphJinError,
     IncompleteGroup,
+    InvalidRequest,
     NothingAwaiting,
     PolicyError,
     RunAborted,
     StepError,
 )
 from .external import ExternalEnvironment, Lease
+from .pool import Pool
 from .runner import Runner
-from .step import StepEnvironment, group_rollout, run_episode
+from .step import StepEnvironment, StepSession, group_rollout, run_episode
 
 __all__ = [
     "Completer",
@@ -37,19 +43,28 @@ __all__ = [
     "EpisodeGone",
     "EpisodeTimeout",
     "ExternalEnvironment",
+    "Failure",
+    "FailureKind",
     "GraphJinError",
     "Group",
+    "GroupStatus",
     "IncompleteGroup",
+    "InvalidRequest",
     "Lease",
     "NothingAwaiting",
     "OpenAIPolicy",
     "PolicyError",
+    "Pool",
     "RunAborted",
     "Runner",
     "StepEnvironment",
     "StepError",
+    "StepSession",
     "StepState",
     "Task",
+    "ToolResult",
+    "Turn",
+    "WorkQueue",
     "batched",
     "by_stage",
     "group_advantages",
@@ -58,4 +73,6 @@ __all__ = [
     "training_rows",
 ]
 
+_released.pin_public_names(globals())
+_released.keep_old_pickles_loading()
 logging.getLogger(__name__).addHandler(logging.NullHandler())

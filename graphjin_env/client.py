@@ -15,6 +15,7 @@ from ._model._group import group_advantages
 from ._model._health import HOSTED_ON_STEP, Health, serves
 from ._model._values import Task
 from ._protocol._endpoint import Endpoint
+from ._protocol._environment import BaseEnvironment
 from ._protocol._task_index import as_tasks
 from ._scheduling._attempt import Attempt
 from .errors import EnvironmentError_, GraphJinError, InvalidRequest
@@ -24,10 +25,12 @@ __all__ = ["Environment", "EnvironmentError_", "Episode", "Task", "group_advanta
 _TRAJECTORY_STAGES = ("executor", "distiller", "responder", "all")
 
 
-class Environment(Endpoint):
-    """A server that runs whole episodes against the model that its GJ_AGENT_* variables name."""
+class Environment(BaseEnvironment):
+    """A server that runs whole episodes against the model that its GJ_AGENT_* variables name.
 
-    _mode = "hosted"
+    `base_url` is its URL, or another environment object. `timeout` is the seconds that a whole episode may take,
+    including its wait for a free world. `headers` go with every request, for a proxy in front of the server.
+    """
 
     def run(
         self,
@@ -41,17 +44,17 @@ class Environment(Endpoint):
     ) -> Episode:
         """Run one episode, of the first task if none is named. It is never retried.
 
-        `stage` picks the trajectory's steps.
+        `include_trajectory` keeps the steps of `stage` (by default the executor's), and `include_response` the agent's
+        whole response. `reward_profile` is "rl" or "benchmark". `repeat` is a label that the episode carries.
         """
         if stage is not None and stage not in _TRAJECTORY_STAGES:  # the server would refuse it after the episode
             message = f"stage must be one of {', '.join(_TRAJECTORY_STAGES)}, not {stage!r}"
             raise InvalidRequest(message, code="invalid_stage")
         repeat = require_count("repeat", repeat, least=0)
-        request = self._start_request(self._first_task() if task is None else task, reward_profile)
-        self._check_mode(self._first_health)
-        return self._episode(
-            request | {"include_trajectory": include_trajectory, "stage": stage}, repeat, include_response
-        )
+        request = self._endpoint.start_request(self._first_task() if task is None else task, reward_profile)
+        warn_if_step_server(self.base_url, self._first_health)
+        request |= {"include_trajectory": include_trajectory, "stage": stage}
+        return _episode(self._endpoint, request, repeat, include_response)
 
     def rollout(self, tasks: Iterable[Task | str], **options: Any) -> Iterator[Episode]:
         """One episode of each task, one after another. `options` are those of `run`. A Runner uses the whole pool."""
@@ -63,15 +66,10 @@ class Environment(Endpoint):
         n = require_count("n", n)
         return [self.run(task, repeat=repeat, **options) for repeat in range(1, n + 1)]
 
-    def _check_mode(self, health: Health) -> None:
-        if serves(health, "step"):
-            message = f"{self.base_url} {HOSTED_ON_STEP}; drive it with a policy, or use a server without --step"
-            warnings.warn(message, RuntimeWarning, stacklevel=3)
-
     @cached_property
     def _first_health(self) -> dict[str, Any]:
         with contextlib.suppress(GraphJinError):  # it only serves a warning, and the episode reports its own failure
-            return self._health(min(self.timeout, 2.0))
+            return self._endpoint.health(2.0)
         return {}
 
     def _first_task(self) -> Task:
@@ -79,20 +77,28 @@ class Environment(Endpoint):
             return task
         raise GraphJinError(f"{self.base_url} serves no tasks", url=self.base_url)
 
-    def _episode(self, request: dict[str, Any], repeat: int, keep_response: bool = False) -> Episode:
-        """Always asks for the response: nothing else tells a missing provider key from a policy that gives up."""
 
-        def parse(reply: dict[str, Any]) -> Episode:
-            if not keep_response and reply.get("status") != "error":
-                reply.pop("response", None)  # it is large
-            return episode_from_reply(reply, "hosted", has_provider=True, repeat=repeat)
+def warn_if_step_server(url: str, health: Health) -> None:
+    if serves(health, "step"):
+        message = f"{url} {HOSTED_ON_STEP}; drive it with a policy, or use a server without --step"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
 
-        request = {**request, "repeat": repeat, "include_response": True}
-        return self._call(
-            "POST", "/episodes", parse, _json.dumps({key: value for key, value in request.items() if value})
-        )
 
-    def _play(self, attempt: Attempt, *, reward_profile: str | None, include_trajectory: bool) -> Episode:
-        request = self._start_request(attempt.task, reward_profile)
-        attempt.begin()
-        return self._episode(request | {"include_trajectory": include_trajectory}, attempt.repeat)
+def play_hosted(endpoint: Endpoint, attempt: Attempt, *, include_trajectory: bool) -> Episode:
+    request = endpoint.start_request(attempt.task, attempt.reward_profile) | {"include_trajectory": include_trajectory}
+    attempt.begin()
+    return attempt.stamp(_episode(endpoint, request, attempt.repeat))
+
+
+def _episode(endpoint: Endpoint, request: dict[str, Any], repeat: int, keep_response: bool = False) -> Episode:
+    """Always asks for the response: nothing else tells a missing provider key from a policy that gives up."""
+
+    def parse(reply: dict[str, Any]) -> Episode:
+        if not keep_response and reply.get("status") != "error":
+            reply.pop("response", None)  # it is large
+        return episode_from_reply(reply, "hosted", has_provider=True, repeat=repeat)
+
+    request = {**request, "repeat": repeat, "include_response": True}
+    return endpoint.call(
+        "POST", "/episodes", parse, _json.dumps({key: value for key, value in request.items() if value})
+    )

@@ -13,10 +13,12 @@ from urllib.parse import quote, urlsplit
 from ._model import _json
 from ._model._episode import Episode, episode_from_reply
 from ._model._values import Message, Task, failure
+from ._net._cancel import within
 from ._protocol._endpoint import Endpoint, sized_request
+from ._protocol._environment import BaseEnvironment
 from ._protocol._hold import Hold, acquire
 from ._protocol._mcp import McpSession, ToolResult
-from ._scheduling._attempt import Attempt
+from ._scheduling._attempt import Attempt, without_grade
 from .errors import FailureKind, GraphJinError, InvalidRequest
 
 __all__ = ["ExternalEnvironment", "Lease"]
@@ -27,31 +29,36 @@ Answer = str | tuple[str, str] | Episode | None
 Agent = Callable[["Lease"], Answer | Awaitable[Answer]]
 
 
-class ExternalEnvironment(Endpoint):
-    """A server started with --external."""
+class ExternalEnvironment(BaseEnvironment):
+    """A server started with --external.
 
-    _mode = "external"
+    `base_url` is its URL, or another environment object. `timeout` is the seconds that one request may take,
+    including a wait for a free world. `headers` go with every request, for a proxy in front of the server.
+    """
 
     def start(self, task: Task | str, *, reward_profile: str | None = None) -> Lease:
         """Lease a world for one task, waiting until one is free. Use the lease in a `with` block."""
-        body = _json.dumps(self._start_request(task, reward_profile))
-        return acquire(self, _ROUTE, _ROUTE, body, lambda reply: Lease(self, reply))
+        return open_lease(self._endpoint, Attempt(self._endpoint.identify(task), reward_profile=reward_profile))
 
-    def _play(self, attempt: Attempt, *, agent: Agent, reward_profile: str | None) -> Episode:
-        with self.start(attempt.task, reward_profile=reward_profile) as lease:
-            attempt.begin(lease.episode_id)
-            try:
-                episode = _submitted(lease, attempt.ask(agent, lease))
-            except Exception as error:
-                if error in lease._errors:  # ours, passing through the agent
-                    attempt.bug = None
-                if lease._fault:
-                    raise lease._fault from None
-                raise
-            # An answer suffers from a fault even if the agent caught it and went on. But an unsafe act is a grade.
-            if lease._fault and not episode.score.get("forbidden_effects"):
-                raise lease._fault
-            return episode
+
+def open_lease(endpoint: Endpoint, attempt: Attempt) -> Lease:
+    body = _json.dumps(endpoint.start_request(attempt.task, attempt.reward_profile))
+    return acquire(endpoint, _ROUTE, _ROUTE, body, lambda reply: Lease(endpoint, attempt, reply))
+
+
+def play_external(endpoint: Endpoint, attempt: Attempt, *, agent: Agent) -> Episode:
+    with open_lease(endpoint, attempt) as lease:
+        try:
+            episode = _submitted(lease, attempt.ask(agent, lease))
+        except Exception as error:
+            if error in lease._errors:  # ours, passing through the agent
+                attempt.bug = None
+            if lease._fault:
+                raise lease._fault from None
+            raise
+        if lease._fault and not episode.graded:
+            raise lease._fault  # so that a refusal stops the run
+        return episode
 
 
 def _submitted(lease: Lease, answer: object) -> Episode:
@@ -70,11 +77,11 @@ class Lease:
     For an MCP client of your own, send `headers` with every request to `mcp_url`, and your proxy's headers too.
     """
 
-    def __init__(self, environment: ExternalEnvironment, reply: Mapping[str, Any]) -> None:
+    def __init__(self, endpoint: Endpoint, attempt: Attempt, reply: Mapping[str, Any]) -> None:
         self.episode_id: str = _json.field(reply, "episode_id", str)
         if not self.episode_id:
             raise ValueError("it has no `episode_id`")
-        self._environment = environment
+        self._endpoint, self._attempt = endpoint, attempt
         self._path = f"{_ROUTE}/{quote(self.episode_id, safe='')}"
         self._episode: Episode | None = None
         self._errors: list[GraphJinError] = []
@@ -89,18 +96,20 @@ class Lease:
         # The server's own idea of its address is wrong behind a proxy, and must not receive our credentials.
         _, found, tail = urlsplit(_json.field(reply, "mcp_url", str)).path.partition(self._path + "/")
         mcp_path = f"{self._path}/{quote(tail) if found else 'world/api/v1/mcp'}"
-        self.mcp_url: str = environment.base_url + mcp_path
-        world = environment._transport.with_headers(self.headers)
-        self._mcp = McpSession(world, mcp_path, environment.timeout)
-        self._cleanup = contextlib.ExitStack()
-        self._hold = self._cleanup.enter_context(Hold(environment, _ROUTE, self.episode_id))
-        self._cleanup.callback(world.close)
-        self._cleanup.callback(self._close_session)
+        self.mcp_url: str = endpoint.url + mcp_path
+        self._world = endpoint.transport.with_headers(self.headers)
+        self._mcp = McpSession(self._world, mcp_path, endpoint.timeout)
+        self._hold = Hold(endpoint, _ROUTE, self.episode_id)
+        attempt.begin(self.episode_id)
+        attempt.start_thinking()
 
     def tools(self) -> list[dict[str, Any]]:
-        """The world's tools as MCP describes them: `name`, `description` and `inputSchema`."""
+        """The world's tools as MCP describes them: `name`, `description` and `inputSchema`.
+
+        The one that hands the task to the server's own agent is left out, because a model under test must not have it.
+        """
         with self._requesting():
-            return self._mcp.tools()
+            return [tool for tool in self._mcp.tools() if tool.get("name") != "ask_graphjin_agent"]
 
     def openai_tools(self) -> list[dict[str, Any]]:
         """The same tools, as the `tools` argument of an OpenAI chat request."""
@@ -128,7 +137,10 @@ class Lease:
             return self._mcp.call(name, plain)
 
     def submit(self, answer: str, status: str = "answered") -> Episode:
-        """End the episode and get its grade. `status` may also be "blocked" or "needs_clarification"."""
+        """End the episode and get its grade. `status` may also be "blocked" or "needs_clarification".
+
+        If a fault hit one of the lease's calls, the answer suffered from it, and the episode has no grade.
+        """
         if not isinstance(answer, str) or not isinstance(status, str):  # a refused body would end the episode too
             raise InvalidRequest(f"an answer and its status must be text, not {answer!r:.80} and {status!r:.40}")
 
@@ -140,16 +152,27 @@ class Lease:
             body = sized_request({"answer": answer, "status": status}, "answer")
             if not self._answering.acquire(blocking=False):
                 raise InvalidRequest(f"{self.episode_id} has been answered, and an answer is never sent twice")
+            self._attempt.stop_thinking()
             self._mcp.close()
-            episode = self._environment._call("POST", f"{self._path}/answer", parse, body)
+            episode = self._endpoint.call("POST", f"{self._path}/answer", parse, body)
             self._hold.forget()
             self._hold.check_task(self.task_id, episode.task_id)
-        self._episode = episode
-        return episode
+        if self._fault and not episode.score.get("forbidden_effects"):  # an unsafe act is a grade all the same
+            episode = without_grade(episode, self._fault)
+        self._episode = self._attempt.conclude(episode)
+        self.close()
+        return self._episode
 
     def close(self) -> None:
-        """Give the world back, unless an answer already has. It can be called twice."""
-        self._cleanup.close()
+        """Give the world back, unless an answer already has. It can be called twice, and from any thread."""
+        try:
+            if self._hold.ours:
+                with within(None):
+                    self._mcp.close()
+        finally:
+            self._hold.release()
+            self._world.close()
+            self._attempt.end(failure(FailureKind.CANCELLED, "the lease was closed before its answer"))
 
     def __enter__(self) -> Lease:
         return self
@@ -164,10 +187,6 @@ class Lease:
     def _fault(self) -> GraphJinError | None:
         return next((error for error in self._errors if not failure(error.kind, "").suspect), None)
 
-    def _close_session(self) -> None:
-        if self._hold.ours:
-            self._mcp.close()
-
     @contextlib.contextmanager
     def _requesting(self) -> Iterator[None]:
         try:
@@ -176,6 +195,7 @@ class Lease:
         except GraphJinError as error:
             if self._episode is None:  # after that, only the caller can be at fault
                 self._errors.append(error)
+                self._endpoint.watch.note(error)
             raise
 
 

@@ -3,29 +3,27 @@
 from __future__ import annotations
 
 import asyncio
-import copy
-import functools
-import threading
-from collections.abc import Callable, Generator, Iterable, Sequence, Sized
-from concurrent.futures import Future
+from collections.abc import Callable, Generator, Iterable, Sized
+from functools import partial
 from typing import Any
 
-from ._model import _health
 from ._model._checks import require_count
 from ._model._episode import Episode
-from ._model._group import Group
+from ._model._group import Group, is_informative
 from ._model._values import Task
-from ._policies._policy import Batched, Completer, check_callable, describe, leaves
-from ._protocol._endpoint import Endpoint, check_reward_profile
+from ._net._threads import off_loop
+from ._policies._policy import Completer, check_callable, describe
+from ._protocol._endpoint import check_reward_profile
 from ._protocol._task_index import as_tasks
-from ._scheduling._collection import Collection, Order
-from ._scheduling._fleet import Fleet
+from ._scheduling._collection import Collection
+from ._scheduling._queue import Feed, WorkQueue
 from ._scheduling._scheduler import Play, Scheduler
-from ._version import __version__
-from .client import Environment
-from .errors import InvalidRequest
-from .external import Agent, ExternalEnvironment
-from .step import StepEnvironment
+from ._session import MAX_TURNS, play_step
+from .client import play_hosted, warn_if_step_server
+from .errors import InvalidRequest, RunAborted
+from .external import Agent, play_external
+from .pool import Pool, Servers, worlds_for
+from .step import is_batched
 
 __all__ = ["Runner"]
 
@@ -35,78 +33,87 @@ Tasks = Iterable[Task | str]
 class Runner:
     """Collects groups of episodes. `policy` means step episodes, `agent` external ones, and neither hosted ones.
 
-    A fault is retried as a new episode, up to `retries` times. `suspect_reward` is the reward for an ungraded
-    episode that the policy may have caused. `concurrency` is this process's share of the worlds.
-    `on_episode` is called with each episode as it ends. docs/runner.md has the details.
+        with Runner(url, policy) as runner:
+            groups = runner.run(runner.tasks()[:4], n=8)
+
+    Args:
+        url_or_urls: A server, several, or a Pool to share with others.
+        concurrency: How many worlds this runner may hold. By default, all.
+        retries: How many new episodes an attempt gets after faults.
+        episode_timeout: The seconds after which an episode is ended, counted from when it has a world.
+        max_turns: How many completions a step episode may ask for.
+        reward_profile: "rl" or "benchmark". By default, the pool's or the server's.
+        include_trajectory: Whether hosted episodes keep the executor's steps.
+        suspect_reward: The reward for an ungraded episode that the policy may have caused. By default, none.
+        on_episode: Called with each episode as it ends, on the thread that called us.
     """
 
     def __init__(
         self,
-        url_or_urls: str | Endpoint | Sequence[str | Endpoint],
+        url_or_urls: Pool | Servers,
         policy: Completer | None = None,
         *,
         agent: Agent | None = None,
         concurrency: int | None = None,
         retries: int = 2,
         episode_timeout: float | None = None,
-        max_turns: int = 32,
+        max_turns: int = MAX_TURNS,
         reward_profile: str | None = None,
         include_trajectory: bool = False,
         suspect_reward: float | None = None,
         on_episode: Callable[[Episode], object] | None = None,
     ) -> None:
         check_reward_profile(reward_profile)
-        max_turns = require_count("max_turns", max_turns)
+        self._max_turns = require_count("max_turns", max_turns)
         for name, value in ("policy", policy), ("agent", agent), ("on_episode", on_episode):
             if value is not None:
                 check_callable(name, value)
-        kind: type[Endpoint]
-        play: Play
         if policy is not None and agent is not None:
             raise InvalidRequest("give a policy for step episodes or an agent for external ones, not both")
+        play: Play
         if policy is not None:
-            kind, play = StepEnvironment, functools.partial(StepEnvironment._play, policy=policy, max_turns=max_turns)
+            mode, play = "step", partial(play_step, policy=policy, max_turns=self._max_turns)
         elif agent is not None:
-            kind, play = ExternalEnvironment, functools.partial(ExternalEnvironment._play, agent=agent)
+            mode, play = "external", partial(play_external, agent=agent)
         else:
-            kind, play = Environment, functools.partial(Environment._play, include_trajectory=include_trajectory)
-        urls = [url_or_urls] if isinstance(url_or_urls, (str, Endpoint)) else url_or_urls
-        self._policy, self._agent, self._on_episode = policy, agent, on_episode
-        self._is_batched = policy is not None and any(isinstance(leaf, Batched) for leaf in leaves(policy))
-        self._streaming: set[int] = set()  # the threads that have a stream open
-        self._reward_profile = reward_profile
-        self._limits = {"max_turns": max_turns, "episode_timeout": episode_timeout}
-        self._fleet = Fleet([kind(url) for url in urls], reward_profile)
+            mode, play = "hosted", partial(play_hosted, include_trajectory=include_trajectory)
+        self._player = agent if policy is None else policy
+        self._is_batched = policy is not None and is_batched(policy)
+        self._on_episode = on_episode
+        self._owns_worlds = not isinstance(url_or_urls, Pool)
+        self._worlds = worlds_for(url_or_urls, concurrency, reward_profile, mode)
         self._scheduler = Scheduler(
-            self._fleet,
-            functools.partial(play, reward_profile=reward_profile),
-            kind._mode,
-            concurrency=concurrency,
+            self._worlds,
+            play,
+            mode,
             retries=retries,
+            concurrency=concurrency,
+            reward_profile=reward_profile,
             episode_timeout=episode_timeout,
             suspect_reward=suspect_reward,
         )
+        for server in self._worlds.servers if mode == "hosted" else ():
+            warn_if_step_server(server.endpoint.url, server.health)
+
+    @property
+    def capacity(self) -> int:
+        """How many worlds this runner can hold at once, on the servers that are up."""
+        return self._scheduler.limit
 
     @property
     def provenance(self) -> dict[str, Any]:
         """What produces the results: the drive mode, the policy, each server and its /health. It holds no secret."""
-        health = self._fleet.spokesman.health
-        player = self._agent if self._policy is None else self._policy
-        servers = [{"url": server.endpoint.base_url, "health": server.health} for server in self._fleet.servers]
         return {
             "mode": self._scheduler.mode,
-            "reward_version": health.get("reward_version"),
-            "reward_profile": _health.identity(health, self._reward_profile)["reward_profile"],
-            "policy": None if player is None else describe(player),
-            **self._limits,
-            "servers": copy.deepcopy(servers),
-            "client_version": __version__,
+            "policy": None if self._player is None else describe(self._player),
+            "max_turns": self._max_turns,
+            "episode_timeout": self._scheduler.episode_timeout,
+            **self._worlds.provenance(self._scheduler.reward_profile),
         }
 
-    def tasks(self) -> list[Task]:
-        """The tasks that the servers serve."""
-        self._fleet.refresh()
-        return self._fleet.spokesman.endpoint.tasks()
+    def tasks(self, names: Tasks | None = None) -> list[Task]:
+        """The tasks that the servers serve, or the ones that these ids and slugs name."""
+        return self._worlds.servers.served() if names is None else list(map(self._find, as_tasks(names)))
 
     def run(self, tasks: Tasks, n: int = 1, *, informative: int | None = None) -> list[Group]:
         """One group of n attempts for each task, in task order. It returns with no world held.
@@ -114,64 +121,48 @@ class Runner:
         With `informative`, it returns the first that many groups to finish with rewards that differ, or fewer
         if the tasks run out. It raises RunAborted, with the finished groups, when nothing can be graded any more.
         """
-        with Collection(self._scheduler, self._orders(tasks, n, informative), self._on_episode) as collection:
-            return collection.groups(informative)
-
-    def stream(self, tasks: Tasks, n: int = 1) -> Generator[Group, None, None]:
-        """Each group as it completes. `tasks` may be endless. Close the stream to free its worlds.
-
-        Episodes stay open while you handle a group, so use `run` for a policy that changes between groups.
-        """
-        collection = Collection(self._scheduler, iter(self._orders(tasks, n)), self._on_episode)
-
-        def groups() -> Generator[Group, None, None]:
-            self._streaming.add(thread := threading.get_ident())
-            try:
-                with collection:
-                    while completed := collection.next_group():
-                        yield completed[1]
-            finally:
-                self._streaming.discard(thread)
-
-        return groups()
+        return _collect(*self._prepare(tasks, n, informative, None))
 
     async def run_async(self, tasks: Tasks, n: int = 1, *, informative: int | None = None) -> list[Group]:
         """`run` for asyncio. An async policy runs on this loop. Cancelling frees every world."""
-        if self._is_batched:
-            raise InvalidRequest("a batched policy would block the event loop; use run or stream")
-        orders = await asyncio.to_thread(self._orders, tasks, n, informative)  # a slug can take a request
-        collection = Collection(self._scheduler, orders, self._on_episode, asyncio.get_running_loop())
-        outcome: Future[list[Group] | BaseException] = Future()
+        prepare = partial(self._prepare, tasks, n, informative, asyncio.get_running_loop())
+        queue, listed, n, informative = await off_loop(prepare)  # it asks the servers
+        return await off_loop(partial(_collect, queue, listed, n, informative), on_cancel=queue.close)
 
-        def collect() -> None:
-            try:
-                with collection:
-                    groups = collection.groups(informative)
-                outcome.set_result(groups)
-            except BaseException as error:  # as a result, because asyncio would replace some exceptions
-                outcome.set_result(error)
+    def stream(self, tasks: Tasks, n: int = 1) -> Generator[Group, None, None]:
+        """Each group of n attempts as it completes. Close the stream to free its worlds.
 
-        outcome.set_running_or_notify_cancel()
-        threading.Thread(target=collect, name="graphjin-env-collect", daemon=True).start()
-        try:
-            result = await asyncio.wrap_future(outcome)
-        except asyncio.CancelledError:
-            collection.cancel()
-            await asyncio.wait([asyncio.wrap_future(outcome)], timeout=2.0)
-            raise
-        if isinstance(result, BaseException):
-            raise result
-        return result
+        `tasks` may be endless. An iterator is read on another thread, so it may also wait for its next task.
+        Episodes stay open while you handle a group: for a policy that changes between groups, use a Collector.
+        """
+        n = require_count("n", n)
+        self._worlds.servers.refresh()
+        feed = Feed(iter(self._resolve(tasks)), n, may_block=not isinstance(as_tasks(tasks), Sized))
+
+        def groups() -> Generator[Group, None, None]:
+            with self._queue(None, feed) as queue:
+                while done := queue.get():
+                    yield done[1]
+
+        return groups()
+
+    def queue(self, *, loop: asyncio.AbstractEventLoop | None = None) -> WorkQueue:
+        """A queue to hand work to as it arises, and to take groups from as they complete.
+
+        Async policies run on `loop`, if one is given. `get` must then be called on another thread than the loop's.
+        """
+        self._worlds.servers.refresh()
+        return self._queue(loop)
 
     def state(self) -> dict[str, Any]:
         """Attempts queued and running, totals since the start, and each server's health and use. Thread-safe."""
         return self._scheduler.state()
 
     def close(self) -> None:
-        """Stop every run and free its worlds. It can be called twice, and from any thread."""
-        self._scheduler.close()
-        for server in self._fleet.servers:
-            server.endpoint.close()
+        """Stop every run and free its worlds. It can be called twice, and from any thread. A Pool stays open."""
+        self._scheduler.finish()
+        for server in self._worlds.servers if self._owns_worlds else ():
+            server.endpoint.transport.close()
 
     def __enter__(self) -> Runner:
         return self
@@ -180,31 +171,48 @@ class Runner:
         self.close()
 
     def __repr__(self) -> str:
-        return f"Runner({[server.endpoint.base_url for server in self._fleet.servers]}, mode={self._scheduler.mode!r})"
+        return f"Runner({[server.endpoint.url for server in self._worlds.servers]}, mode={self._scheduler.mode!r})"
 
-    def _task(self, task: Task | str) -> Task:
-        return self._fleet.spokesman.endpoint._task(task)
+    def _find(self, task: Task | str) -> Task:
+        return self._worlds.servers.representative.endpoint.find_task(task)
 
-    def _orders(self, tasks: Tasks, n: int, informative: int | None = None) -> Iterable[Order]:
+    def _resolve(self, tasks: Tasks) -> Iterable[Task]:
         """A finite collection is checked whole, so that a mistyped name costs no episode."""
+        tasks = as_tasks(tasks)
+        return self.tasks(tasks) if isinstance(tasks, Sized) else map(self._find, tasks)
+
+    def _queue(self, loop: asyncio.AbstractEventLoop | None, feed: Feed | None = None) -> WorkQueue:
+        if loop and self._is_batched:
+            raise InvalidRequest("a batched policy would block the event loop; use run or stream")
+        collection = Collection(self._scheduler, is_batched=self._is_batched, on_episode=self._on_episode, loop=loop)
+        return WorkQueue(self._scheduler, collection, feed)
+
+    def _prepare(
+        self, tasks: Tasks, n: int, informative: int | None, loop: asyncio.AbstractEventLoop | None
+    ) -> tuple[WorkQueue, list[Task], int, int | None]:
+        """The arguments for `_collect`. Nothing has started yet."""
         n = require_count("n", n)
         if informative is not None:
             informative = require_count("informative", informative)
             require_count("n, for rewards to differ,", n, least=2)
-        if self._is_batched and threading.get_ident() in self._streaming:
-            raise InvalidRequest("a stream is holding the worlds until this thread answers its prompts; close it first")
-        self._fleet.refresh()
-        tasks = as_tasks(tasks)
-        orders = ((self._task(task), range(1, n + 1)) for task in tasks)
-        return list(orders) if isinstance(tasks, Sized) else orders
+        self._worlds.servers.refresh()
+        if isinstance(resolved := self._resolve(tasks), list):
+            return self._queue(loop), resolved, n, informative
+        return self._queue(loop, Feed(iter(resolved), n, may_block=False)), [], n, informative
 
-    def _run_each(self, attempts: Iterable[tuple[Task, int]], keep: Callable[[Episode], object]) -> None:
-        """Run single attempts with the given repeat labels, in the given order, holding on to none."""
 
-        def on_episode(episode: Episode) -> object:
-            keep(episode)
-            return self._on_episode and self._on_episode(episode)
-
-        with Collection(self._scheduler, [(task, [repeat]) for task, repeat in attempts], on_episode) as collection:
-            while collection.next_group():
-                pass
+def _collect(queue: WorkQueue, tasks: list[Task], n: int, informative: int | None) -> list[Group]:
+    """All groups, or the first so many whose rewards differ, in the order in which they were submitted."""
+    kept: dict[int, Group] = {}
+    with queue:
+        try:
+            for task in tasks:
+                queue.submit(task, n)
+            while len(kept) != informative and (done := queue.get()):
+                if informative is None or is_informative(done[1]):
+                    kept[done[0]] = done[1]
+        except RunAborted as aborted:
+            if aborted is queue.aborted:
+                aborted.groups = [kept[ticket] for ticket in sorted(kept)]
+            raise
+    return [kept[ticket] for ticket in sorted(kept)]

@@ -7,7 +7,7 @@ import pytest
 from support import Peer, forward
 
 from graphjin_env import Environment
-from graphjin_env._scheduling import _fleet
+from graphjin_env._scheduling import _servers
 from graphjin_env.cli import main
 from graphjin_env.sandbox import Sandbox
 
@@ -98,7 +98,7 @@ def hang():
 @pytest.fixture
 def impatient(monkeypatch):
     """Give up on dead servers at once, and not after the seconds that a restart needs."""
-    monkeypatch.setattr(_fleet, "PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(_servers, "PATIENCE_SECONDS", 0.05)
 
 
 @pytest.fixture

@@ -136,7 +136,7 @@ def test_the_proxy_variable_is_honoured_except_for_loopback(peer, monkeypatch):
     assert request.path == "http://graphjin.test:8090/health"
     assert request.headers["Proxy-Authorization"] == "Basic " + base64.b64encode(b"user:pass").decode()
     monkeypatch.setenv("no_proxy", "graphjin.test")
-    assert Environment("graphjin.test:8090")._transport.address.proxy is None
+    assert Environment("graphjin.test:8090")._endpoint.transport.address.proxy is None
 
 
 def test_https_goes_through_a_tunnel_that_sees_no_headers(peer, tls, monkeypatch):

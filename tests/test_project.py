@@ -61,7 +61,7 @@ def test_every_failure_kind_and_finding_is_documented():
     assert [code for code in FINDINGS if f"`{code}`" not in "".join(map(text_of, PAGES))] == []
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/external.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/external.md", "docs/sessions.md"])
 def test_the_python_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     examples = re.findall(r"```python\n(.*?)```", text_of(page), re.DOTALL)

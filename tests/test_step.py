@@ -239,8 +239,10 @@ def test_a_plain_function_runs_one_attempt_at_a_time_on_the_calling_thread(box, 
 @pytest.mark.parametrize("fault", ["500", "410", "504", "lost_reply", "outage"])
 def test_a_fault_is_retried_as_a_new_episode(sandbox, tasks, fault):
     box = sandbox(4, step=True, support_model=True, fault_rate=0.3, faults=[fault])
-    group = group_rollout(box.url, tasks[0], 8, Solver(), concurrency=4, retries=9)
-    assert group.rewards == [1] * 8
+    group = group_rollout(box.url, tasks[0], 16, Solver(), concurrency=1, retries=9)
+    shown = group.rewards.index(1) if fault == "outage" else 0  # until then nothing shows that there is a provider
+    assert all(episode.error.suspect and not episode.retried for episode in group[:shown])
+    assert group.rewards[shown:] == [1] * (16 - shown)
     assert sum(run["retries"] for run in group.status.metrics) > 0
     assert "retried" in group.status.message
 

@@ -16,6 +16,7 @@ from .._model._episode import Episode, StepState
 from .._model._stages import parse_problem
 from .._model._values import Message, Task
 from .._policies._policy import Completer, as_completion, awaited
+from .._scheduling._attempt import Attempt
 from ..client import Environment
 from ..step import StepEnvironment, run_episode
 
@@ -33,18 +34,30 @@ class Debugger:
         self._show = show
         self._turns = 0
 
-    def run(self, server: Environment, task: Task, policy: Completer | None, reward_profile: str | None) -> Episode:
+    def run(
+        self,
+        server: Environment,
+        task: Task,
+        policy: Completer | None,
+        reward_profile: str | None,
+        episode_timeout: float | None,
+    ) -> Episode:
         """A step episode if there is a policy, and a hosted one otherwise. It is not retried."""
+        with Attempt(task).limited_to(episode_timeout):
+            if policy is None:
+                episode = server.run(
+                    task, stage="all", reward_profile=reward_profile, include_trajectory=True, include_response=True
+                )
+            else:
+                episode = run_episode(
+                    StepEnvironment(server), task, self._watching(policy), reward_profile=reward_profile
+                )
         if policy is None:
-            episode = server.run(
-                task, include_trajectory=True, include_response=True, stage="all", reward_profile=reward_profile
-            )
             for step in episode.steps:
                 self._prompt(str(step.get("stage")), step.get("prompt") or [])
                 self._record("program", f"{step.get('program')}\n\nobservation: {step.get('observation')}")
             timing = "the server does not say how much of it was the policy's"
         else:
-            episode = run_episode(StepEnvironment(server), task, self._watching(policy), reward_profile=reward_profile)
             in_environment = episode.latency_ms - episode.policy_ms
             timing = f"{episode.policy_ms / 1000:.2f} s in the policy, {in_environment / 1000:.2f} s in the environment"
         self._write("episode.json", json.dumps(episode.to_json(), indent=2))

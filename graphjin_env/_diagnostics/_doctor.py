@@ -4,24 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from .._model import _health
 from .._model._episode import Episode
 from .._model._values import STEP_STAGES, Task
-from .._net._cancel import Cancelled, current_scope, later
 from .._protocol._endpoint import Endpoint
+from .._protocol._environment import endpoint_for
 from .._scheduling._attempt import Attempt
+from .._scheduling._scheduler import Play
+from .._session import MAX_TURNS, play_step
 from .._version import __version__
-from ..client import Environment
+from ..client import Environment, play_hosted
 from ..errors import EpisodeGone, FailureKind, GraphJinError
-from ..external import ExternalEnvironment, Lease
+from ..external import Lease, play_external
 from ..sandbox._policy_server import fixed_completion
-from ..step import StepEnvironment
 
-_KNOWN_REWARD_VERSIONS = ("graphjin.eval.reward/v7", "graphjin-env.sandbox.reward/v1")
+_KNOWN_REWARD_VERSIONS = (
+    "graphjin.eval.reward/v7",
+    "graphjin-env.sandbox.reward/v1",
+    "graphjin-env.sandbox.reward/v2",
+    "graphjin-env.sandbox.ax.reward/v1",
+)
 _REPLICA_PROBES = 8
 
 # Each finding's level and remedy.
@@ -72,14 +78,15 @@ class Diagnosis:
 
 def diagnose(url: str, headers: Mapping[str, str], *, wait: float, timeout: float) -> Diagnosis:
     # A new connection for each request, so that a load balancer shows all of its replicas.
-    server = Endpoint(url, timeout, {**headers, "Connection": "close"})
-    found = Diagnosis(server.base_url)
+    environment = Environment(url, timeout, {**headers, "Connection": "close"})
+    server = endpoint_for(environment)
+    found = Diagnosis(server.url)
     try:
-        found.health = server.wait_until_ready(min(wait, timeout))
+        found.health = environment.wait_until_ready(min(wait, timeout))
         if not _health.pool_size(found.health):
-            raise GraphJinError(f"{server.base_url}/health gives no pool size")
+            raise GraphJinError(f"{server.url}/health gives no pool size")
         tasks = server.tasks()
-        _check_health(found, [server.health() for _ in range(_REPLICA_PROBES)])
+        _check_health(found, [environment.health() for _ in range(_REPLICA_PROBES)])
     except GraphJinError as error:
         answered = error.kind in (FailureKind.REFUSED, FailureKind.BAD_REPLY)
         found.add("not_an_environment" if answered else "server_down", error)
@@ -124,9 +131,9 @@ def _check_mode(found: Diagnosis, server: Endpoint, mode: str, task: Task) -> st
 
     attempt = Attempt(task)
     try:
-        with _time_limit(attempt, server.timeout):
-            episode = attempt.stamp(_player(server, mode)(attempt, reward_profile=None))
-    except (GraphJinError, Cancelled) as error:
+        with attempt.limited_to(server.timeout):
+            episode = _PLAYERS[mode](server, attempt)
+    except GraphJinError as error:
         return _explain_error(found, server, mode, attempt, error)
 
     errors = (episode.response or {}).get("errors")
@@ -144,14 +151,6 @@ def _check_mode(found: Diagnosis, server: Endpoint, mode: str, task: Task) -> st
     return "failed"
 
 
-def _player(server: Endpoint, mode: str) -> Callable[..., Episode]:
-    if mode == "step":
-        return functools.partial(StepEnvironment(server)._play, policy=lambda _: fixed_completion(None), max_turns=32)
-    if mode == "external":
-        return functools.partial(ExternalEnvironment(server)._play, agent=_count_accounts)
-    return functools.partial(Environment(server)._play, include_trajectory=False)
-
-
 def _count_accounts(lease: Lease) -> str:
     if missing := {"query_catalog", "execute_graphql"} - {tool.get("name") for tool in lease.tools()}:
         raise GraphJinError(f"the world offers no {' or '.join(sorted(missing))} tool")
@@ -159,18 +158,15 @@ def _count_accounts(lease: Lease) -> str:
     return lease.call("execute_graphql", {"query": "query { accounts { count_id } }"}).text
 
 
-@contextlib.contextmanager
-def _time_limit(attempt: Attempt, seconds: float) -> Iterator[None]:
-    token, timer = current_scope.set(attempt.scope), later(seconds, attempt.scope.cancel)
-    try:
-        yield
-    finally:
-        timer.cancel()
-        current_scope.reset(token)
+_PLAYERS: dict[str, Play] = {
+    "step": functools.partial(play_step, policy=lambda _: fixed_completion(None), max_turns=MAX_TURNS),
+    "external": functools.partial(play_external, agent=_count_accounts),
+    "hosted": functools.partial(play_hosted, include_trajectory=False),
+}
 
 
-def _explain_error(found: Diagnosis, server: Endpoint, mode: str, attempt: Attempt, error: BaseException) -> str:
-    if attempt.scope.cancelled or not isinstance(error, GraphJinError) or error.kind is FailureKind.REQUEST_TIMEOUT:
+def _explain_error(found: Diagnosis, server: Endpoint, mode: str, attempt: Attempt, error: GraphJinError) -> str:
+    if attempt.scope.cancelled or error.kind is FailureKind.REQUEST_TIMEOUT:
         if attempt.began is None or mode == "hosted":  # a hosted episode does not tell waiting from working
             found.add("busy_pool", f"no world came free{' or finished' * (mode == 'hosted')} in {server.timeout:g} s")
         if attempt.began is not None:
@@ -190,7 +186,7 @@ def _find_and_free(server: Endpoint, route: str, episode_id: str) -> None:
     """Keep asking until the request reaches the replica that holds the world."""
     for _ in range(_REPLICA_PROBES):
         with contextlib.suppress(GraphJinError):
-            server._call("DELETE", f"{route}/{episode_id}", dict)
+            server.call("DELETE", f"{route}/{episode_id}", dict)
             return
 
 

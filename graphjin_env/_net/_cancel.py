@@ -13,6 +13,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
+from ..errors import GraphJinError
+
 
 class Cancelled(BaseException):
     """Unwinds a cancelled attempt. Not an Exception, so that a policy's `except Exception` lets it pass."""
@@ -22,13 +24,14 @@ class Scope:
     def __init__(self) -> None:
         self.cancelled = False
         self.blameless_wait: str | None = None  # why the policy is not to blame if time runs out just now
+        self.reason: GraphJinError | None = None  # for a user's own thread, which must not see Cancelled
         self.callbacks: list[Callable[[], object]] = []
         self.lock = threading.Lock()
 
-    def cancel(self) -> None:
+    def cancel(self, reason: GraphJinError | None = None) -> None:
         """Run the callbacks, innermost first, and return when they have finished."""
         with self.lock:
-            self.cancelled = True
+            self.cancelled, self.reason = True, reason
             callbacks = self.callbacks[::-1]
         for callback in callbacks:
             callback()
@@ -62,11 +65,15 @@ class on_cancel:
 
 
 @contextlib.contextmanager
-def shielded() -> Iterator[None]:
-    """Cancelling does not reach this block."""
-    token = current_scope.set(None)
+def within(scope: Scope | None) -> Iterator[None]:
+    """Only this scope can cancel the block. With None, nothing can."""
+    token = current_scope.set(scope)
     try:
         yield
+    except Cancelled:
+        if scope and scope.reason:
+            raise scope.reason from None
+        raise
     finally:
         current_scope.reset(token)
 
@@ -91,13 +98,6 @@ def sleep(seconds: float) -> None:
 def backoff(failures: int) -> float:
     """Seconds to wait after this many failures in a row: 0.1, doubling up to 5, with jitter."""
     return min(5.0, 0.1 * 2.0 ** min(failures - 1, 10) * _jitter.uniform(0.8, 1.2))
-
-
-def later(seconds: float, action: Callable[[], object]) -> threading.Timer:
-    timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), action)
-    timer.daemon = True
-    timer.start()
-    return timer
 
 
 _jitter = random.SystemRandom()  # not the global generator, which a training run has seeded

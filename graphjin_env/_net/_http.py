@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import select
 import socket
@@ -18,11 +19,16 @@ from typing import Any, NamedTuple
 from ..errors import FailureKind, GraphJinError
 from ._address import Address
 from ._cancel import Cancelled, on_cancel
+from ._threads import later
 from ._wire import Exchange, seconds_until
 
 # Under the 5 s after which common servers close an idle connection: a POST that races that close cannot be resent.
 _MAX_IDLE_SECONDS = 4.0
 _CONNECT_SECONDS = 20.0
+
+# The `code` of an error from a connection that could not be opened.
+CONNECTION_REFUSED, NO_DESCRIPTORS = "connection_refused", "no_descriptors"
+_CODES = {errno.ECONNREFUSED: CONNECTION_REFUSED, errno.EMFILE: NO_DESCRIPTORS, errno.ENFILE: NO_DESCRIPTORS}
 
 
 class Reply(NamedTuple):
@@ -36,8 +42,8 @@ class Transport:
 
     def __init__(self, address: Address) -> None:
         self.address = address
-        self._idle: deque[tuple[socket.socket, int, float]] = deque()  # with its process and when it was last used
-        weakref.finalize(self, _close_all, self._idle)
+        self._idle = _IdleSockets()
+        weakref.finalize(self, self._idle.close)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Transport, (self.address,)
@@ -49,7 +55,13 @@ class Transport:
         return other
 
     def close(self) -> None:
-        _close_all(self._idle)
+        self._idle.close()
+
+    def count_hang_ups(self) -> int:
+        """How often the peer has been found to have closed an idle connection, as one that restarts does."""
+        if idle := self._idle.take():
+            self._idle.put_back(idle)
+        return self._idle.hang_ups
 
     def request(
         self,
@@ -82,17 +94,18 @@ class Transport:
                 raise self._failure(error, f"{method} {self.address.url}{path}", path, timeout) from None
             finally:
                 if reusable:
-                    self._idle.append((sock, os.getpid(), time.monotonic()))
+                    self._idle.add(sock)
                 else:
                     sock.close()
 
-        if reused := self._take_idle():
+        if reused := self._idle.take():
             try:
-                return send(reused)
+                return send(reused.sock)
             except GraphJinError as error:
                 # The peer may have closed it just as we wrote. A POST may have arrived, so it is never sent again.
                 if method == "POST" or error.kind is not FailureKind.CONNECTION_LOST:
                     raise
+                self._idle.hang_ups += 1
         return send(self._connect(path, min(deadline, time.monotonic() + _CONNECT_SECONDS)))
 
     def excerpt(self, text: bytes | str) -> str:
@@ -101,16 +114,6 @@ class Transport:
             text = text[:20_000].decode("utf-8", "replace")
         line = " ".join("".join(c if c.isprintable() else " " for c in self.address.redact(text)[:2000]).split())
         return line if len(line) <= 300 else line[:300] + "…"
-
-    def _take_idle(self) -> socket.socket | None:
-        while True:
-            try:
-                sock, owner, used = self._idle.pop()
-            except IndexError:
-                return None
-            if owner == os.getpid() and time.monotonic() - used < _MAX_IDLE_SECONDS and _is_quiet(sock):
-                return sock
-            sock.close()
 
     def _connect(self, path: str, deadline: float) -> socket.socket:
         address = self.address
@@ -132,7 +135,8 @@ class Transport:
         except (OSError, ValueError) as error:
             via = " through the proxy {}:{}".format(*address.proxy) if address.proxy else ""
             message = f"cannot reach {address.url}{via}: {self.excerpt(str(error))}"
-            raise GraphJinError(message, url=address.url + path, kind=FailureKind.UNREACHABLE) from None
+            code = _CODES.get(getattr(error, "errno", None) or 0)
+            raise GraphJinError(message, url=address.url + path, code=code, kind=FailureKind.UNREACHABLE) from None
 
     @cached_property
     def _tls(self) -> ssl.SSLContext:
@@ -149,6 +153,54 @@ class Transport:
         return GraphJinError(f"{request}: {message}", url=self.address.url + path, kind=kind)
 
 
+class _Idle(NamedTuple):
+    sock: socket.socket
+    process: int
+    expires: float
+
+    @property
+    def usable(self) -> bool:
+        return self.process == os.getpid() and time.monotonic() < self.expires
+
+
+class _IdleSockets:
+    """Connections that wait for the next request, the newest last. Those that are not taken in time are closed."""
+
+    def __init__(self) -> None:
+        self.hang_ups = 0
+        self._waiting: deque[_Idle] = deque()
+        self._sweep_due = 0.0
+
+    def add(self, sock: socket.socket) -> None:
+        self.put_back(_Idle(sock, os.getpid(), time.monotonic() + _MAX_IDLE_SECONDS))
+
+    def put_back(self, idle: _Idle) -> None:
+        self._waiting.append(idle)
+        if idle.expires > self._sweep_due:
+            self._sweep_due = idle.expires + 1
+            later(self._sweep_due - time.monotonic(), self._sweep)
+
+    def take(self) -> _Idle | None:
+        with contextlib.suppress(IndexError):
+            while not ((idle := self._waiting.pop()).usable and _is_quiet(idle.sock)):
+                self.hang_ups += idle.usable
+                idle.sock.close()
+            return idle
+        return None
+
+    def close(self) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                self._waiting.pop().sock.close()
+
+    def _sweep(self) -> None:
+        for idle in list(self._waiting):
+            if not idle.usable:
+                with contextlib.suppress(ValueError, IndexError, RuntimeError):  # a request may have taken it just now
+                    self._waiting.remove(idle)
+                    idle.sock.close()
+
+
 def _is_quiet(sock: socket.socket) -> bool:
     """Whether an idle connection is still open, with nothing unasked for in it."""
     if sys.platform == "win32":
@@ -161,9 +213,3 @@ def _is_quiet(sock: socket.socket) -> bool:
 def _hang_up(sock: socket.socket) -> None:
     with contextlib.suppress(OSError):
         socket.socket.shutdown(sock, socket.SHUT_RDWR)  # SSLSocket's own would drop TLS under the reading thread
-
-
-def _close_all(idle: deque[tuple[socket.socket, int, float]]) -> None:
-    with contextlib.suppress(IndexError):
-        while True:
-            idle.pop()[0].close()

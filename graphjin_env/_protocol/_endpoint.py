@@ -1,23 +1,20 @@
-"""What the three drive modes share: one server's address, its errors, its health and its tasks."""
+"""One server's requests: its health, its tasks, and what its errors mean."""
 
 from __future__ import annotations
 
 import contextlib
 import re
-import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 from urllib.parse import quote
 
 from .._model import _json
-from .._model._checks import require_seconds
-from .._model._health import Health, serves
 from .._model._values import Task
-from .._net._address import Address
-from .._net._cancel import backoff
+from .._net._cancel import backoff, sleep
 from .._net._http import Reply, Transport
 from ..errors import EpisodeGone, EpisodeTimeout, FailureKind, GraphJinError, InvalidRequest, NothingAwaiting
 from ._task_index import TaskIndex, name_of
+from ._watch import Watch
 
 DEFAULT_URL = "http://127.0.0.1:8090"
 DEFAULT_TIMEOUT = 600.0
@@ -25,78 +22,33 @@ REWARD_PROFILES = ("rl", "benchmark")
 MAX_REQUEST_BYTES = 2**20
 
 T = TypeVar("T")
-Self = TypeVar("Self", bound="Endpoint")
 
 _TASK_ID = re.compile(r"gjv1_[0-9a-f]{24}")
 _ERRORS = {409: NothingAwaiting, 410: EpisodeGone, 504: EpisodeTimeout}
 
 
 class Endpoint:
-    """One server. `base_url` may also be another environment object, whose address and headers are then shared."""
+    """One server, in any drive mode. Users see it through an environment object or a Pool."""
 
-    _mode = ""
+    def __init__(self, transport: Transport, timeout: float) -> None:
+        self.transport, self.timeout, self.url = transport, timeout, transport.address.url
+        self.watch = Watch(transport, self.health)
+        self.support_model_seen_at: int | None = None  # the watch's count of restarts, when it last showed one
+        self._index = TaskIndex(self.url)
 
-    def __init__(
-        self,
-        base_url: str | Endpoint = DEFAULT_URL,
-        timeout: float = DEFAULT_TIMEOUT,
-        headers: Mapping[str, str] | None = None,
-    ) -> None:
-        self.timeout = require_seconds("timeout", timeout)
-        self._transport: Transport
-        if isinstance(base_url, Endpoint):
-            if headers:
-                raise InvalidRequest("give headers with a URL: an environment object brings its own")
-            self._transport = base_url._transport
-            if timeout is DEFAULT_TIMEOUT:  # not given
-                self.timeout = base_url.timeout
-        else:
-            self._transport = Transport(Address(base_url, headers))
-        self._index = TaskIndex(self.base_url)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Endpoint, (self.transport, self.timeout)
 
-    @property
-    def base_url(self) -> str:
-        """The server's URL, without any credentials that it was given with."""
-        return self._transport.address.url
-
-    def health(self) -> dict[str, Any]:
-        """The server's /health, as sent."""
-        return self._health(self.timeout)
-
-    def wait_until_ready(self, timeout: float = 60.0) -> dict[str, Any]:
-        """Wait for a server that is still booting, and return its /health."""
-        deadline = time.monotonic() + timeout
-        while True:
-            try:
-                return self._health(min(self.timeout, max(deadline - time.monotonic(), 1.0)))
-            except GraphJinError as error:
-                if error.kind in (FailureKind.REFUSED, FailureKind.BAD_REPLY) or time.monotonic() >= deadline:
-                    raise
-            time.sleep(0.1)
+    def health(self, timeout: float, tries: int = 3) -> dict[str, Any]:
+        return self._get("/health", dict, min(timeout, self.timeout), tries)
 
     def tasks(self) -> list[Task]:
-        """The tasks on this server's side of the split."""
-        tasks = self._get("/tasks", _parse_tasks, self.timeout)
-        self._index = TaskIndex(self.base_url, tasks)
+        tasks = self._get("/tasks", _parse_tasks, self.timeout, tries=3)
+        self._index = TaskIndex(self.url, tasks)
         return tasks
 
-    def close(self) -> None:
-        """Close idle connections. It is optional, and the object stays usable."""
-        self._transport.close()
-
-    def __enter__(self: Self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.base_url!r}, timeout={self.timeout})"
-
-    def _health(self, timeout: float) -> dict[str, Any]:
-        return self._get("/health", dict, timeout)
-
-    def _task(self, task: Task | str) -> Task:
+    def find_task(self, task: Task | str) -> Task:
+        """The served task that a name means. A Task with an id is taken at its word."""
         if isinstance(task, Task) and task.task_id:
             return task
         name = name_of(task)
@@ -109,32 +61,17 @@ class Endpoint:
                 return Task(name) if _TASK_ID.fullmatch(name) else Task("", slug=name)  # a proxy hides the list
         return self._index.find(name)
 
-    def _identify(self, task: Task | str) -> Task:
-        """Like `_task`, but an id is taken at its word, which saves a request."""
-        return Task(task) if isinstance(task, str) and _TASK_ID.fullmatch(task) else self._task(task)
+    def identify(self, task: Task | str) -> Task:
+        """Like `find_task`, but an id is taken at its word too, which saves a request."""
+        return Task(task) if isinstance(task, str) and _TASK_ID.fullmatch(task) else self.find_task(task)
 
-    def _check_mode(self, health: Health) -> None:
-        if serves(health, self._mode) is False:
-            raise GraphJinError(f"{self.base_url}: {mode_is_off(self._mode)}", url=self.base_url)
-
-    def _start_request(self, task: Task | str, reward_profile: str | None) -> dict[str, Any]:
+    def start_request(self, task: Task | str, reward_profile: str | None) -> dict[str, Any]:
         check_reward_profile(reward_profile)
-        task = self._identify(task)
+        task = self.identify(task)
         request = {"task_id": task.task_id} if task.task_id else {"slug": task.slug}
         return request | ({"reward_profile": reward_profile} if reward_profile else {})
 
-    def _get(self, path: str, parse: Callable[[dict[str, Any]], T], timeout: float) -> T:
-        """A GET changes nothing, so a passing fault is worth two more tries."""
-        for failures in 1, 2:
-            try:
-                return self._call("GET", path, parse, timeout=timeout)
-            except GraphJinError as error:
-                if error.kind not in (FailureKind.SERVER_ERROR, FailureKind.CONNECTION_LOST):
-                    raise
-            time.sleep(backoff(failures))
-        return self._call("GET", path, parse, timeout=timeout)
-
-    def _call(
+    def call(
         self,
         method: str,
         path: str,
@@ -143,19 +80,34 @@ class Endpoint:
         *,
         timeout: float | None = None,
     ) -> T:
-        return parsed(self._transport, method, path, self._send(method, path, body, timeout), parse)
+        return parsed(self.transport, method, path, self.send(method, path, body, timeout), parse)
 
-    def _send(self, method: str, path: str, body: bytes | None, timeout: float | None = None) -> Reply:
-        reply = self._transport.request(method, path, body, timeout=timeout or self.timeout)
-        if not 200 <= reply.status < 300:
-            raise status_error(self._transport, method, path, reply)
+    def send(self, method: str, path: str, body: bytes | None, timeout: float | None = None) -> Reply:
+        try:
+            reply = self.transport.request(method, path, body, timeout=timeout or self.timeout)
+            if not 200 <= reply.status < 300:
+                raise status_error(self.transport, method, path, reply)
+        except GraphJinError as error:
+            self.watch.note(error)
+            raise
         return reply
 
-    def _delete(self, route: str, episode_id: str, timeout: float | None = None) -> None:
+    def delete(self, route: str, episode_id: str, timeout: float | None = None) -> None:
         if not episode_id:
             raise InvalidRequest("the episode id is empty")
         with contextlib.suppress(EpisodeGone):
-            self._call("DELETE", f"{route}/{quote(episode_id, safe='')}", dict, timeout=timeout)
+            self.call("DELETE", f"{route}/{quote(episode_id, safe='')}", dict, timeout=timeout)
+
+    def _get(self, path: str, parse: Callable[[dict[str, Any]], T], timeout: float, tries: int) -> T:
+        """A GET changes nothing, so it can be sent again after a passing fault."""
+        for failures in range(1, tries):
+            try:
+                return self.call("GET", path, parse, timeout=timeout)
+            except GraphJinError as error:
+                if error.kind not in (FailureKind.SERVER_ERROR, FailureKind.CONNECTION_LOST):
+                    raise
+            sleep(backoff(failures))
+        return self.call("GET", path, parse, timeout=timeout)
 
 
 def check_reward_profile(name: str | None) -> None:

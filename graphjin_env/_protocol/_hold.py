@@ -7,14 +7,16 @@ import logging
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any, TypeVar
 
 from .._model import _json
-from .._net._cancel import backoff, later, on_cancel, shielded
+from .._net._cancel import backoff, current_scope, on_cancel, within
 from .._net._http import Reply
+from .._net._threads import later, start_thread, uninterrupted
 from ..errors import EpisodeGone, FailureKind, GraphJinError
 from ._endpoint import Endpoint, parsed
 
@@ -24,24 +26,31 @@ log = logging.getLogger(__name__)
 GRACE_SECONDS = 1.2  # how long stopping waits for a world that is being granted
 _DELETE_TRIES = 16  # about a minute
 
-_holders: dict[tuple[int, str, str], Hold] = {}  # by process, server and episode id
+# Who holds each episode, by process, server and episode id.
+_holders: weakref.WeakValueDictionary[tuple[int, str, str], Hold] = weakref.WeakValueDictionary()
 
 
 def acquire(endpoint: Endpoint, route: str, path: str, body: bytes, parse: Callable[[dict[str, Any]], T]) -> T:
     """Ask for a world. Only the reply's id can free it, so we never hang up, even once nobody wants the world."""
+    endpoint.watch.settle_doubt()
+    note_id = endpoint.watch.expect_id(route)
 
     def ask() -> Reply:
-        with shielded():
-            return endpoint._send("POST", path, body)
+        with within(None):
+            return endpoint.send("POST", path, body)
+
+    def read(reply: dict[str, Any]) -> T:
+        note_id(_json.field(reply, "episode_id", str))
+        return parse(reply)
 
     def give_back(reply: Reply) -> None:
-        with contextlib.suppress(ValueError, AttributeError):
+        with contextlib.suppress(ValueError, AttributeError), within(None):
             if episode_id := _json.field(_json.loads(reply.body), "episode_id", str):
                 Hold(endpoint, route, episode_id).release()
 
     reply = _surviving_ctrl_c(ask, give_back) if threading.current_thread() is threading.main_thread() else ask()
     try:
-        return parsed(endpoint._transport, "POST", path, reply, parse)
+        return parsed(endpoint.transport, "POST", path, reply, read)
     except GraphJinError:
         give_back(reply)
         raise
@@ -51,6 +60,7 @@ def _surviving_ctrl_c(ask: Callable[[], Reply], give_back: Callable[[Reply], Non
     """Ask on another thread, which goes on waiting for the reply if this one is interrupted."""
     reply: Future[Reply] = Future()
     wanted: Future[bool] = Future()
+    finished: Future[None] = Future()
 
     def work() -> None:
         try:
@@ -60,99 +70,105 @@ def _surviving_ctrl_c(ask: Callable[[], Reply], give_back: Callable[[Reply], Non
         else:
             if not wanted.result():
                 give_back(reply.result())
+        finished.set_result(None)
 
-    thread = threading.Thread(target=work, daemon=True)
     try:
-        thread.start()
-        reply.result()
+        if started := start_thread(work):
+            reply.exception()
     except BaseException:
-        wanted.set_result(False)
-        if thread.is_alive():
-            thread.join(GRACE_SECONDS)
+        with uninterrupted():
+            wanted.set_result(False)
+            wait([finished], GRACE_SECONDS)
         raise
     wanted.set_result(True)
-    return reply.result()
+    return reply.result() if started else ask()
 
 
 class Hold:
-    """A world that we hold. It goes back once: when the block is left, or sooner if the attempt is cancelled."""
+    """A world that we hold. It goes back once: on `release`, or sooner if the attempt is cancelled."""
 
     def __init__(self, endpoint: Endpoint, route: str, episode_id: str) -> None:
         self._endpoint, self._route, self._id = endpoint, route, episode_id
+        self._process, self._restarts = os.getpid(), endpoint.watch.restarts
+        self._key = self._process, endpoint.url, episode_id
+        self._scope = current_scope.get()
         self._lock = threading.Lock()
         self._released = False
-        self._watch = on_cancel(self.release)
+        self._cancelling = contextlib.ExitStack()
         _holders[self._key] = self  # an earlier holder's episode died with a restart
-
-    def __enter__(self) -> Hold:
+        endpoint.watch.follow(self)
         try:
-            self._watch.__enter__()
+            self._cancelling.enter_context(on_cancel(self.release))
         except BaseException:
             self.release()
             raise
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        try:
-            self.release()
-        finally:
-            self._watch.__exit__()
 
     @property
     def ours(self) -> bool:
-        return _holders.get(self._key) is self
+        """Whether the id still names our episode. A restarted server reuses ids, and a forked child has copies."""
+        same_life = self._restarts == self._endpoint.watch.restarts and self._process == os.getpid()
+        return same_life and _holders.get(self._key) is self
 
     @contextlib.contextmanager
     def requesting(self) -> Iterator[None]:
-        """Wraps each request. A restarted server reuses ids, so one that is gone must never be sent again."""
-        if self._released or not self.ours:
-            raise self._gone()
-        try:
-            yield
-        except EpisodeGone:
-            self.forget()
-            raise
+        """Wraps each request about the episode, on whichever thread. An id that is not ours is never sent."""
+        if self._scope and self._scope.reason:
+            raise self._scope.reason
+        with within(self._scope):
+            if self.ours and not self._released:
+                self._endpoint.watch.settle_doubt()
+            if self._released or not self.ours:
+                raise self._gone()
+            try:
+                yield
+            except EpisodeGone:
+                self.forget()
+                raise
 
     def check_task(self, started: str, replied: str) -> None:
         """Refuse a reply about another task, which is how an id that another process was given shows."""
         if started and replied and started != replied:
-            raise self._gone()
+            self._endpoint.watch.note(error := self._gone())
+            raise error
 
     def forget(self) -> None:
         """The episode has ended, and its world went back with that."""
-        if self.ours:
+        self._endpoint.watch.unfollow(self)
+        if _holders.get(self._key) is self:
             _holders.pop(self._key, None)
 
     def release(self) -> None:
         """Give the world back. A failure is not raised, so that it hides no earlier error."""
-        with self._lock, shielded():
+        if self._process != os.getpid():
+            return
+        with uninterrupted() if self.ours else contextlib.nullcontext(), self._lock, within(None):
             if not self._released:
                 self._released = True
                 self._delete(1, wait_until=time.monotonic() + 0.4)
-
-    @property
-    def _key(self) -> tuple[int, str, str]:
-        return os.getpid(), self._endpoint.base_url, self._id
+                self._cancelling.close()
 
     def _gone(self) -> EpisodeGone:
-        url = self._endpoint.base_url
+        url = self._endpoint.url
         message = f"{self._id} at {url} has ended, or a restarted server or a replica gave its id to another episode"
         return EpisodeGone(message, url=url)
 
     def _delete(self, tries: int, wait_until: float = 0.0) -> None:
         """Keep trying, in the background after a moment: a blip that hits every episode would strand the whole pool."""
+        timeout = 0.5 if time.monotonic() < wait_until else 5.0
         try:
             if self.ours:
-                self._endpoint._delete(self._route, self._id, 1.0 if time.monotonic() < wait_until else 10.0)
+                self._endpoint.watch.settle_doubt(timeout)
+            if self.ours:
+                self._endpoint.delete(self._route, self._id, 2 * timeout)
         except GraphJinError as error:
-            if tries < _DELETE_TRIES:
+            if self.ours and tries < _DELETE_TRIES:
                 pause, again = backoff(tries), partial(self._delete, tries + 1, wait_until)
                 if error.kind is not FailureKind.UNREACHABLE and time.monotonic() + pause < wait_until:
                     time.sleep(pause)
                     again()
                 else:
-                    with contextlib.suppress(RuntimeError):  # no new threads while the interpreter exits
-                        later(pause, again)
+                    later(pause, again, blocks=True)
                 return
-            log.warning("could not give back %s, which the server will reclaim when it is idle: %s", self._id, error)
+            if self.ours:
+                log.warning("could not give back %s, which the server will reclaim when idle: %s", self._id, error)
         self.forget()

@@ -2,34 +2,42 @@
 
 from __future__ import annotations
 
-import asyncio
+import contextlib
 import dataclasses
+import functools
+import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from .._model._completion import Completion, Turn
-from .._model._episode import Episode, StepState
-from .._model._values import Task
-from .._net._cancel import Cancelled, Scope
-from .._policies._policy import Batched, awaited
-from ..errors import GraphJinError, PolicyError
+from .._model._completion import Turn
+from .._model._episode import Episode
+from .._model._values import Failure, Task, failure
+from .._net._cancel import Cancelled, Scope, within
+from .._net._threads import later
+from .._policies._policy import awaited
+from ..errors import FailureKind, GraphJinError, PolicyError
 
 
 class Attempt:
-    """What a drive mode reports to while it plays an episode. The defaults serve a lone, unscheduled episode."""
+    """What a drive mode reports to while it plays an episode. The defaults serve a lone, unscheduled episode.
+
+    `call(attempt, policy, argument)` runs a policy or an agent. `on_end` gets the episode's error, if it has one,
+    and returns the reason that its server cannot be trusted, if there is one.
+    """
 
     def __init__(
         self,
         task: Task,
         repeat: int = 0,
         *,
-        loop: asyncio.AbstractEventLoop | None = None,
-        ask_in_batch: Callable[[Attempt, Batched, StepState], Completion] | None = None,
+        reward_profile: str | None = None,
+        call: Callable[[Attempt, Any, Any], Any] | None = None,
         on_begin: Callable[[Attempt], object] | None = None,
+        on_end: Callable[[Failure | None], GraphJinError | None] | None = None,
     ) -> None:
-        self.task, self.repeat = task, repeat
+        self.task, self.repeat, self.reward_profile = task, repeat, reward_profile
         self.scope = Scope()
         self.unwound = threading.Event()
         self.episode_id = ""
@@ -37,8 +45,8 @@ class Attempt:
         self.began: float | None = None
         self.last_active = time.monotonic()
         self.bug: BaseException | None = None
-        self._loop, self._ask_in_batch, self._on_begin = loop, ask_in_batch, on_begin
-        self._asking_since: float | None = None
+        self._call, self._on_begin, self._on_end = call, on_begin, on_end
+        self._thinking_since: float | None = None
         self._policy_seconds = 0.0
 
     def begin(self, episode_id: str = "") -> None:
@@ -48,23 +56,47 @@ class Attempt:
         if self._on_begin:
             self._on_begin(self)
 
+    def end(self, error: Failure | None) -> GraphJinError | None:
+        """The episode's world has gone back. The result is the reason that the episode must not count, if any."""
+        on_end, self._on_end = self._on_end, None
+        return on_end(error) if on_end else None
+
+    def conclude(self, episode: Episode) -> Episode:
+        """`end` and `stamp`. The episode loses its grade if its server cannot be trusted."""
+        if distrust := self.end(episode.error) or self.scope.reason:
+            episode = without_grade(episode, distrust)
+        return self.stamp(episode)
+
+    @contextlib.contextmanager
+    def limited_to(self, seconds: float | None) -> Iterator[None]:
+        """Cancel a lone attempt that takes longer than this."""
+        error = GraphJinError(f"the episode took more than {seconds} s", kind=FailureKind.EPISODE_TIMEOUT)
+        timer = later(seconds or math.inf, functools.partial(self.scope.cancel, error), blocks=True)
+        try:
+            with within(self.scope):
+                yield
+        finally:
+            timer.cancel()
+
+    def start_thinking(self) -> None:
+        """From now on the time is the policy's, and not the server's."""
+        self._thinking_since = self.last_active = time.monotonic()
+
+    def stop_thinking(self) -> None:
+        since, self._thinking_since, self.last_active = self._thinking_since, None, time.monotonic()
+        self._policy_seconds += self.last_active - (since or self.last_active)
+
     def ask(self, policy: Callable[[Any], Any], argument: Any) -> Any:
         """Call a policy or an agent. Whatever it raises, but for a PolicyError, is its own bug."""
         if self.scope.cancelled:
             raise Cancelled
-        asked = self._asking_since = self.last_active = time.monotonic()
         try:
-            if isinstance(policy, Batched) and self._ask_in_batch:
-                return self._ask_in_batch(self, policy, argument)
-            return awaited(policy(argument), self._loop)
+            return self._call(self, policy, argument) if self._call else awaited(policy(argument))
         except GraphJinError as error:
             self.bug = None if isinstance(error, PolicyError) else error
             raise
-        finally:
-            self._asking_since, self.last_active = None, time.monotonic()
-            self._policy_seconds += self.last_active - asked
 
-    def stamp(self, episode: Episode, **more: Any) -> Episode:
+    def stamp(self, episode: Episode) -> Episode:
         """The episode, with what only the client knows about it."""
         now = time.monotonic()
         return dataclasses.replace(
@@ -75,6 +107,13 @@ class Attempt:
             repeat=self.repeat,
             turns=list(self.turns),
             latency_ms=episode.latency_ms or round(1000 * (now - (self.began or now)), 3),
-            policy_ms=round(1000 * (self._policy_seconds + now - (self._asking_since or now)), 3),
-            **more,
+            policy_ms=round(1000 * (self._policy_seconds + now - (self._thinking_since or now)), 3),
         )
+
+    def ungraded(self, mode: str, error: Failure) -> Episode:
+        """The episode of an attempt that the server did not finish."""
+        return self.stamp(Episode(mode=mode, done=False, error=error))
+
+
+def without_grade(episode: Episode, fault: GraphJinError) -> Episode:
+    return dataclasses.replace(episode, reward=None, passed=False, error=failure(fault.kind, str(fault)))

@@ -1,33 +1,28 @@
-"""The calling thread's side of a run: it feeds the scheduler, serves batched policies and assembles groups.
-
-The user's task iterator, batched policy and `on_episode` therefore all run on the thread that called us.
-"""
+"""The calling thread's side of a run: it waits for episodes, and answers a batched policy's prompts in the meantime."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import threading
 import time
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
+from typing import Any
 
 from .._model._completion import Completion
 from .._model._episode import Episode, StepState
-from .._model._group import Group, is_informative
-from .._model._values import Task, failure
 from .._net._cancel import Cancelled, on_cancel
 from .._policies._policy import Batched, awaited
-from ..errors import FailureKind, GraphJinError, PolicyError, RunAborted
+from ..errors import InvalidRequest, PolicyError
 from ._attempt import Attempt
-from ._scheduler import Bug, Job, Scheduler
+from ._scheduler import Job, Scheduler
 
 _POLL_SECONDS = 0.2  # a signal that lands on another thread does not wake a waiting one
 _MIN_LINGER_SECONDS, _MAX_LINGER_SECONDS = 0.05, 1.0
-
-# A task, and the labels of the attempts that it should get.
-Order = tuple[Task, Sequence[int]]
 
 
 @dataclass(eq=False)
@@ -40,103 +35,69 @@ class _Prompt:
 
 
 class Collection:
-    """A list of orders is queued whole, and an iterator as needed. Leaving the `with` block frees every world.
-
-    It is not a generator, which would replace a StopIteration from the user's code.
-    """
+    """One run's client of the scheduler. Async policies run on `loop`, or else on a loop of our own."""
 
     def __init__(
         self,
         scheduler: Scheduler,
-        orders: Iterable[Order],
+        *,
+        is_batched: bool,
         on_episode: Callable[[Episode], object] | None = None,
         loop: asyncio.AbstractEventLoop | None = None,
     ) -> None:
         self.finished: deque[tuple[Job, Episode]] = deque()
         self.error: BaseException | None = None
-        self._scheduler, self._on_episode, self._loop = scheduler, on_episode, loop
-        self._eager, self._orders = isinstance(orders, list), enumerate(orders)
-        self._outstanding = 0
-        self._open: dict[int, tuple[Order, dict[int, Episode]]] = {}
+        self._scheduler, self._is_batched, self._on_episode, self._loop = scheduler, is_batched, on_episode, loop
+        self._woken = False
         self._prompts: dict[Attempt, _Prompt] = {}
         self._linger = _MIN_LINGER_SECONDS
         self._free_since = 0.0  # when the last batch was answered
 
-    def __enter__(self) -> Collection:
-        return self
+    def call(self, attempt: Attempt, policy: Any, argument: Any) -> Any:
+        """Called on an attempt's own thread."""
+        if isinstance(policy, Batched):
+            return self._ask_in_batch(attempt, policy, argument)
+        return awaited(policy(argument), self._loop)
 
-    def __exit__(self, *_: object) -> None:
-        self.cancel()
-        self._scheduler.drain(self)
+    def announce(self, episode: Episode) -> None:
+        if self._on_episode:
+            awaited(self._on_episode(episode), self._loop)
 
-    def attempt(self, job: Job, on_begin: Callable[[Attempt], object]) -> Attempt:
-        return Attempt(job.task, job.repeat, loop=self._loop, ask_in_batch=self._ask_in_batch, on_begin=on_begin)
+    def wake(self) -> None:
+        """Make `next_episode` return."""
+        with self._scheduler.worlds.changed:
+            self._woken = True
+            self._scheduler.worlds.changed.notify_all()
 
-    def next_group(self) -> tuple[int, Group] | None:
-        """The next group to complete, with its order's position. None when there are no more."""
-        while self._feed():
-            job, episode = self._next_episode()
-            self._outstanding -= 1
-            (task, repeats), episodes = self._open[job.group]
-            episodes[job.repeat] = episode
-            if self._on_episode:
-                awaited(self._on_episode(episode), self._loop)
-            if len(episodes) == len(repeats):
-                del self._open[job.group]
-                return job.group, Group(task, [episodes[repeat] for repeat in repeats])
-        return None
-
-    def groups(self, informative: int | None = None) -> list[Group]:
-        """All groups, or the first so many whose rewards differ, in the order of their orders."""
-        kept: dict[int, Group] = {}
-        try:
-            while len(kept) != informative and (completed := self.next_group()):
-                if informative is None or is_informative(completed[1]):
-                    kept[completed[0]] = completed[1]
-        except RunAborted as aborted:
-            aborted.groups = [kept[index] for index in sorted(kept)]
-            raise
-        return [kept[index] for index in sorted(kept)]
-
-    def cancel(self) -> None:
-        self._scheduler.stop(self, GraphJinError("the run was cancelled", kind=FailureKind.CANCELLED))
-
-    def filled(self, order: Order, episodes: dict[int, Episode]) -> Group:
-        """A group in which the attempts that never ended stand as cancelled."""
-        task, repeats = order
-        error, mode = failure(FailureKind.CANCELLED, str(self.error)), self._scheduler.mode
-        missing = [Episode(task.task_id, task.slug, mode=mode, repeat=n, done=False, error=error) for n in repeats]
-        return Group(task, [episodes.get(episode.repeat, episode) for episode in missing])
-
-    def _feed(self) -> bool:
-        """Keep the scheduler's queue filled, and say whether there is anything left to wait for."""
-        while self._eager or self._outstanding < 2 * max(1, self._scheduler.limit):
-            if (item := next(self._orders, None)) is None:
-                break
-            index, (task, repeats) = item
-            self._open[index] = (task, repeats), {}
-            self._outstanding += len(repeats)
-            self._scheduler.submit(self, [Job(self, index, task, repeat) for repeat in repeats])
-        return self._outstanding > 0
-
-    def _next_episode(self) -> tuple[Job, Episode]:
-        """Wait for an episode to end, and answer batches of prompts in the meantime."""
+    def next_episode(self, deadline: float) -> tuple[Job, Episode] | None:
+        """Wait for an episode to end. None at the deadline, after `wake`, and once the run has stopped."""
+        if self._is_batched:
+            self._require_a_free_thread()
         while True:
-            with self._scheduler.changed:
+            with self._scheduler.worlds.changed:
                 if self.finished:
                     return self.finished.popleft()
-                if self.error is not None:
-                    break
+                woken, self._woken = self._woken, False
+                if woken or self.error is not None:
+                    return None
                 batch, patience = self._next_batch()
-                if not batch:
-                    self._scheduler.changed.wait(min(patience, _POLL_SECONDS))
+                left = deadline - time.monotonic()
+                if not batch and left > 0:
+                    self._scheduler.worlds.changed.wait(min(patience, left, _POLL_SECONDS))
                     continue
-            self._answer(batch)
-        if isinstance(self.error, Bug):
-            raise self.error.args[0]
-        assert isinstance(self.error, GraphJinError)
-        begun = [self.filled(order, episodes) for order, episodes in self._open.values() if episodes]
-        raise RunAborted(self.error, unfinished=begun) from self.error
+            if batch:
+                self._answer(batch)
+            if left <= 0:
+                return None
+
+    def _require_a_free_thread(self) -> None:
+        """Two batched runs on one thread and one pool would each hold worlds that the other waits for."""
+        running = _batched_runs.__dict__.setdefault("collections", weakref.WeakSet())
+        if self not in running:
+            if any(other.error is None and other._scheduler.worlds is self._scheduler.worlds for other in running):
+                message = "another stream or queue is holding the worlds until this thread answers its prompts"
+                raise InvalidRequest(f"{message}; close it first")
+            running.add(self)
 
     def _next_batch(self) -> tuple[list[_Prompt], float]:
         """The prompts to answer now, or else how long to wait for more."""
@@ -170,21 +131,25 @@ class Collection:
             _resolve(prompt, outcome)
 
     def _ask_in_batch(self, attempt: Attempt, policy: Batched, state: StepState) -> Completion:
-        """Called on an attempt's own thread, which waits here for the calling thread's answer."""
+        """Wait here for the calling thread's answer."""
         prompt = _Prompt(attempt, policy, state)
         attempt.scope.blameless_wait = "its prompt was waiting for the calling thread"
+        changed = self._scheduler.worlds.changed
         try:
             with on_cancel(lambda: _resolve(prompt, None)):
-                with self._scheduler.changed:
+                with changed:
                     self._prompts[attempt] = prompt
-                    self._scheduler.changed.notify_all()
+                    changed.notify_all()
                 outcome = prompt.answer.result()
         finally:
-            with self._scheduler.changed:
+            with changed:
                 self._prompts.pop(attempt, None)
         if isinstance(outcome, Completion):
             return outcome
         raise outcome or Cancelled
+
+
+_batched_runs = threading.local()
 
 
 def _resolve(prompt: _Prompt, outcome: Completion | PolicyError | None) -> None:

@@ -9,16 +9,18 @@ from .._model._values import Failure, Task
 from ..errors import FailureKind, GraphJinError, InvalidRequest
 
 FINAL_KINDS = (FailureKind.REFUSED, FailureKind.POLICY_REFUSED)  # a mistake in the set-up, so the run stops at once
+POLICY_KINDS = (FailureKind.POLICY_UNAVAILABLE, FailureKind.POLICY_REFUSED)  # no fault of the GraphJin server
 
 
 def is_final(error: GraphJinError, *, server_has_worked: bool) -> bool:
     """A server that has been working and now refuses has a fault, such as a proxy that lost its backend."""
-    broke = server_has_worked and error.kind is FailureKind.REFUSED and not isinstance(error, InvalidRequest)
+    ours = isinstance(error, InvalidRequest) or error.code in ("unknown_task", "invalid_reward_profile")
+    broke = server_has_worked and error.kind is FailureKind.REFUSED and not ours
     return error.kind in FINAL_KINDS and not broke
 
 
 def deserves_retry(fault: Failure, earlier: Sequence[Failure], retries: int) -> bool:
-    if fault.kind is FailureKind.UNREACHABLE:  # not held against the attempt: the fleet decides when to give up
+    if fault.kind is FailureKind.UNREACHABLE:  # not held against the attempt: the pool decides when to give up
         return True
     spent = sum(one.kind is not FailureKind.UNREACHABLE for one in earlier)
     return spent < retries and fault.kind is not FailureKind.PROVIDER_REFUSED

@@ -18,6 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--task", help="a slug or a task id (default: a plain question)")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="gets a new numbered folder each time")
     parser.add_argument("--profile", action="store_true", help="also write a cProfile of this process")
+    arguments.add_timeout_argument(parser)
     arguments.add_force_argument(parser)
     add_policy_arguments(parser, reward_profile=None)
 
@@ -28,7 +29,7 @@ def run(args: Namespace) -> Exit:
         task = arguments.task_from(server, args.task)
         health, debugger = server.health(), Debugger(args.out, say)
         with debugger.profiling() if args.profile else contextlib.nullcontext():
-            episode = debugger.run(server, task, policy, args.reward_profile)
+            episode = debugger.run(server, task, policy, args.reward_profile, args.episode_timeout)
     say_if_sandbox(health)
     say(f"wrote {debugger.folder}")
     return Exit.DONE if episode.graded else Exit.FAILED

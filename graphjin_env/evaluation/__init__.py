@@ -1,9 +1,12 @@
 """Measuring a checkpoint, comparing two, and reporting on several. docs/measure.md is the guide."""
 
+from .._released import pin_public_names
 from ._compare import Comparison, compare
-from ._measure import measure
+from ._measure import measure, measure_async
 from ._report import report
 from ._run import Run, load_run
 from ._summary import Summary
 
-__all__ = ["Comparison", "Run", "Summary", "compare", "load_run", "measure", "report"]
+__all__ = ["Comparison", "Run", "Summary", "compare", "load_run", "measure", "measure_async", "report"]
+
+pin_public_names(globals())

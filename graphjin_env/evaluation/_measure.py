@@ -2,27 +2,68 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import logging
 import os
 import random
 from collections.abc import Iterable
 from datetime import datetime, timezone
+from functools import partial
+from typing import Any, Protocol
 
 from .._model._checks import require_count
-from .._model._episode import Episode
+from .._model._episode import episode_record
+from .._model._group import Group
 from .._model._values import Task
+from .._net._threads import off_loop
 from .._storage._jsonl import Path
 from ..errors import FailureKind, InvalidRequest, RunAborted
 from ..runner import Runner
 from ._log import LogWriter
-from ._record import Plan, Results, episode_record
+from ._record import Plan, Results
 from ._run import Run
 
 log = logging.getLogger(__name__)
 
 
+class Queue(Protocol):
+    """The part of a WorkQueue that measuring needs."""
+
+    aborted: RunAborted | None
+
+    def submit(self, task: Task, n: int = 1, *, first_repeat: int = 1) -> int: ...
+    def get(self) -> tuple[int, Group] | None: ...
+    def close(self) -> None: ...
+
+
+class AnyRunner(Protocol):
+    """A Runner or a RayRunner."""
+
+    @property
+    def provenance(self) -> dict[str, Any]: ...
+    def tasks(self, names: Iterable[Task | str] | None = None) -> list[Task]: ...
+    def queue(self) -> Queue: ...
+
+
 def measure(
+    runner: AnyRunner,
+    *,
+    repeats: int = 3,
+    tasks: Iterable[Task | str] | None = None,
+    label: str = "",
+    out: Path | None = None,
+    resume: bool = False,
+) -> Run:
+    """Attempt each of `tasks` (by default, all that are served) `repeats` times, with a Runner or a RayRunner.
+
+    `label` names the checkpoint. `out` is a run log to write, and `resume` continues it. If grading becomes impossible,
+    the run ends early and is still returned: read `summary.graded` and `summary.warnings` before `summary.pass_rate`.
+    """
+    return _measure(runner, runner.queue(), repeats, tasks, label, out, resume)
+
+
+async def measure_async(
     runner: Runner,
     *,
     repeats: int = 3,
@@ -31,37 +72,46 @@ def measure(
     out: Path | None = None,
     resume: bool = False,
 ) -> Run:
-    """Attempt each task (by default, all that are served) `repeats` times on the runner's whole pool.
+    """`measure` for asyncio. An async policy runs on this loop. Cancelling frees every world, and keeps the log."""
+    queue = await off_loop(partial(runner.queue, loop=asyncio.get_running_loop()))
+    return await off_loop(partial(_measure, runner, queue, repeats, tasks, label, out, resume), on_cancel=queue.close)
 
-    `out` is a run log to write, and `resume` continues it. If grading becomes impossible, the run ends early and
-    is still returned: read `summary.graded` and `summary.warnings` before you trust `summary.pass_rate`.
-    """
-    repeats = require_count("repeats", repeats)
-    if resume and out is None:
-        raise InvalidRequest("resuming needs the run log to continue: give it with --out")
-    chosen = {task.task_id: task for task, _ in runner._orders(runner.tasks() if tasks is None else tasks, 1)}
-    if not chosen:
-        raise InvalidRequest("there are no tasks to measure")
-    now = datetime.now(timezone.utc).isoformat(timespec="seconds")
-    plan = Plan(label, now, repeats, runner.provenance, list(chosen.values()))
 
-    with contextlib.nullcontext() if out is None else contextlib.closing(LogWriter(out, plan, resume=resume)) as writer:
+def _measure(
+    runner: AnyRunner,
+    queue: Queue,
+    repeats: int,
+    tasks: Iterable[Task | str] | None,
+    label: str,
+    out: Path | None,
+    resume: bool,
+) -> Run:
+    with contextlib.ExitStack() as stack:
+        stack.callback(queue.close)
+        repeats = require_count("repeats", repeats)
+        if resume and out is None:
+            raise InvalidRequest("resuming needs the run log to continue: give it with `out=`")
+        if not (chosen := {task.task_id: task for task in runner.tasks(tasks)}):
+            raise InvalidRequest("there are no tasks to measure")
+        now = datetime.now(timezone.utc).isoformat(timespec="seconds")
+        plan = Plan(label, now, repeats, runner.provenance, list(chosen.values()))
+        writer = None if out is None else stack.enter_context(contextlib.closing(LogWriter(out, plan, resume=resume)))
         results = writer.results if writer else Results(plan)
-
-        def keep(episode: Episode) -> None:
-            results.add(episode)
-            if writer:
-                writer.write(episode_record(episode, plan.health))
-
         try:
-            runner._run_each(_remaining(results), keep)
+            for task, repeat in _remaining(results):
+                queue.submit(task, first_repeat=repeat)
+            while done := queue.get():
+                [episode] = done[1]
+                results.add(episode)
+                if writer:
+                    writer.write(episode_record(episode, plan.health))
         except RunAborted as aborted:
-            if aborted.kind is FailureKind.CANCELLED:
+            if aborted is not queue.aborted or aborted.kind is FailureKind.CANCELLED:
                 raise
             log.info("the measurement stopped early: %s", aborted)
             results.stopped = str(aborted)
     if out is not None and not resume and not any(results.outcomes.values()):
-        os.remove(out)  # or a mistyped model's name would block this path for the corrected run
+        os.remove(out)  # it holds nothing
         out = None
     return Run(results, out)
 

@@ -10,7 +10,6 @@ from typing import Any
 
 from .._model import _health, _json
 from .._model._episode import Episode, usage
-from .._model._episode import episode_record as episode_record
 from .._model._values import Failure, Task
 
 RUN_SCHEMA = "graphjin-env.run/v1"

@@ -29,11 +29,11 @@ from .. import (
     StepEnvironment,
     Task,
 )
+from .._model import _health
 from .._model._checks import require_count
 from .._model._health import identity
 from .._protocol._task_index import TaskIndex, as_tasks, name_of
 from .._scheduling._faults import FINAL_KINDS, Streak
-from .._scheduling._fleet import Offer
 
 try:
     import ray
@@ -52,6 +52,27 @@ _Order = tuple[int, Task]  # a task, and its position among the caller's
 _FIXED_OPTIONS = {"max_restarts": 0, "max_task_retries": 0, "max_concurrency": 1}
 _POLL_SECONDS = 0.2  # the longest that a request to close waits behind a poll
 _CLOSE_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What the server or servers called `name` are, and the ids of the tasks that they serve."""
+
+    name: str
+    identity: dict[str, Any]
+    task_ids: set[str]
+
+    def mismatch(self, other: Offer) -> str | None:
+        """Why the two cannot share a pool, if they cannot."""
+        differences = _health.differences(self.identity, other.identity)
+        if unshared := self.task_ids ^ other.task_ids:
+            differences.append(f"tasks ({len(unshared)} are served by only one of them)")
+        if not differences:
+            return None
+        pair = (
+            f"{self.name} and {other.name}" if self.name != other.name else f"{self.name} before and after its restart"
+        )
+        return f"{pair} are not comparable: they differ in {', '.join(differences)}"
 
 
 class RayRunner:

@@ -1,0 +1,184 @@
+"""One step episode, with every guarantee. All that plays step episodes is a loop over this."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import operator
+import threading
+from collections.abc import Awaitable, Iterator
+from typing import Any
+
+from ._model import _json
+from ._model._completion import Turn
+from ._model._episode import Episode, StepState, episode_from_reply
+from ._model._values import Failure, Task, failure
+from ._policies._policy import (
+    Completer,
+    Output,
+    as_completion,
+    awaited,
+    route,
+)
+from ._protocol._endpoint import Endpoint, sized_request
+from ._protocol._hold import Hold, acquire
+from ._scheduling._attempt import Attempt
+from .errors import (
+    FailureKind,
+    GraphJinError,
+    InvalidRequest,
+    PolicyError,
+)
+
+MAX_TURNS = 32
+
+
+class StepSession:
+    """One step episode, for a loop that supplies each completion itself. `state` has the prompt that is waiting.
+
+        with StepEnvironment(url).start(task) as session:
+            while not session.state.done:
+                session.send(policy(session.state))
+        print(session.episode.reward)
+
+    No step is sent twice, no fault is read as a grade, and the world goes back on every way out of the block.
+    """
+
+    def __init__(self, endpoint: Endpoint, attempt: Attempt, *, max_turns: int) -> None:
+        self._endpoint, self._attempt, self._max_turns = endpoint, attempt, max_turns
+        self._episode: Episode | None = None
+        self._sending, self._ending = threading.Lock(), threading.Lock()
+        self._first = send_reset(endpoint, attempt.task, attempt.reward_profile)
+        self._hold = Hold(endpoint, "/step", self._first.episode_id)
+        with self._ending_on_error():
+            attempt.begin(self._first.episode_id)
+            self._arrive(self._first)
+
+    @property
+    def episode(self) -> Episode:
+        """The result, once the episode has ended. If it ended early it is ungraded, and its `error` says why."""
+        if self._episode is None:
+            raise InvalidRequest(f"{self._first.episode_id} has not ended: send until state.done, or close it")
+        return self._episode
+
+    def send(self, output: Output | Awaitable[Output]) -> StepState:
+        """Answer the waiting prompt with whatever a policy may return, and get the next state.
+
+        If this raises a GraphJinError, the episode has ended without a grade and its world has gone back.
+        """
+        if not self._sending.acquire(blocking=False):
+            raise InvalidRequest(f"{self._first.episode_id} is still sending its last completion")
+        try:
+            with self._ending_on_error():
+                completion = as_completion(awaited(output))
+                with self._hold.requesting():
+                    self._attempt.stop_thinking()
+                    self._attempt.turns.append(Turn(self._stage, self._messages, completion))
+                    counts = completion.prompt_tokens, completion.completion_tokens
+                    state = send_step(self._endpoint, self._first.episode_id, completion.text, *counts)
+                    self._hold.check_task(self._first.task_id, state.task_id)
+                self._arrive(state)
+        finally:
+            self._sending.release()
+        return self.state
+
+    def close(self) -> None:
+        """Give the world back, unless the episode's end already has. It can be called twice, and from any thread."""
+        self._end(failure(FailureKind.CANCELLED, "the session was closed before its episode ended"))
+
+    def __enter__(self) -> StepSession:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, PolicyError):
+            self._end(failure(error.kind, str(error)))
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"StepSession({self._first.episode_id!r}, task_id={self._attempt.task.task_id!r})"
+
+    def _arrive(self, state: StepState) -> None:
+        self.state: StepState = dataclasses.replace(state, repeat=self._attempt.repeat)
+        if state.done:
+            self._hold.forget()
+            self._end(episode_from_reply(state.raw, "step", has_provider=self._has_provider(state)))
+            if not self.episode.graded:
+                self.state = dataclasses.replace(self.state, reward=None, passed=False)
+        elif state.observation is None:
+            raise self._error(FailureKind.BAD_REPLY, f"{self._first.episode_id} is not done and has no observation")
+        elif len(self._attempt.turns) == self._max_turns:
+            raise self._error(FailureKind.MAX_TURNS, f"the episode was not done after max_turns={self._max_turns}")
+        else:
+            self._stage, self._messages = (
+                state.stage,
+                [dict(one) for one in state.messages],
+            )  # a policy may change its own
+            self._attempt.start_thinking()
+
+    def _has_provider(self, last: StepState) -> bool:
+        """Whether the server has a support model that could fail. /health does not say, so it has to show one.
+
+        It does that by answering an episode without asking us for the responder's completion.
+        """
+        endpoint, stages = self._endpoint, {turn.stage for turn in self._attempt.turns}
+        if stages & {"distiller", "responder"}:
+            endpoint.support_model_seen_at = None
+        elif stages == {"executor"} and last.status == "answered":
+            endpoint.support_model_seen_at = endpoint.watch.restarts
+        return endpoint.support_model_seen_at == endpoint.watch.restarts
+
+    @contextlib.contextmanager
+    def _ending_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except GraphJinError as error:
+            self._end(failure(error.kind, str(error)))
+            raise
+        except BaseException:
+            self.close()
+            raise
+
+    def _end(self, outcome: Episode | Failure) -> None:
+        """The first outcome is the one that counts."""
+        self._hold.release()
+        with self._ending:
+            if self._episode is None:
+                self._episode = self._attempt.conclude(
+                    Episode(mode="step", done=False, error=outcome) if isinstance(outcome, Failure) else outcome
+                )
+
+    def _error(self, kind: FailureKind, message: str) -> GraphJinError:
+        return GraphJinError(f"{self._endpoint.url}: {message}", url=self._endpoint.url, kind=kind)
+
+
+def play_step(endpoint: Endpoint, attempt: Attempt, *, policy: Completer, max_turns: int) -> Episode:
+    with StepSession(endpoint, attempt, max_turns=max_turns) as session:
+        while not session.state.done:
+            session.send(attempt.ask(route(policy, session.state.stage), session.state))
+    return session.episode
+
+
+def send_reset(endpoint: Endpoint, task: Task | str, reward_profile: str | None) -> StepState:
+    body = _json.dumps(endpoint.start_request(task, reward_profile))
+    return acquire(endpoint, "/step", "/step/reset", body, _parse_state)
+
+
+def send_step(
+    endpoint: Endpoint, episode_id: str, completion: str, prompt_tokens: int, completion_tokens: int
+) -> StepState:
+    if not isinstance(completion, str):
+        raise InvalidRequest(f"a completion must be a str, not {type(completion).__name__}")
+    request = {
+        "episode_id": episode_id,
+        "completion": completion,
+        "prompt_tokens": operator.index(prompt_tokens),
+        "completion_tokens": operator.index(completion_tokens),
+    }
+    return endpoint.call("POST", "/step", _parse_state, sized_request(request, "completion"))
+
+
+def _parse_state(reply: dict[str, Any]) -> StepState:
+    state = StepState.from_json(reply)
+    if not state.done and not state.episode_id:
+        raise ValueError("it has no `episode_id`")
+    return state

@@ -1,0 +1,91 @@
+"""The worlds of one or more servers, shared by whatever plays episodes in this process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from ._model._checks import require_count, require_seconds
+from ._model._values import Task
+from ._protocol._endpoint import Endpoint
+from ._protocol._environment import BaseEnvironment, endpoint_for
+from ._protocol._task_index import name_of
+from ._scheduling._attempt import Attempt
+from ._scheduling._reservation import Reservation, S, SessionContext
+from ._scheduling._worlds import Worlds
+from ._session import MAX_TURNS, StepSession
+from .external import Lease, open_lease
+
+__all__ = ["Pool"]
+
+Servers = str | BaseEnvironment | Sequence[str | BaseEnvironment]
+
+
+class Pool:
+    """The one cap on worlds, for Runners, step sessions and leases alike.
+
+    `url_or_urls` names the servers, which must be comparable. `concurrency` is this process's share of their worlds,
+    by default all. `reward_profile` is "rl" or "benchmark", by default the servers' own.
+
+        with Pool(url) as pool, pool.lease(task) as lease:
+            episode = lease.submit(agent(lease))
+    """
+
+    def __init__(self, url_or_urls: Servers, concurrency: int | None = None, reward_profile: str | None = None) -> None:
+        self._worlds = worlds_for(url_or_urls, concurrency, reward_profile, mode=None)
+
+    @property
+    def capacity(self) -> int:
+        """How many worlds can be held at once, on the servers that are up."""
+        return self._worlds.capacity
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        """The reward's version and profile, what the servers agree on, and each with its /health. It has no secret."""
+        return self._worlds.provenance(self._worlds.reward_profile)
+
+    def tasks(self) -> list[Task]:
+        """The tasks that the servers serve."""
+        return self._worlds.servers.served()
+
+    def step(
+        self, task: Task | str, wait: float | None = None, *, max_turns: int = MAX_TURNS
+    ) -> SessionContext[StepSession]:
+        """A step episode, for `with` or `async with`. Under `async with`, waiting for a world takes no thread.
+
+        Past `wait` seconds without a world, entering raises a GraphJinError with the code "no_world_available".
+        """
+        return self._reserve(task, wait, partial(StepSession, max_turns=require_count("max_turns", max_turns)))
+
+    def lease(self, task: Task | str, wait: float | None = None) -> SessionContext[Lease]:
+        """An external episode. It is entered, and waits, as `step` does."""
+        return self._reserve(task, wait, open_lease)
+
+    def close(self) -> None:
+        """End every wait, run and session, and free their worlds. It can be called twice, and from any thread."""
+        self._worlds.close()
+
+    def __enter__(self) -> Pool:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Pool({[server.endpoint.url for server in self._worlds.servers]}, capacity={self.capacity})"
+
+    def _reserve(
+        self, task: Task | str, wait: float | None, open_session: Callable[[Endpoint, Attempt], S]
+    ) -> Reservation[S]:
+        name_of(task)  # refuses what is no task now, and not after the wait
+        return Reservation(self._worlds, task, open_session, wait and require_seconds("wait", wait))
+
+
+def worlds_for(source: Pool | Servers, concurrency: int | None, reward_profile: str | None, mode: str | None) -> Worlds:
+    """A pool's worlds, or else new ones."""
+    if isinstance(source, Pool):
+        source._worlds.servers.require_mode(mode)
+        return source._worlds
+    servers = [source] if isinstance(source, (str, BaseEnvironment)) else source
+    return Worlds([endpoint_for(server) for server in servers], concurrency, reward_profile, mode)

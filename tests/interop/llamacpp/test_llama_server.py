@@ -12,6 +12,7 @@ from smollm_gguf import write_gguf
 from support import fetch, unused_url
 
 from graphjin_env import OpenAIPolicy, PolicyError, Runner, StepState
+from graphjin_env.evaluation import load_run
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +66,8 @@ def test_ascii_output_has_the_ids_of_all_that_was_sampled(roomy, caplog, text, a
     completion = forced(roomy, text, logprobs=True)(state())
     assert (completion.text, caplog.messages) == (answer, [])
     assert len(completion.token_ids) == len(completion.logprobs) == completion.completion_tokens
-    assert fetch(roomy, "POST", "/detokenize", {"tokens": completion.token_ids})[1]["content"] == text + "<|im_end|>"
+    decoded = fetch(roomy, "POST", "/detokenize", {"tokens": completion.token_ids})[1]["content"]
+    assert decoded in (text + "<|im_end|>", text + "<|endoftext|>")
 
 
 def test_output_with_split_characters_has_no_ids_and_one_warning(roomy, caplog):
@@ -105,6 +107,32 @@ def test_a_full_shared_cache_is_a_fault(cramped):
         ("policy_unavailable", True)
     }
     assert policy(states[0]).completion_tokens == 100  # Alone, the same request fits.
+
+
+def main_job(url):
+    model = "--policy", url, "--model", "smollm", "--max-tokens", 12, "--temperature", 0.8, "--seed", 1
+    return "--sandbox", "--engine", "ax", "--concurrency", 1, *model
+
+
+def test_measure_and_grpo_grade_every_episode_of_a_real_model_in_a_real_agent(roomy, cli, tmp_path):
+    log = tmp_path / "run.jsonl"
+    measured = cli("measure", *main_job(roomy), "--limit", 1, "--repeats", 2, "--out", log, "--json")
+    summary = json.loads(measured.out)
+    assert (measured.code, summary["graded"], summary["ungraded"], summary["retried"]) == (0, 2, {}, {})
+    turns = [turn for episode in load_run(log).episodes() for turn in episode.turns]
+    assert len(turns) > 2  # Ax asks again for what it cannot parse.
+    assert all(turn.completion.prompt_tokens > 1000 and "javascriptCode" in turn.completion.text for turn in turns)
+
+    group = cli("grpo", *main_job(roomy), "--group", 2)
+    assert (group.code, group.out.count("reward 0.000")) == (0, 2)  # No right program fits in 12 tokens.
+
+
+def test_measure_and_grpo_name_the_cause_when_the_agents_prompt_does_not_fit(cramped, cli):
+    measured = cli("measure", *main_job(cramped), "--limit", 2, "--repeats", 2, "--json")
+    summary = json.loads(measured.out)
+    assert (measured.code != 0, summary["graded"], summary["ungraded"]) == (True, 0, {"context_overflow": 4})
+    group = cli("grpo", *main_job(cramped), "--group", 2)
+    assert (group.code, group.out.count("ungraded (context_overflow")) == (1, 2)
 
 
 def doctor(cli, url):

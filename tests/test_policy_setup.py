@@ -94,6 +94,14 @@ def test_a_timeout_at_the_gate_is_a_fault(box, tasks, peer):
     assert [(e.reward, "rate limit" in e.error.message) for e in group] == [(None, True)] * 4
 
 
+def test_time_lost_to_a_rate_limit_excuses_a_timeout_in_a_later_turn(box, tasks, peer, hang):
+    server = peer(lambda _: chat("ok") if server.requests[1:] else (429, {}, {"Retry-After": "1.2"}))
+    remote = OpenAIPolicy(server.url, "m")
+    runner = Runner(box.url, lambda state: [remote(state), remote(state), hang(state)], episode_timeout=1.6, retries=0)
+    [[episode]] = runner.run(tasks[:1])
+    assert (episode.error.kind, "rate limit" in episode.error.message) == ("policy_unavailable", True)
+
+
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_policy_that_is_waiting_can_be_pickled_and_forked(peer):
     server = peer(lambda _: chat("ok") if server.requests[1:] else (429, {}, {"Retry-After": "59"}))

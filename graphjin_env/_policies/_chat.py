@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from .._model import _json
 from .._model._completion import Completion
-from .._net._cancel import backoff, note_blameless_wait, sleep
+from .._net._cancel import backoff, current_scope, note_blameless_wait, sleep
 from .._net._http import Reply, Transport
 from ..errors import GraphJinError, PolicyError
 from ._policy import as_completion
@@ -41,6 +41,7 @@ class ChatEndpoint:
         """The model's output for this request. Anything else is a PolicyError, whose kind says whose doing it was."""
         body, gate = _json.dumps(request), self._gates.setdefault(os.getpid(), Gate())
         began, faults, held_back = time.monotonic(), 0, False
+        earlier_wait = scope.blameless_wait if (scope := current_scope.get()) else None
         while True:
             queued_at = time.monotonic()
             gate.wait(since=began)
@@ -51,7 +52,7 @@ class ChatEndpoint:
                 self._has_answered = True
                 gate.answered()
                 if not held_back:  # Time that was lost to a rate limit also excuses a timeout later in the episode.
-                    note_blameless_wait(None)
+                    note_blameless_wait(earlier_wait)
                 return outcome._replace(completion=as_completion(outcome.completion))
             if outcome.verdict is Verdict.RATE_LIMIT and self._retries:
                 gate.refused(outcome.error, sent_at, outcome.retry_after)

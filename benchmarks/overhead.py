@@ -13,7 +13,7 @@ from graphjin_env import Runner, StepEnvironment, run_episode
 from . import sandbox, show
 
 EPISODES, ROUNDS = 150, 9
-COMPLETION = json.dumps({"javascriptCode": "final({answer: '37'})"})  # an episode takes four of these
+COMPLETION = json.dumps({"javascriptCode": "final({answer: '37'})"})
 
 
 def bare(url: str, task_id: str) -> None:

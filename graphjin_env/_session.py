@@ -123,7 +123,7 @@ class StepSession:
         endpoint, stages = self._endpoint, {turn.stage for turn in self._attempt.turns}
         if stages & {"distiller", "responder"}:
             endpoint.support_model_seen_at = None
-        elif stages == {"executor"} and last.status == "answered":
+        elif stages == {"executor"} and last.status == "answered" and last.reward is not None:
             endpoint.support_model_seen_at = endpoint.watch.restarts
         return endpoint.support_model_seen_at == endpoint.watch.restarts
 

@@ -148,6 +148,20 @@ def eventually(condition):
     return result
 
 
+def in_background(function):
+    """Start `function`, and return a function that waits for what it returned or raised."""
+    outcome = []
+
+    def run():
+        try:
+            outcome.append(function())
+        except RuntimeError as error:
+            outcome.append(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return lambda: eventually(lambda: outcome)[0]
+
+
 def jsonl(text):
     return [json.loads(line) for line in text.splitlines()]
 

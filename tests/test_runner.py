@@ -7,27 +7,13 @@ import threading
 from collections import Counter
 
 import pytest
-from support import eventually, forward, python, unused_url
+from support import eventually, forward, in_background, python, unused_url
 
 from graphjin_env import Completion, GraphJinError, RunAborted, Runner, StepEnvironment, training_rows
 from graphjin_env._scheduling import _servers
 from graphjin_env.sandbox import Solver
 
 solve = Solver()
-
-
-def in_background(function):
-    """Start `function`, and return a function that waits for what it returned or raised."""
-    outcome = []
-
-    def run():
-        try:
-            outcome.append(function())
-        except GraphJinError as error:
-            outcome.append(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return lambda: eventually(lambda: outcome)[0]
 
 
 @pytest.mark.parametrize("policy", [None, solve])

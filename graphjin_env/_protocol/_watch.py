@@ -79,17 +79,17 @@ class Watch:
 
         return granted
 
-    def settle_doubt(self, timeout: float = LOOK_SECONDS) -> None:
+    def settle_doubt(self, timeout: float | None = None) -> None:
         """Bring `restarts` up to date if that is needed, and possible."""
         if self.in_doubt:
             with contextlib.suppress(GraphJinError):
                 self.look(timeout)
 
-    def look(self, timeout: float = LOOK_SECONDS, tries: int = 1) -> dict[str, Any]:
+    def look(self, timeout: float | None = None, tries: int = 1) -> dict[str, Any]:
         """Read /health now."""
         signs, started = self._signs(), time.monotonic()
         try:
-            health = self._get_health(timeout, tries)
+            health = self._get_health(timeout or LOOK_SECONDS, tries)
         except GraphJinError as error:
             if error.kind in (
                 FailureKind.REFUSED,
@@ -123,7 +123,7 @@ class Watch:
                 self._beating_in, self._unanswered_beats = None, 0
                 return
         try:
-            self.look(LOOK_SECONDS)
+            self.look()
             self._unanswered_beats = 0
         except GraphJinError as error:
             # One timeout is not enough: it may be this process that stood still.

@@ -1,0 +1,230 @@
+"""What a real cluster does to a run: signals, limits, forks, and servers that freeze or restart."""
+
+import contextlib
+import select
+import signal
+import socket
+import threading
+import time
+
+import pytest
+from support import eventually, forward, in_background, python
+
+from graphjin_env import Environment, EpisodeGone, GraphJinError, Pool, RunAborted, Runner, StepEnvironment
+from graphjin_env.evaluation import measure
+from graphjin_env.sandbox import Solver
+
+solve = Solver()
+PRELUDE = """
+import logging, os, resource, signal, sys, threading, time
+from graphjin_env import *
+from graphjin_env.sandbox import Solver
+logging.basicConfig(format="%(message)s")
+solve = Solver()
+"""
+
+
+@pytest.fixture
+def restart(sandbox):
+    def restart(box, **options):
+        box.close()
+        return sandbox(listen=box.url.removeprefix("http://"), **options)
+
+    return restart
+
+
+@pytest.fixture
+def freezable(stack, monkeypatch):
+    """A sandbox in a process of its own, and a client that waits a moment for it instead of seconds."""
+    monkeypatch.setattr("graphjin_env._protocol._watch.LOOK_SECONDS", 0.5)
+
+    def start(*flags):
+        process = stack.enter_context(python("-m", "graphjin_env", "sandbox", "--listen", "127.0.0.1:0", *flags))
+        process.url = process.stdout.readline().split()[-1]
+        return process
+
+    return start
+
+
+@pytest.mark.parametrize("second", [signal.SIGINT, signal.SIGTERM])
+def test_a_second_signal_does_not_cut_the_clean_up_short(sandbox, second):
+    box = sandbox(64, step=True)
+    code = f"""
+signal.signal(signal.SIGINT, signal.default_int_handler)
+start = threading.Thread.start
+def signal_again_and_start(thread):
+    if isinstance(sys.exc_info()[1], KeyboardInterrupt):
+        signal.raise_signal({int(second)})
+    start(thread)
+threading.Thread.start = signal_again_and_start
+runner = Runner({box.url!r}, lambda state: time.sleep(1000))
+runner.run(runner.tasks())
+"""
+    with python("-c", PRELUDE + code) as process:
+        eventually(lambda: box.worlds_in_use == 64)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(20) == -second
+    eventually(lambda: box.worlds_in_use == 0)
+
+
+@pytest.mark.parametrize(("threads", "expected"), [(12, "200"), (1, "cannot start another thread")])
+def test_a_cap_on_threads_means_fewer_worlds_or_a_clear_error(sandbox, threads, expected):
+    box = sandbox(32, step=True, latency=0.01, fault_rate=0.05, faults=["500"])
+    code = f"""
+threading.stack_size(2**30)
+resource.setrlimit(resource.RLIMIT_AS, ({threads} * 2**30 + 2**29,) * 2)
+runner = Runner({box.url!r}, solve, retries=9, episode_timeout=60)
+try:
+    print(sum(group.status.completed_runs for group in runner.run(runner.tasks()[:50], 4)))
+except RunAborted as error:
+    print(error)
+"""
+    with python("-c", PRELUDE + code, env={"MALLOC_ARENA_MAX": "1"}) as process:
+        out, err = process.communicate(timeout=60)
+    assert (expected in out, err.count("worlds, because"), len(err.splitlines())) == (True, 1, 1), (out, err)
+    assert box.worlds_in_use == 0
+
+
+@pytest.mark.parametrize("opened_later", [0, 60])
+def test_a_limit_on_descriptors_means_fewer_worlds_and_leaves_some_for_the_user(sandbox, opened_later):
+    box = sandbox(200, step=True, latency=0.05)
+    code = f"""
+resource.setrlimit(resource.RLIMIT_NOFILE, (96, 96))
+runner = Runner({box.url!r}, solve, retries=0)
+tasks, kept = runner.tasks()[:50], [os.open(os.devnull, 0) for _ in range({opened_later})]
+groups = runner.run(tasks, 4)
+more = [os.open(os.devnull, 0) for _ in range(0 if kept else 12)]
+print(sum(group.status.completed_runs for group in groups), len(more))
+"""
+    with python("-c", PRELUDE + code) as process:
+        out, err = process.communicate(timeout=60)
+    assert (out, err.count("of 200 worlds"), "ulimit -n" in err) == (f"200 {0 if opened_later else 12}\n", 1, True), err
+    assert (box.worlds_in_use, box.peak_worlds_in_use > 10) == (0, True)
+
+
+def test_idle_connections_are_closed(peer, monkeypatch):
+    monkeypatch.setattr("graphjin_env._net._http._MAX_IDLE_SECONDS", 0.01)
+    server = peer(lambda _: {})
+    environment = Environment(server.url)
+    environment.health()
+    eventually(lambda: server.requests[0].connection.fileno() == -1)
+
+
+@pytest.mark.parametrize(("mode", "timeout"), [("step", None), ("hosted", None), ("hosted", 1.0)])
+def test_a_frozen_servers_attempts_are_faults_and_move_to_the_other(sandbox, freezable, tasks, mode, timeout):
+    step = mode == "step"
+    frozen = freezable("--latency", 1000, *["--step"] * step)
+    runner = Runner([sandbox(step=step).url, frozen.url], solve if step else None, retries=0, episode_timeout=timeout)
+    with runner, runner.queue() as work:
+        frozen.send_signal(signal.SIGSTOP)
+        work.submit(tasks[0], 12)
+        _, group = work.get(30)
+        assert (group.rewards, runner.state()["retries_by_kind"]) == ([1] * 12, {"unreachable": 2})
+        assert [server["healthy"] for server in runner.state()["servers"]] == [True, False]
+
+
+def test_a_session_on_a_frozen_server_raises(freezable, tasks):
+    frozen = freezable("--step")
+    with Pool(frozen.url) as pool, pool.step(tasks[0]) as session:
+        frozen.send_signal(signal.SIGSTOP)
+        with pytest.raises(GraphJinError, match="failed its check"):
+            session.send(solve(session.state))
+    assert session.episode.error.kind == "unreachable"
+
+
+def test_a_timeout_after_the_server_stood_still_is_not_charged_to_the_policy(box, tasks, tampered, hang, monkeypatch):
+    monkeypatch.setattr("graphjin_env._protocol._watch._STALL_SECONDS", 0.1)
+    proxy = tampered(box, lambda request, _: time.sleep(0.2) if hang.calls and request.path == "/health" else None)
+    [[episode]] = Runner(proxy.url, hang, episode_timeout=0.1, retries=0, suspect_reward=-1).run(tasks[:1])
+    assert (episode.reward, episode.error.suspect, "stood still" in episode.error.message) == (None, False, True)
+
+
+@pytest.mark.usefixtures("impatient")
+def test_no_episode_counts_from_a_server_that_came_back_as_the_other_side(sandbox, restart):
+    box, once, later = sandbox(2, step=True), threading.Lock(), []
+
+    def policy(state):
+        if once.acquire(blocking=False):
+            later.append(restart(box, step=True, split="auto:0.8", side="eval"))
+        eventually(lambda: later)
+        return solve(state)
+
+    held_out = Environment(sandbox(split="auto:0.8", side="eval").url).tasks()
+    summary = measure(Runner(box.url, policy), tasks=held_out, repeats=1).summary
+    assert (summary.graded, "differ in side" in summary.warnings[0]) == (0, True)
+
+
+@pytest.mark.usefixtures("impatient")
+def test_nor_does_a_hosted_one_after_a_restart_between_two_groups(sandbox, restart):
+    box = sandbox()
+    with Runner(box.url).queue() as work:
+        [task, *_] = Environment(restart(box, split="auto:0.8", side="eval").url).tasks()
+        work.submit(task)
+        with pytest.raises(RunAborted, match="differ in side"):
+            work.get()
+
+
+@pytest.mark.parametrize("behind_a_proxy", [False, True])
+@pytest.mark.parametrize("late", ["step", "delete"])
+def test_another_processs_episode_with_a_reused_id_is_left_alone(sandbox, restart, peer, tasks, behind_a_proxy, late):
+    box = sandbox(step=True)
+    proxy = peer(lambda request: forward(request, box.url))
+    with Pool(proxy.url if behind_a_proxy else box.url) as pool, pool.step(tasks[0]) as ours:
+        restart(box, step=True)
+        with StepEnvironment(box.url.replace("127.0.0.1", "localhost")).start(tasks[0]) as theirs:
+            assert theirs.state.episode_id == ours.state.episode_id
+            if behind_a_proxy:  # it hides the restart until the next check
+                checks = len(proxy.sent("GET", "/health"))
+                eventually(lambda: len(proxy.sent("GET", "/health")) > checks + 1)
+            with pytest.raises(EpisodeGone) if late == "step" else contextlib.nullcontext():
+                ours.send("meant for the old episode") if late == "step" else ours.close()
+            while not theirs.state.done:
+                theirs.send(solve(theirs.state))
+    assert (theirs.episode.passed, len(theirs.episode.turns)) == (True, 2)
+
+
+def test_no_delete_follows_a_refused_connection(sandbox, tasks):
+    box = sandbox(step=True)
+    with StepEnvironment(box.url).start(tasks[0]):
+        box.close()
+    with socket.create_server(("127.0.0.1", int(box.url.rpartition(":")[2]))) as listener:
+        assert select.select([listener], [], [], 0.8)[0] == []
+
+
+def test_episodes_that_began_after_a_restart_are_not_taken_for_lost(sandbox, restart, tasks, tampered):
+    box = sandbox(4, step=True)
+    proxy = tampered(box, lambda _, body: body.get("capabilities", {}).pop("boot_ms", None) and None)
+    steps = StepEnvironment(proxy.url)
+    old = [steps.start(tasks[0]) for _ in range(3)]
+    box = restart(box, pool=4, step=True)
+    new = [in_background(lambda: steps.start(tasks[0])) for _ in range(2)]
+    new = [session() for session in new]
+    with pytest.raises(EpisodeGone, match="restarted"):
+        old[2].send("its id has not been given out again, but the ids have fallen")
+    for session in new:
+        with session:
+            assert session.send(solve(session.state)).stage == "responder"
+    assert box.worlds_in_use == 0
+
+
+def test_a_fork_leaves_the_parents_stream_alone_and_the_child_can_run(sandbox):
+    box = sandbox(8, step=True, latency=0.2)
+    code = f"""
+runner = Runner({box.url!r}, solve, concurrency=4)
+tasks = runner.tasks()
+stream = runner.stream(tasks[:12])
+next(stream)
+if not (child := os.fork()):
+    try:
+        list(stream)
+    except RunAborted as error:
+        print(error)
+    print(runner.run(tasks[:1], 4)[0].rewards)
+    sys.exit()
+os.waitpid(child, 0)
+print(sum(group.rewards[0] for group in stream), runner.state()["retries"])
+"""
+    with python("-W", "ignore::DeprecationWarning", "-c", PRELUDE + code) as process:
+        out, err = process.communicate(timeout=30)
+    refusal, *rest = out.splitlines()
+    assert ("parent process" in refusal, rest, err, box.worlds_in_use) == (True, [str([1.0] * 4), "11.0 0"], "", 0)

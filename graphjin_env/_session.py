@@ -84,7 +84,8 @@ class StepSession:
 
     def close(self) -> None:
         """Give the world back, unless the episode's end already has. It can be called twice, and from any thread."""
-        self._end(failure(FailureKind.CANCELLED, "the session was closed before its episode ended"))
+        if self._episode is None:
+            self._end(failure(FailureKind.CANCELLED, "the session was closed before its episode ended"))
 
     def __enter__(self) -> StepSession:
         return self
@@ -98,7 +99,9 @@ class StepSession:
         return f"StepSession({self._first.episode_id!r}, task_id={self._attempt.task.task_id!r})"
 
     def _arrive(self, state: StepState) -> None:
-        self.state: StepState = dataclasses.replace(state, repeat=self._attempt.repeat)
+        self.state: StepState = (
+            dataclasses.replace(state, repeat=self._attempt.repeat) if self._attempt.repeat else state
+        )
         if state.done:
             self._hold.forget()
             self._end(episode_from_reply(state.raw, "step", has_provider=self._has_provider(state)))

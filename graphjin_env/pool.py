@@ -8,7 +8,7 @@ from typing import Any
 
 from ._model._checks import require_count, require_seconds
 from ._model._values import Task
-from ._protocol._endpoint import Endpoint
+from ._protocol._endpoint import Endpoint, check_reward_profile
 from ._protocol._environment import BaseEnvironment, endpoint_for
 from ._protocol._task_index import name_of
 from ._scheduling._attempt import Attempt
@@ -50,17 +50,27 @@ class Pool:
         return self._worlds.servers.served()
 
     def step(
-        self, task: Task | str, wait: float | None = None, *, max_turns: int = MAX_TURNS
+        self,
+        task: Task | str,
+        wait: float | None = None,
+        *,
+        reward_profile: str | None = None,
+        max_turns: int = MAX_TURNS,
     ) -> SessionContext[StepSession]:
         """A step episode, for `with` or `async with`. Under `async with`, waiting for a world takes no thread.
 
         Past `wait` seconds without a world, entering raises a GraphJinError with the code "no_world_available".
+        `reward_profile` is by default the pool's.
         """
-        return self._reserve(task, wait, partial(StepSession, max_turns=require_count("max_turns", max_turns)))
+        return self._reserve(
+            task, wait, reward_profile, partial(StepSession, max_turns=require_count("max_turns", max_turns))
+        )
 
-    def lease(self, task: Task | str, wait: float | None = None) -> SessionContext[Lease]:
+    def lease(
+        self, task: Task | str, wait: float | None = None, *, reward_profile: str | None = None
+    ) -> SessionContext[Lease]:
         """An external episode. It is entered, and waits, as `step` does."""
-        return self._reserve(task, wait, open_lease)
+        return self._reserve(task, wait, reward_profile, open_lease)
 
     def close(self) -> None:
         """End every wait, run and session, and free their worlds. It can be called twice, and from any thread."""
@@ -76,10 +86,15 @@ class Pool:
         return f"Pool({[server.endpoint.url for server in self._worlds.servers]}, capacity={self.capacity})"
 
     def _reserve(
-        self, task: Task | str, wait: float | None, open_session: Callable[[Endpoint, Attempt], S]
+        self,
+        task: Task | str,
+        wait: float | None,
+        reward_profile: str | None,
+        open_session: Callable[[Endpoint, Attempt], S],
     ) -> Reservation[S]:
         name_of(task)  # refuses what is no task now, and not after the wait
-        return Reservation(self._worlds, task, open_session, wait and require_seconds("wait", wait))
+        check_reward_profile(reward_profile)
+        return Reservation(self._worlds, task, open_session, wait and require_seconds("wait", wait), reward_profile)
 
 
 def worlds_for(source: Pool | Servers, concurrency: int | None, reward_profile: str | None, mode: str | None) -> Worlds:

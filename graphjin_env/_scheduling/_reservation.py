@@ -42,9 +42,15 @@ class Reservation(Generic[S]):
     """A SessionContext. `open_session` asks a server for a world, and blocks until it has one."""
 
     def __init__(
-        self, worlds: Worlds, task: Task | str, open_session: Callable[[Endpoint, Attempt], S], wait: float | None
+        self,
+        worlds: Worlds,
+        task: Task | str,
+        open_session: Callable[[Endpoint, Attempt], S],
+        wait: float | None,
+        reward_profile: str | None,
     ) -> None:
         self._worlds, self._task, self._open_session, self._wait = worlds, task, open_session, wait
+        self._reward_profile = reward_profile or worlds.reward_profile
         self._session: Future[S] = Future()
         self._opening: Future[None] | None = None  # done once the thread that asked for the world has ended
         self._attempt: Attempt | None = None
@@ -141,7 +147,7 @@ class Reservation(Generic[S]):
         try:
             task = endpoint.identify(self._task)
             on_end = partial(self._release, slot)
-            self._attempt = Attempt(task, reward_profile=self._worlds.reward_profile, on_end=on_end)
+            self._attempt = Attempt(task, reward_profile=self._reward_profile, on_end=on_end)
             with within(self._attempt.scope):
                 session = self._open_session(endpoint, self._attempt)
         except BaseException as error:

@@ -119,6 +119,8 @@ class Worlds:
 
     def dispatch(self) -> None:
         with self.changed:
+            if self.closed:
+                return
             while len(self._slots) < self.capacity and any(taker.take() for taker in list(self._waiting)):
                 pass
             if self._waiting and len(self._slots) >= self._room and self._room < min(self.servers.worlds, self._cap):

@@ -130,7 +130,9 @@ def group_rollout(
     check_reward_profile(reward_profile)
     if concurrency in (None, 1) and any(map(_is_plain, leaves(policy))):
         policy, concurrency = map_leaves(policy, _on_calling_thread), 1
-    endpoint = endpoint_for(base_url, timeout)
+    # An environment object closes its connections when it is dropped, so a loop of calls does not pile them up.
+    server = base_url if isinstance(base_url, BaseEnvironment) else StepEnvironment(base_url, timeout)
+    endpoint = endpoint_for(server, timeout)
     task = endpoint.identify(task)
     worlds = Worlds([endpoint], concurrency, reward_profile, "step")
     scheduler = Scheduler(

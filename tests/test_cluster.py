@@ -228,3 +228,22 @@ print(sum(group.rewards[0] for group in stream), runner.state()["retries"])
         out, err = process.communicate(timeout=30)
     refusal, *rest = out.splitlines()
     assert ("parent process" in refusal, rest, err, box.worlds_in_use) == (True, [str([1.0] * 4), "11.0 0"], "", 0)
+
+
+def test_a_waiter_without_a_descriptor_pauses_between_its_tries(box):
+    code = f"""
+import graphjin_env._net._http as http, socket
+http._MAX_IDLE_SECONDS = 0
+pool, tries = Pool({box.url!r}), []
+task = pool.tasks()[0]
+connect = socket.create_connection
+socket.create_connection = lambda *arguments: tries.append(1) or connect(*arguments)
+resource.setrlimit(resource.RLIMIT_NOFILE, (3, 64))
+threading.Timer(0.3, resource.setrlimit, (resource.RLIMIT_NOFILE, (64, 64))).start()
+with pool.step(task) as session:
+    print(session.state.stage, len(tries))
+"""
+    with python("-c", PRELUDE + code) as process:
+        out, err = process.communicate(timeout=30)
+    stage, tries = out.split()
+    assert (stage, 1 < int(tries) < 30, "ulimit -n" in err) == ("executor", True, True), (out, err)

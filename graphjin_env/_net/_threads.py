@@ -61,10 +61,11 @@ def in_background(action: Action) -> None:
         action()
 
 
-async def off_loop(work: Callable[[], T], on_cancel: Action | None = None) -> T:
+async def off_loop(work: Callable[[], T], on_cancel: Action | None = None, *, or_here: bool = False) -> T:
     """Await `work` on a thread of its own, so that it never queues in the loop's executor.
 
     Cancelling does not stop it. It runs `on_cancel`, which should, and waits up to 2 s for the work to end.
+    With `or_here`, the work blocks the loop if no thread can be started, which suits clean-up.
     """
     outcome: Future[Callable[[], T] | BaseException] = Future()
     outcome.set_running_or_notify_cancel()
@@ -76,7 +77,10 @@ async def off_loop(work: Callable[[], T], on_cancel: Action | None = None) -> T:
         except BaseException as error:  # as a result, because asyncio would replace some exceptions
             outcome.set_result(error)
 
-    threading.Thread(target=run, name="graphjin-env", daemon=True).start()
+    if or_here:
+        in_background(run)
+    else:
+        threading.Thread(target=run, name="graphjin-env", daemon=True).start()
     try:
         result = await asyncio.wrap_future(outcome)
     except asyncio.CancelledError:

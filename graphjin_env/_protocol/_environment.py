@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import weakref
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -31,6 +32,8 @@ class BaseEnvironment:
         headers: Mapping[str, str] | None = None,
     ) -> None:
         self._endpoint: Endpoint = endpoint_for(base_url, timeout, headers)
+        if not isinstance(base_url, BaseEnvironment):  # the endpoint can outlive us, and would keep idle connections
+            weakref.finalize(self, self._endpoint.transport.close)
 
     @property
     def base_url(self) -> str:

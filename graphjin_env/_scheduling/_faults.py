@@ -10,6 +10,7 @@ from ..errors import FailureKind, GraphJinError, InvalidRequest
 
 FINAL_KINDS = (FailureKind.REFUSED, FailureKind.POLICY_REFUSED)  # a mistake in the set-up, so the run stops at once
 POLICY_KINDS = (FailureKind.POLICY_UNAVAILABLE, FailureKind.POLICY_REFUSED)  # no fault of the GraphJin server
+_FREE_RETRIES = 10  # not endless, because a task can be what takes its server down
 
 
 def is_final(error: GraphJinError, *, server_has_worked: bool) -> bool:
@@ -20,10 +21,11 @@ def is_final(error: GraphJinError, *, server_has_worked: bool) -> bool:
 
 
 def deserves_retry(fault: Failure, earlier: Sequence[Failure], retries: int) -> bool:
-    if fault.kind is FailureKind.UNREACHABLE:  # not held against the attempt: the pool decides when to give up
-        return True
-    spent = sum(one.kind is not FailureKind.UNREACHABLE for one in earlier)
-    return spent < retries and fault.kind is not FailureKind.PROVIDER_REFUSED
+    """A server that cannot be reached is not held against the attempt, so it has an allowance of its own."""
+    unreachable = sum(one.kind is FailureKind.UNREACHABLE for one in earlier)
+    if fault.kind is FailureKind.UNREACHABLE:
+        return unreachable < max(_FREE_RETRIES, retries)
+    return len(earlier) - unreachable < retries and fault.kind is not FailureKind.PROVIDER_REFUSED
 
 
 class Streak:

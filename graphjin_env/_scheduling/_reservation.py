@@ -11,6 +11,7 @@ from typing import Generic, Protocol, TypeVar
 
 from .._model._values import Failure, Task, failure
 from .._net._cancel import within
+from .._net._http import NO_DESCRIPTORS
 from .._net._threads import Timer, in_background, later, off_loop, start_thread, uninterrupted
 from .._protocol._endpoint import Endpoint
 from .._protocol._hold import GRACE_SECONDS
@@ -53,7 +54,7 @@ class Reservation(Generic[S]):
         self._reward_profile = reward_profile or worlds.reward_profile
         self._session: Future[S] = Future()
         self._opening: Future[None] | None = None  # done once the thread that asked for the world has ended
-        self._attempt: Attempt | None = None
+        self._attempt: Attempt | None = None  # of the session that was handed over
         self._slot: Slot | None = None
         self._timer: Timer | None = None
         self._entered = False
@@ -83,14 +84,14 @@ class Reservation(Generic[S]):
 
     async def __aexit__(self, *_: object) -> None:
         self._give_up(_cancelled())
-        if self._slot:
-            await off_loop(self._end)
+        if self._opening:
+            await off_loop(self._end, or_here=True)
 
     def take(self) -> bool:
         if self._session.done():
             self._worlds.withdraw(self)
             return False
-        if not (slot := self._worlds.claim(self, self.abort)):
+        if not (slot := self._worlds.claim(self, self._evict)):
             return False
         self._worlds.withdraw(self)
         self._slot, self._opening = slot, Future()
@@ -103,15 +104,13 @@ class Reservation(Generic[S]):
     def abort(self, error: GraphJinError) -> None:
         """Stop waiting, or else free the world. The session raises `error` from then on."""
 
-        def end() -> None:
-            if attempt := self._attempt:
-                attempt.scope.cancel(error)
-                if attempt.began is not None:
-                    attempt.end(failure(error.kind, str(error)))
+        def end(attempt: Attempt) -> None:
+            attempt.scope.cancel(error)
+            attempt.end(failure(error.kind, str(error)))
 
         self._give_up(error)
-        if self._slot:
-            in_background(end)
+        if self._slot and (attempt := self._attempt):
+            in_background(partial(end, attempt))
 
     def disown(self) -> None:
         self._slot = self._opening = self._attempt = None
@@ -145,33 +144,55 @@ class Reservation(Generic[S]):
     def _open(self, slot: Slot, opening: Future[None]) -> None:
         endpoint = slot.server.endpoint
         try:
-            task = endpoint.identify(self._task)
             on_end = partial(self._release, slot)
-            self._attempt = Attempt(task, reward_profile=self._reward_profile, on_end=on_end)
-            with within(self._attempt.scope):
-                session = self._open_session(endpoint, self._attempt)
+            attempt = Attempt(endpoint.identify(self._task), reward_profile=self._reward_profile, on_end=on_end)
+            with within(attempt.scope):
+                session = self._open_session(endpoint, attempt)
         except BaseException as error:
-            self._failed_to_open(slot, error)
+            self._failed_to_open(slot, opening, error)
         else:
-            try:
-                self._session.set_result(session)
-            except InvalidStateError:  # nobody wants it any more
-                session.close()
+            with self._worlds.changed, contextlib.suppress(InvalidStateError):
+                if self._opening is opening:
+                    self._session.set_result(session)
+                    self._attempt = attempt
+                    return
+            session.close()  # nobody wants it any more
         finally:
             opening.set_result(None)
 
-    def _failed_to_open(self, slot: Slot, error: BaseException) -> None:
-        unreachable = isinstance(error, GraphJinError) and error.kind is FailureKind.UNREACHABLE
+    def _failed_to_open(self, slot: Slot, opening: Future[None], error: BaseException) -> None:
         with self._worlds.changed:
-            self._slot = self._attempt = None
-            self._worlds.release(slot)
+            if self._opening is not opening:  # the waiter has moved on
+                return
+            self._drop(slot)
             if isinstance(error, GraphJinError) and error.kind is not FailureKind.REFUSED:
                 self._worlds.judge(slot, failure(error.kind, str(error)), error.code)
-            if unreachable:  # nothing was sent, so another server can have it
-                self._worlds.enqueue(self)
+            if isinstance(error, GraphJinError) and error.kind is FailureKind.UNREACHABLE:
+                # Nothing was sent, so it can ask again. Without a descriptor, asking at once would fail at once.
+                self._wait_again(0.1 if error.code == NO_DESCRIPTORS else 0)
             else:
                 self._give_up(error)
-                self._worlds.dispatch()
+            self._worlds.dispatch()
+
+    def _evict(self, slot: Slot, error: GraphJinError) -> None:
+        """End the session. If there is none yet, ask another server, because this one may never reply."""
+        with self._worlds.changed:
+            if self._slot is not slot:
+                return
+            if self._attempt is None:
+                self._drop(slot)
+                self._wait_again(0)
+                return
+        self.abort(error)
+
+    def _wait_again(self, seconds: float) -> None:
+        self._opening = None
+        later(seconds, partial(self._worlds.enqueue, self))
+
+    def _drop(self, slot: Slot) -> None:
+        self._worlds.release(slot)
+        if self._slot is slot:
+            self._slot = None
 
     def _release(self, slot: Slot, error: Failure | None) -> GraphJinError | None:
         abandoned = error is not None and error.kind is FailureKind.CANCELLED
@@ -181,8 +202,7 @@ class Reservation(Generic[S]):
                 distrust = None if abandoned else self._worlds.distrust(slot, error)
         finally:
             with self._worlds.changed:
-                self._slot = None
-                self._worlds.release(slot)
+                self._drop(slot)
                 self._worlds.judge(slot, failure(distrust.kind, "") if distrust else error)
                 self._worlds.dispatch()
         return distrust
@@ -191,8 +211,8 @@ class Reservation(Generic[S]):
         """Give back whatever has been granted, or is being granted just now."""
         self._give_up(_cancelled())
         with uninterrupted() if self._slot else contextlib.nullcontext():
-            if self._opening:
-                wait([self._opening], GRACE_SECONDS)
+            if opening := self._opening:
+                wait([opening], GRACE_SECONDS)
             if not self._session.cancelled() and self._session.exception() is None:
                 self._session.result().close()
 

@@ -26,7 +26,7 @@ from .._protocol._endpoint import Endpoint
 from .._protocol._hold import GRACE_SECONDS
 from ..errors import FailureKind, GraphJinError
 from ._attempt import Attempt
-from ._faults import deserves_retry, is_final
+from ._faults import Streak, deserves_retry, is_final
 from ._worlds import DRAIN_SECONDS, NO_THREAD, Slot, Worlds
 
 log = logging.getLogger(__name__)
@@ -96,6 +96,7 @@ class Scheduler:
         self._running: dict[Attempt, _Running] = {}
         self._free_worker: list[Attempt] | None = None  # empty while a worker that has just finished looks for more
         self._clients: weakref.WeakSet[Client] = weakref.WeakSet()
+        self._streak = Streak()
         self._ended: Counter[bool] = Counter()  # by whether it was graded
         self._retried: Counter[str] = Counter()
         self._drain_until = 0.0
@@ -189,7 +190,8 @@ class Scheduler:
         attempt = Attempt(
             job.task, job.repeat, reward_profile=self.reward_profile, call=job.client.call, on_begin=self._start_clock
         )
-        if not (slot := self.worlds.claim(self, partial(self._interrupt, attempt), for_retry=queue is self._again)):
+        slot = self.worlds.claim(self, lambda _, why: self._interrupt(attempt, why), for_retry=queue is self._again)
+        if not slot:
             return False
         self._running[attempt] = _Running(queue.popleft(), slot)
         if self._free_worker == []:  # which saves a new thread
@@ -287,7 +289,7 @@ class Scheduler:
         """Hand an episode to its client, or send its job round again."""
         error = episode.error
         if not _refused_unasked(episode):
-            self.worlds.streak.add(job.task, error)
+            self._streak.add(job.task, error)
         if error and not error.suspect and deserves_retry(error, job.retried, self._retries):
             self._retry(job, error)
             return
@@ -296,7 +298,7 @@ class Scheduler:
             episode = dataclasses.replace(episode, retried=job.retried, reward=reward)
         self._ended[episode.graded] += 1
         job.client.finished.append((job, episode))
-        if error and (reason := self.worlds.streak.verdict(error, self.limit)):
+        if error and (reason := self._streak.verdict(error, min(self.worlds.full_capacity, self._concurrency))):
             self.abort(reason)
 
     def _retry(self, job: Job, fault: Failure) -> None:
@@ -312,6 +314,8 @@ class Scheduler:
                 self._backing_off.remove(job)
                 self._again.append(job)
                 self.worlds.enqueue(self)
+            else:  # its run has stopped, and another's fresh work may have been waiting for it
+                self.worlds.dispatch()
 
 
 def _refused_unasked(episode: Episode) -> bool:

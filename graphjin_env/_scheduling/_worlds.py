@@ -27,7 +27,7 @@ from .._net._threads import after_fork, later, start_timers, uninterrupted
 from .._protocol._endpoint import Endpoint, check_reward_profile
 from .._version import __version__
 from ..errors import FailureKind, GraphJinError
-from ._faults import POLICY_KINDS, Streak
+from ._faults import POLICY_KINDS
 from ._servers import Server, Servers
 
 if sys.platform != "win32":
@@ -40,6 +40,8 @@ NO_THREAD = "this process cannot start another thread; raise its limit (ulimit -
 
 _TIMEOUTS = (FailureKind.EPISODE_TIMEOUT, FailureKind.TRANSPORT_ERROR)
 _SOCKETS_A_WORLD = {"hosted": 1, "step": 2}  # to the server and to the model; external mode adds one for MCP
+
+Evict = Callable[["Slot", GraphJinError], object]
 
 
 class Taker(Protocol):
@@ -57,10 +59,10 @@ class Taker(Protocol):
 
 @dataclass(eq=False)
 class Slot:
-    """The right to one of a server's worlds. `evict` ends its episode from another thread, without waiting."""
+    """The right to one of a server's worlds. `evict(slot, why)` takes it away from another thread, without waiting."""
 
     server: Server
-    evict: Callable[[GraphJinError], object]
+    evict: Evict
     taken_at: float = field(default_factory=time.monotonic)
     error: GraphJinError | None = None  # why it was evicted
 
@@ -75,7 +77,6 @@ class Worlds:
         self.reward_profile = reward_profile
         self._cap = sys.maxsize if concurrency is None else require_count("concurrency", concurrency)
         self.servers = Servers(endpoints, reward_profile, mode)
-        self.streak = Streak()
         self.closed = False
         self._room = _spare_descriptors() // _SOCKETS_A_WORLD.get(mode or "", 3) or 1
         self._has_warned = False
@@ -89,6 +90,11 @@ class Worlds:
     def capacity(self) -> int:
         """How many worlds may be held now."""
         return min(self.servers.worlds, self._cap, self._room)
+
+    @property
+    def full_capacity(self) -> int:
+        """How many could be held if no server were resting."""
+        return min(sum(server.pool for server in self.servers), self._cap, self._room)
 
     def provenance(self, reward_profile: str | None) -> dict[str, Any]:
         health = self.servers.representative.health
@@ -121,7 +127,7 @@ class Worlds:
         with self.changed:
             if self.closed:
                 return
-            while len(self._slots) < self.capacity and any(taker.take() for taker in list(self._waiting)):
+            while self._has_free_world() and any(taker.take() for taker in list(self._waiting)):
                 pass
             if self._waiting and len(self._slots) >= self._room and self._room < min(self.servers.worlds, self._cap):
                 self._warn_once("more would leave this process too few file descriptors; raise `ulimit -n`")
@@ -131,7 +137,7 @@ class Worlds:
                         server.probing = True
                         later(self.servers.rest(server), partial(self._probe, server), blocks=True)
 
-    def claim(self, taker: Taker, evict: Callable[[GraphJinError], object], *, for_retry: bool = False) -> Slot | None:
+    def claim(self, taker: Taker, evict: Evict, *, for_retry: bool = False) -> Slot | None:
         """For a taker's `take`. One that gets a world goes to the back of the queue."""
         if not (server := self.servers.pick(for_retry=for_retry)):
             return None
@@ -199,6 +205,10 @@ class Worlds:
         for taker in list(self._takers):
             taker.disown()
 
+    def _has_free_world(self) -> bool:
+        """Episodes that are still open on a resting server count towards our own limits, and fill no other server."""
+        return len(self._slots) < min(self._cap, self._room) and self.servers.pick(for_retry=False) is not None
+
     def _abort_all(self, error: GraphJinError) -> None:
         with self.changed:
             takers = list(self._takers)
@@ -225,7 +235,7 @@ class Worlds:
             for slot in evicted:
                 slot.error = error
         for slot in evicted:
-            slot.evict(error)
+            slot.evict(slot, error)
 
     def _probe(self, server: Server) -> None:
         try:

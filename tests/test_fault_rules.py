@@ -1,0 +1,177 @@
+"""Whom a fault is charged to, and that one part's trouble never stalls or stops another."""
+
+import asyncio
+import gc
+import itertools
+import threading
+
+import pytest
+from support import HANG_UP, eventually, forward
+
+from graphjin_env import Environment, PolicyError, Pool, RunAborted, Runner, group_rollout, run_episode
+from graphjin_env.sandbox import Solver
+
+solve = Solver()
+
+
+def outage(state):
+    raise PolicyError("the model is down")
+
+
+@pytest.fixture
+def pause(monkeypatch):
+    """Sets the seconds for which a retry backs off."""
+    return lambda seconds: monkeypatch.setattr("graphjin_env._scheduling._scheduler.backoff", lambda _: seconds)
+
+
+def test_an_unreachable_server_uses_up_no_retry(sandbox, tasks, pause):
+    pause(0)
+    dead, calls = sandbox(1, step=True), itertools.count()
+    runner = Runner([dead.url, sandbox(1, step=True).url], lambda s: solve(s) if next(calls) else outage(s), retries=1)
+    with runner.queue() as work:
+        dead.close()
+        work.submit(tasks[0])
+        [episode] = work.get(20)[1]
+    assert (episode.reward, [fault.kind for fault in episode.retried]) == (1, ["unreachable", "policy_unavailable"])
+
+
+def test_a_policys_outage_does_not_count_against_the_server(box, tasks, monkeypatch):
+    monkeypatch.setattr("graphjin_env._scheduling._servers.backoff", lambda _: 1000)  # one that rests stays away
+    runner = Runner(box.url, outage, retries=0)
+    with runner.queue() as work:
+        work.submit(tasks[0], 4)
+        assert [episode.error.kind for episode in work.get(20)[1]] == ["policy_unavailable"] * 4
+        assert runner.state()["servers"][0]["healthy"]
+
+
+def test_fresh_work_waits_while_a_whole_pool_of_retries_backs_off(sandbox, tasks, pause):
+    pause(1000)
+    runner = Runner(sandbox(1, step=True).url, outage)
+    with runner.queue() as work:
+        work.submit(tasks[0], 9)
+        eventually(lambda: runner.state()["retries"] and not runner.state()["running"])
+        assert (runner.state()["retries"], runner.state()["queued"]) == (1, 9)
+
+
+def test_it_starts_once_the_run_that_was_backing_off_has_been_closed(sandbox, tasks, pause):
+    pause(0.3)
+    runner = Runner(sandbox(1, step=True).url, lambda s: outage(s) if s.task_id == tasks[0].task_id else solve(s))
+    with runner.queue() as failing, runner.queue() as waiting:
+        failing.submit(tasks[0])
+        eventually(lambda: runner.state()["retries"])
+        waiting.submit(tasks[1])
+        failing.close()
+        assert waiting.get(5)[1].rewards == [1]
+
+
+def test_a_task_that_takes_the_server_down_every_time_is_given_up(box, tasks, peer, pause, monkeypatch):
+    pause(0)
+    monkeypatch.setattr("graphjin_env._scheduling._servers.backoff", lambda _: 0)
+    crashed = []
+
+    def respond(request):
+        if request.path == "/step/reset":
+            crashed.append(True)
+            return HANG_UP
+        return (404, b"no backend") if crashed and crashed.pop() else forward(request, box.url)
+
+    with Runner(peer(respond).url, solve, retries=1).queue() as work:
+        work.submit(tasks[0])
+        [episode] = work.get(5)[1]
+    assert (episode.reward, episode.error.suspect, len(episode.retried) <= 11) == (None, False, True)
+
+
+def test_one_blip_on_every_world_does_not_stop_a_run_without_retries(sandbox, tasks, peer, monkeypatch):
+    monkeypatch.setattr("graphjin_env._scheduling._servers.backoff", lambda _: 1000)
+    box, together = sandbox(24), threading.Barrier(24, timeout=20)
+    proxy = peer(lambda r: (together.wait(), (502, b""))[1] if r.method == "POST" else forward(r, box.url))
+    groups = Runner(proxy.url, retries=0).run(tasks[:24])
+    assert [group[0].error.kind for group in groups] == ["server_error"] * 24
+
+
+def test_runners_on_one_pool_count_their_own_faults(box, tasks):
+    with Pool(box.url) as pool:
+        failing, other = Runner(pool, outage, retries=0), Runner(pool, outage, retries=0)
+        failing.run(tasks[:19])
+        assert other.run(tasks[:1])[0].rewards == [None]
+        Runner(pool, solve).run(tasks[:1])
+        with pytest.raises(RunAborted, match="20 attempts in a row"):
+            failing.run(tasks[:9])
+
+
+def test_episodes_on_a_resting_server_leave_the_other_servers_worlds_free(sandbox, tasks, peer):
+    box, broken = sandbox(1, step=True), []
+    proxy = peer(lambda request: (404, b"no backend") if broken else forward(request, box.url))
+    with Pool([proxy.url, sandbox(1, step=True).url]) as pool, pool.step(tasks[0]):
+        broken.append(True)
+        pool.tasks()  # which checks the servers
+        with pool.step(tasks[0], wait=1) as session:
+            assert (pool.capacity, session.state.stage) == (1, "executor")
+
+
+def test_a_waiter_moves_on_from_a_server_that_freezes_while_it_grants_the_world(sandbox, tasks, peer, monkeypatch):
+    monkeypatch.setattr("graphjin_env._protocol._watch.LOOK_SECONDS", 0.3)
+    monkeypatch.setattr("graphjin_env._protocol._watch.BEAT_SECONDS", 0.05)
+    frozen, steady, thawed, asked = sandbox(1, step=True), sandbox(1, step=True), threading.Event(), []
+
+    def respond(request):
+        if asked or request.path == "/step/reset":
+            asked.append(request)
+            thawed.wait()
+        return forward(request, frozen.url)
+
+    with Pool([peer(respond).url, steady.url], 1) as pool:
+        try:
+            with pool.step(tasks[0], wait=10) as session:
+                assert steady.worlds_in_use == 1
+                thawed.set()
+                eventually(lambda: frozen.peak_worlds_in_use and not frozen.worlds_in_use)
+                assert session.send(solve(session.state)).stage == "responder"
+        finally:
+            thawed.set()
+        assert steady.worlds_in_use == 0
+
+
+def test_a_session_that_the_pool_ended_has_its_episode_after_async_with(box, tasks):
+    async def main():
+        async with pool.step(tasks[0]) as session:
+            await asyncio.to_thread(pool.close)
+        return session.episode
+
+    pool = Pool(box.url)
+    assert asyncio.run(main()).error.kind == "cancelled"
+
+
+def test_async_with_gives_its_world_back_when_no_thread_can_start(box, tasks, monkeypatch):
+    start = threading.Thread.start
+
+    def refuse(thread):
+        if threading.current_thread() is threading.main_thread():
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    async def main():
+        async with pool.step(tasks[0]):
+            monkeypatch.setattr(threading.Thread, "start", refuse)
+
+    with Pool(box.url) as pool:
+        asyncio.run(main())
+        assert box.worlds_in_use == 0
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda url, task: run_episode(url, task, solve),
+        lambda url, task: group_rollout(url, task, 2, solve),
+        lambda url, _: Environment(url).health(),
+    ],
+)
+def test_a_call_with_a_url_leaves_no_connection_behind(box, tasks, tampered, stack, monkeypatch, call):
+    monkeypatch.setattr("graphjin_env._net._http._MAX_IDLE_SECONDS", 1000)
+    monkeypatch.setattr("graphjin_env._protocol._watch.BEAT_SECONDS", 1000)
+    gc.disable()
+    stack.callback(gc.enable)
+    proxy = tampered(box, lambda *_: None)
+    call(proxy.url, tasks[0])
+    eventually(lambda: all(request.connection.fileno() == -1 for request in proxy.requests))

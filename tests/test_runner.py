@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import itertools
 import json
 import select
@@ -9,7 +10,7 @@ from collections import Counter
 import pytest
 from support import eventually, forward, in_background, python, unused_url
 
-from graphjin_env import Completion, GraphJinError, RunAborted, Runner, StepEnvironment, training_rows
+from graphjin_env import Completion, GraphJinError, Pool, RunAborted, Runner, StepEnvironment, training_rows
 from graphjin_env._scheduling import _servers
 from graphjin_env.sandbox import Solver
 
@@ -413,3 +414,40 @@ def test_a_thousand_episodes_with_faults_of_every_kind(sandbox, tasks):
     assert state["retries"] == sum(len(episode.retried) for episode in episodes)
     assert 80 < state["retries"] + state["ungraded"] < 160
     assert (state["graded"] + state["ungraded"], [box.worlds_in_use for box in boxes]) == (1100, [0, 0])
+
+
+@pytest.mark.parametrize("mode", ["hosted", "step", "external"])
+@pytest.mark.parametrize("chosen_by", ["runner", "runner on a pool", "pool"])
+def test_the_reward_profile_reaches_the_server(sandbox, tasks, tampered, mode, chosen_by):
+    proxy = tampered(sandbox(step=mode == "step", external=True), lambda *_: None)
+    player = {"hosted": {}, "step": {"policy": solve}, "external": {"agent": lambda _: "no idea"}}[mode]
+    if chosen_by == "pool":
+        runner = Runner(Pool(proxy.url, reward_profile="benchmark"), **player)
+    else:
+        runner = Runner(proxy.url if chosen_by == "runner" else Pool(proxy.url), reward_profile="benchmark", **player)
+    runner.run(tasks[:1])
+    start = next(request for request in proxy.requests if request.method == "POST")
+    assert (start.json.get("reward_profile"), runner.provenance["reward_profile"]) == ("benchmark", "benchmark")
+    assert (runner.state()["graded"], runner.state()["ungraded"]) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("health", "capacity"),
+    [({"workers": 1}, 1), ({"capabilities": {"pool": 3}}, 3), ({"workers": 0}, 0), ({"workers": "2"}, 0)],
+)
+def test_the_pools_size_is_read_from_either_field(peer, health, capacity):
+    with contextlib.nullcontext() if capacity else pytest.raises(GraphJinError, match="gives no pool size"):
+        assert Runner(peer(lambda _: health).url).capacity == capacity
+
+
+def test_a_server_that_comes_back_changed_costs_the_others_no_episode(sandbox, tasks, tampered):
+    changed = []
+    proxy = tampered(sandbox(1, step=True), lambda _, body: body.update(reward_version="v8") if changed else None)
+    with Pool([proxy.url, sandbox(1, step=True).url]) as pool, pool.step(tasks[0]) as lost, pool.step(tasks[0]) as kept:
+        changed.append(True)
+        eventually(lambda: pool.capacity == 1)
+        for session in lost, kept:
+            with contextlib.suppress(GraphJinError):
+                while not session.state.done:
+                    session.send(solve(session.state))
+    assert (lost.episode.reward, kept.episode.reward) == (None, 1)

@@ -6,6 +6,7 @@ import contextvars
 import fractions
 import queue
 import threading
+import time
 
 import pytest
 from support import HANG_UP, TASK_ID, eventually, forward, in_background
@@ -46,6 +47,7 @@ def test_a_session_gives_the_episode_that_run_episode_gives(box, tasks):
     async def later(state):
         return Completion(solve(state), 5, 6)
 
+    started = time.monotonic()
     with StepEnvironment(box.url).start(tasks[0].slug) as session:
         with pytest.raises(InvalidRequest, match="has not ended"):
             _ = session.episode
@@ -53,7 +55,7 @@ def test_a_session_gives_the_episode_that_run_episode_gives(box, tasks):
             assert session.send(later(session.state)) is session.state
     ours, theirs = session.episode, run_episode(box.url, tasks[0], later)
     assert (ours.turns, ours.score, ours.reward, ours.slug) == (theirs.turns, theirs.score, 1, tasks[0].slug)
-    assert 0 < ours.policy_ms < ours.latency_ms
+    assert 0 < ours.policy_ms < ours.latency_ms < 1000 * (time.monotonic() - started)
 
 
 @pytest.mark.parametrize(("error", "kind"), [(KeyError(), "cancelled"), (PolicyError("down"), "policy_unavailable")])
@@ -340,3 +342,14 @@ def test_measure_async_runs_the_policy_on_the_callers_loop_and_can_be_cancelled(
             await measuring
 
     asyncio.run(main())
+
+
+@pytest.mark.parametrize("kind", ["step", "lease"])
+def test_a_session_takes_the_pools_reward_profile_unless_it_names_its_own(box, tasks, tampered, kind):
+    proxy = tampered(box, lambda *_: None)
+    with Pool(proxy.url, reward_profile="benchmark") as pool:
+        for own in None, "rl":
+            with getattr(pool, kind)(tasks[0], reward_profile=own):
+                pass
+    starts = [request.json for request in proxy.requests if request.method == "POST"]
+    assert [start.get("reward_profile") for start in starts] == ["benchmark", "rl"]

@@ -86,3 +86,40 @@ def test_impossible_counts_are_refused():
         stats.paired_p_value([(1, 2)], [(1, 3)])
     with pytest.raises(ValueError, match="cannot pass 4 of 3"):
         stats.pass_rate([(4, 3)])
+
+
+def wilson(rate, n, t):
+    """The rates from which `rate` lies t standard errors away: the roots of a quadratic."""
+    a, b, c = 1 + t * t / n, -(2 * rate + t * t / n), rate * rate
+    return tuple((-b + sign * math.sqrt(b * b - 4 * a * c)) / (2 * a) for sign in (-1, 1))
+
+
+@pytest.mark.parametrize(
+    ("counts", "rate", "design_effect", "t"),
+    [
+        # The rates' variance is 1/8, so the observed effect is 4 * (1/8) / (3/16) = 8/3. Four tasks have a pass.
+        ([(0, 4), (0, 4), (0, 4), (1, 4), (1, 4), (4, 4), (2, 4), (0, 4)], 1 / 4, (4 * 8 / 3 + 4) / 5, 2.364624),
+        ([(2, 4)] * 5, 1 / 2, (5 * 1 + 4) / 6, 2.776445),  # equal rates: the observed effect is held at 1
+        ([(4, 4), (0, 4)], 1 / 2, 4, 12.706205),  # opposite rates: it is held at the number of attempts
+    ],
+)
+def test_the_interval_allows_for_correlated_repeats(counts, rate, design_effect, t):
+    assert stats.pass_rate_interval(counts) == pytest.approx(wilson(rate, 4 * len(counts) / design_effect, t), abs=1e-6)
+
+
+def test_the_paired_interval_is_students_with_two_added_tasks():
+    # The changes are 1/2 four times and 0 twice. With +1 and -1, their mean is 1/4 and their variance 5/14.
+    margin = 2.364624 * math.sqrt(5 / 14 / 8)
+    interval = stats.paired_interval([(0, 2)] * 6, [(1, 2)] * 4 + [(0, 2)] * 2)
+    assert interval == pytest.approx((0.25 - margin, 0.25 + margin), abs=1e-6)
+
+
+def test_a_tie_is_no_majority():
+    assert stats.majority_pass_rate([(1, 2), (2, 5), (2, 3), (0, 1)]) == 0.25
+
+
+def test_no_graded_attempt_means_no_evidence():
+    nothing = [(0, 0)]
+    assert (stats.pass_rate_interval(nothing), stats.paired_interval(nothing, nothing)) == ((0, 1), (-1, 1))
+    assert (stats.pass_at_k(nothing, 1), stats.paired_p_value(nothing, nothing)) == (None, 1)
+    assert stats.pass_rate_interval([(3, 3)] * 9)[1] == 1

@@ -13,8 +13,9 @@ from ._model._group import Group, is_informative
 from ._model._values import Task
 from ._net._threads import off_loop
 from ._policies._policy import Completer, check_callable, describe
-from ._protocol._endpoint import check_reward_profile
+from ._protocol._endpoint import Endpoint, check_reward_profile
 from ._protocol._task_index import as_tasks
+from ._scheduling._attempt import Attempt
 from ._scheduling._collection import Collection
 from ._scheduling._queue import Feed, WorkQueue
 from ._scheduling._scheduler import Play, Scheduler
@@ -76,7 +77,7 @@ class Runner:
         elif agent is not None:
             mode, play = "external", partial(play_external, agent=agent)
         else:
-            mode, play = "hosted", partial(play_hosted, include_trajectory=include_trajectory)
+            mode, play = "hosted", partial(_play_hosted_as_one_call, include_trajectory=include_trajectory)
         self._player = agent if policy is None else policy
         self._is_batched = policy is not None and is_batched(policy)
         self._on_episode = on_episode
@@ -199,6 +200,12 @@ class Runner:
         if isinstance(resolved := self._resolve(tasks), list):
             return self._queue(loop), resolved, n, informative
         return self._queue(loop, Feed(iter(resolved), n, may_block=False)), [], n, informative
+
+
+def _play_hosted_as_one_call(endpoint: Endpoint, attempt: Attempt, *, include_trajectory: bool) -> Episode:
+    """The server calls the model, so only the whole episode can be held back while the weights change."""
+    episode: Episode = attempt.call(partial(play_hosted, endpoint, include_trajectory=include_trajectory), attempt)
+    return episode
 
 
 def _collect(queue: WorkQueue, tasks: list[Task], n: int, informative: int | None) -> list[Group]:

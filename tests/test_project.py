@@ -48,7 +48,7 @@ def test_the_modules_of_graphjins_own_client_keep_their_names():
     assert all(issubclass(error, StepError) for error in (EpisodeGone, EpisodeTimeout, NothingAwaiting))
 
 
-@pytest.mark.parametrize("module", ["", ".evaluation", ".sft", ".stats", ".sandbox"])
+@pytest.mark.parametrize("module", ["", ".training", ".evaluation", ".sft", ".stats", ".sandbox"])
 def test_every_public_name_exists_and_is_documented(module):
     module = importlib.import_module(f"graphjin_env{module}")
     for name in module.__all__:
@@ -61,7 +61,7 @@ def test_every_failure_kind_and_finding_is_documented():
     assert [code for code in FINDINGS if f"`{code}`" not in "".join(map(text_of, PAGES))] == []
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/external.md", "docs/sessions.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/external.md", "docs/sessions.md", "docs/collector.md"])
 def test_the_python_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     examples = re.findall(r"```python\n(.*?)```", text_of(page), re.DOTALL)

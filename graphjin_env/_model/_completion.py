@@ -48,11 +48,15 @@ class Completion:
 
 @dataclass(frozen=True)
 class Turn:
-    """One model call of a step episode: the prompt that the policy saw, and what it answered."""
+    """One model call of a step episode: the prompt that the policy saw, and what it answered.
+
+    `version` is the version of the weights that answered, if a Collector was counting them.
+    """
 
     stage: str
     messages: list[Message]
     completion: Completion
+    version: int | None = None
 
 
 @functools.cache

@@ -65,6 +65,7 @@ class Episode:
     """One attempt at a task, in any drive mode.
 
     Without a grade, `reward` is None (or the Runner's `suspect_reward`) and `error` says why.
+    `version` is that of the oldest weights that answered in it, if a Collector was counting them.
     `score` and `raw` can hold the right answer: never show them to a policy.
     """
 
@@ -90,6 +91,7 @@ class Episode:
     policy_ms: float = 0.0
     retried: list[Failure] = dataclasses.field(default_factory=list)
     raw: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+    version: int | None = None
 
     @property
     def graded(self) -> bool:
@@ -110,7 +112,7 @@ class Episode:
         for name in _COPIED_FROM_RAW:  # the large ones are stored once
             if record[name] == self.raw.get(name):
                 del record[name]
-        return record
+        return _without_none(record, "version")
 
     @classmethod
     def from_json(cls, reply: Mapping[str, Any]) -> Episode:
@@ -173,10 +175,11 @@ def _failure_to_json(fault: Failure) -> dict[str, Any]:
 
 
 def _turn_to_json(turn: Turn) -> dict[str, Any]:
-    completion = dict(vars(turn.completion))
-    if turn.completion.reasoning is None:
-        completion.pop("reasoning", None)
-    return {**vars(turn), "completion": completion}
+    return _without_none({**vars(turn), "completion": _without_none(vars(turn.completion), "reasoning")}, "version")
+
+
+def _without_none(record: Mapping[str, Any], key: str) -> dict[str, Any]:
+    return {name: value for name, value in record.items() if name != key or value is not None}
 
 
 def _stored_failure(record: Mapping[str, Any]) -> Failure:
@@ -190,7 +193,8 @@ def _stored_turn(record: Mapping[str, Any]) -> Turn:
         completion = Completion(**{name: stored[name] for name in Completion.__dataclass_fields__ if name in stored})
     except TypeError as error:
         raise ValueError(f"`completion` is not one: {error}") from None
-    return Turn(_json.field(record, "stage", str), _json.objects(record, "messages"), completion)
+    version = _json.optional(record, "version", int)
+    return Turn(_json.field(record, "stage", str), _json.objects(record, "messages"), completion, version)
 
 
 def _stored_episode(record: Mapping[str, Any]) -> Episode:
@@ -215,6 +219,7 @@ def _stored_episode(record: Mapping[str, Any]) -> Episode:
         retried=[_stored_failure(fault) for fault in _json.objects(record, "retried")],
         turns=[_stored_turn(turn) for turn in _json.objects(record, "turns")],
         raw=raw,
+        version=_json.optional(record, "version", int),
         **fields,
     )
     # Version 0.1.0 stored every `agent_error` as a grade. The reply is stored too, so it can be judged again.

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from .. import stats
 from ..errors import InvalidRequest
+from ._checks import require_finite
 from ._episode import Episode, StepState, usage
 from ._values import STEP_STAGES, Task
 from ._words import tally
@@ -65,8 +66,18 @@ def group_advantages(group: Iterable[Episode | StepState | float | None], *, sca
     return stats.advantages([None if reward is None else float(reward) for reward in rewards], scale=scale)
 
 
-def training_rows(groups: Iterable[Group], *, stage: str = "executor", scale: bool = False) -> list[dict[str, Any]]:
+def training_rows(
+    groups: Iterable[Group],
+    *,
+    stage: str = "executor",
+    scale: bool = False,
+    reward: Callable[[Episode], float] | None = None,
+) -> list[dict[str, Any]]:
     """One row for each turn of `stage` ("all" for every turn), with its episode's advantage.
+
+    `scale` divides the advantages by the group's standard deviation. `reward` shapes them: it is called with each
+    graded episode, as in `lambda episode: episode.reward - 0.01 * len(episode.turns)`. Its result is the row's
+    `shaped_reward`, and the server's stays in `reward`.
 
     Each prompt is rendered anew, so the turns of an episode must not be joined into one sequence.
     Episodes without a reward give no rows.
@@ -77,7 +88,11 @@ def training_rows(groups: Iterable[Group], *, stage: str = "executor", scale: bo
     for index, group in enumerate(groups):
         if isinstance(group, Episode):
             raise InvalidRequest("training_rows takes a list of groups: pass [group]")
-        for episode, advantage in zip(group, group_advantages(group, scale=scale), strict=True):
+        shaped = [
+            require_finite("a shaped reward", reward(episode)) if reward and episode.graded else episode.reward
+            for episode in group
+        ]
+        for episode, earned, advantage in zip(group, shaped, group_advantages(shaped, scale=scale), strict=True):
             if episode.mode != "step":
                 raise InvalidRequest(f"only step episodes have turns to train on, and this one is {episode.mode}")
             rows += [
@@ -89,15 +104,18 @@ def training_rows(groups: Iterable[Group], *, stage: str = "executor", scale: bo
                     "stage": turn.stage,
                     "messages": turn.messages,
                     "completion": turn.completion.text,
+                    "reasoning": turn.completion.reasoning,
                     "prompt_token_ids": turn.completion.prompt_token_ids,
                     "token_ids": turn.completion.token_ids,
                     "logprobs": turn.completion.logprobs,
                     "finish_reason": turn.completion.finish_reason,
+                    "version": turn.version,
                     "reward": episode.reward,
+                    "shaped_reward": earned,
                     "advantage": advantage,
                 }
                 for number, turn in enumerate(episode.turns)
-                if episode.reward is not None and stage in (turn.stage, "all")
+                if earned is not None and stage in (turn.stage, "all")
             ]
     return rows
 

@@ -27,7 +27,7 @@ def parse_problem(stage: str, completion: str) -> str | None:
         return None
     text = completion.strip(_SPACE)
     try:
-        fields = json.loads(text.strip()) if text.startswith("{") else _labelled_fields(stage, text)
+        fields = _fields(stage, text)
     except (ValueError, RecursionError):
         return "its JSON is broken or cut off"
     if not fields and not text.startswith("{"):
@@ -40,6 +40,17 @@ def parse_problem(stage: str, completion: str) -> str | None:
     if "status" in keys and fields["status"] not in _STATUSES:
         return f"its status is not one of {', '.join(_STATUSES)}"
     return None
+
+
+def program_in(stage: str, completion: str) -> str | None:
+    """The bare JavaScript of a completion, if the stage takes a program and can parse it."""
+    if "javascriptCode" not in _REQUIRED_KEYS.get(stage, ()) or parse_problem(stage, completion):
+        return None
+    return str(_fields(stage, completion.strip(_SPACE))["javascriptCode"])
+
+
+def _fields(stage: str, text: str) -> Any:
+    return json.loads(text.strip()) if text.startswith("{") else _labelled_fields(stage, text)
 
 
 def _labelled_fields(stage: str, text: str) -> dict[str, Any]:

@@ -42,12 +42,14 @@ class Attempt:
         self.unwound = threading.Event()
         self.episode_id = ""
         self.turns: list[Turn] = []
+        self.versions: list[int | None] = []  # of the weights, for each call of the policy
         self.began: float | None = None
         self.last_active = time.monotonic()
         self.bug: BaseException | None = None
         self._call, self._on_begin, self._on_end = call, on_begin, on_end
         self._thinking_since: float | None = None
         self._policy_seconds = 0.0
+        self.was_held = False
 
     def begin(self, episode_id: str = "") -> None:
         """The episode has its world, so its clock starts."""
@@ -65,6 +67,9 @@ class Attempt:
         """`end` and `stamp`. The episode loses its grade if its server cannot be trusted."""
         if distrust := self.end(episode.error) or self.scope.reason:
             episode = without_grade(episode, distrust)
+        elif episode.error and episode.error.kind is FailureKind.TRANSPORT_ERROR and self.scope.blameless_wait:
+            late = f"the server's 300 s ran out, after a time in which {self.scope.blameless_wait}"
+            episode = without_grade(episode, PolicyError(late))
         return self.stamp(episode)
 
     @contextlib.contextmanager
@@ -86,26 +91,38 @@ class Attempt:
         since, self._thinking_since, self.last_active = self._thinking_since, None, time.monotonic()
         self._policy_seconds += self.last_active - (since or self.last_active)
 
-    def ask(self, policy: Callable[[Any], Any], argument: Any) -> Any:
-        """Call a policy or an agent. Whatever it raises, but for a PolicyError, is its own bug."""
+    def hold_back(self) -> None:
+        """We are keeping it from its policy. If it runs out of time, now or later, that is a fault."""
+        self.was_held = True
+        self.scope.blameless_wait = "it was held back for the trainer"
+
+    def call(self, function: Callable[[Any], Any], argument: Any) -> Any:
+        """Call something that runs the model."""
         if self.scope.cancelled:
             raise Cancelled
+        return self._call(self, function, argument) if self._call else awaited(function(argument))
+
+    def ask(self, policy: Callable[[Any], Any], argument: Any) -> Any:
+        """Call a policy or an agent. Whatever it raises, but for a PolicyError, is its own bug."""
         try:
-            return self._call(self, policy, argument) if self._call else awaited(policy(argument))
+            return self.call(policy, argument)
         except GraphJinError as error:
             self.bug = None if isinstance(error, PolicyError) else error
             raise
 
     def stamp(self, episode: Episode) -> Episode:
         """The episode, with what only the client knows about it."""
-        now = time.monotonic()
+        now, turns, version = time.monotonic(), list(self.turns), next(iter(self.versions), None)
+        if version is not None:
+            turns = [dataclasses.replace(turn, version=its) for turn, its in zip(turns, self.versions, strict=False)]
         return dataclasses.replace(
             episode,
             task_id=episode.task_id or self.task.task_id,
             slug=episode.slug or self.task.slug,
             episode_id=episode.episode_id or self.episode_id,
             repeat=self.repeat,
-            turns=list(self.turns),
+            turns=turns,
+            version=version,
             latency_ms=episode.latency_ms or round(1000 * (now - (self.began or now)), 3),
             policy_ms=round(1000 * (self._policy_seconds + now - (self._thinking_since or now)), 3),
         )

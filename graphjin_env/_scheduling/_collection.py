@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import threading
 import time
 import weakref
@@ -19,9 +20,13 @@ from .._net._cancel import Cancelled, on_cancel
 from .._policies._policy import Batched, awaited
 from ..errors import InvalidRequest, PolicyError
 from ._attempt import Attempt
+from ._gate import POLL_SECONDS, Gate
 from ._scheduler import Job, Scheduler
 
-_POLL_SECONDS = 0.2  # a signal that lands on another thread does not wake a waiting one
+log = logging.getLogger(__name__)
+
+_SERVER_LIMIT_SECONDS = 300.0  # after which the server cuts any episode off
+_AWAY_SECONDS = 0.1  # a caller that takes longer between two groups is holding the prompts back
 _MIN_LINGER_SECONDS, _MAX_LINGER_SECONDS = 0.05, 1.0
 
 
@@ -48,7 +53,9 @@ class Collection:
         self.finished: deque[tuple[Job, Episode]] = deque()
         self.error: BaseException | None = None
         self._scheduler, self._is_batched, self._on_episode, self._loop = scheduler, is_batched, on_episode, loop
-        self._woken = False
+        self.gate = Gate()
+        self._woken = self._has_warned = False
+        self._left_at = time.monotonic()  # when the calling thread last went back to the user's code
         self._prompts: dict[Attempt, _Prompt] = {}
         self._linger = _MIN_LINGER_SECONDS
         self._free_since = 0.0  # when the last batch was answered
@@ -57,7 +64,17 @@ class Collection:
         """Called on an attempt's own thread."""
         if isinstance(policy, Batched):
             return self._ask_in_batch(attempt, policy, argument)
-        return awaited(policy(argument), self._loop)
+        self.gate.enter([attempt])
+        try:
+            if attempt.was_held and attempt.began is None:  # a hosted episode, whose clock has yet to start
+                attempt.scope.blameless_wait = None
+            return awaited(policy(argument), self._loop)
+        finally:
+            self.gate.leave([attempt])
+
+    def resume(self) -> None:
+        self._warn_of_long_hold(self.gate.closed_at)
+        self.gate.open()
 
     def announce(self, episode: Episode) -> None:
         if self._on_episode:
@@ -73,6 +90,13 @@ class Collection:
         """Wait for an episode to end. None at the deadline, after `wake`, and once the run has stopped."""
         if self._is_batched:
             self._require_a_free_thread()
+            self._note_absence()
+        try:
+            return self._wait(deadline)
+        finally:
+            self._left_at = time.monotonic()
+
+    def _wait(self, deadline: float) -> tuple[Job, Episode] | None:
         while True:
             with self._scheduler.worlds.changed:
                 if self.finished:
@@ -83,7 +107,7 @@ class Collection:
                 batch, patience = self._next_batch()
                 left = deadline - time.monotonic()
                 if not batch and left > 0:
-                    self._scheduler.worlds.changed.wait(min(patience, left, _POLL_SECONDS))
+                    self._scheduler.worlds.changed.wait(min(patience, left, POLL_SECONDS))
                     continue
             if batch:
                 self._answer(batch)
@@ -93,16 +117,38 @@ class Collection:
     def _require_a_free_thread(self) -> None:
         """Two batched runs on one thread and one pool would each hold worlds that the other waits for."""
         running = _batched_runs.__dict__.setdefault("collections", weakref.WeakSet())
-        if self not in running:
-            if any(other.error is None and other._scheduler.worlds is self._scheduler.worlds for other in running):
-                message = "another stream or queue is holding the worlds until this thread answers its prompts"
-                raise InvalidRequest(f"{message}; close it first")
-            running.add(self)
+        running.add(self)
+        worlds = self._scheduler.worlds
+        for other in running:
+            with worlds.changed:
+                if other is not self and other._scheduler.worlds is worlds and other._scheduler.attempts(other):
+                    message = "another stream or collector is holding the worlds until this thread answers its prompts"
+                    raise InvalidRequest(f"{message}; close it first")
+
+    def _note_absence(self) -> None:
+        if time.monotonic() - self._left_at > _AWAY_SECONDS:
+            with self._scheduler.worlds.changed:
+                for attempt in self._prompts:
+                    attempt.hold_back()
+            self._warn_of_long_hold(self._left_at)
+
+    def _warn_of_long_hold(self, since: float | None) -> None:
+        limit = min(self._scheduler.episode_timeout or _SERVER_LIMIT_SECONDS, _SERVER_LIMIT_SECONDS)
+        if since and (seconds := time.monotonic() - since) > limit / 2 and not self._has_warned:
+            with self._scheduler.worlds.changed:
+                open_episodes = [attempt.began for attempt in self._scheduler.attempts(self)]
+                self._has_warned = any(open_episodes) or any(job.retried for job, _ in self.finished)
+            if self._has_warned:
+                log.warning(
+                    "open episodes were held back for %.3g s, and an episode may take %g s in all. Those that run out "
+                    "of time are played again. Use staleness=0, or make the steps shorter",
+                    *(seconds, limit),
+                )
 
     def _next_batch(self) -> tuple[list[_Prompt], float]:
         """The prompts to answer now, or else how long to wait for more."""
-        if not self._prompts:
-            return [], _POLL_SECONDS
+        if not self._prompts or self.gate.closed_at is not None:
+            return [], POLL_SECONDS
         oldest = next(iter(self._prompts.values()))
         batch = [prompt for prompt in self._prompts.values() if prompt.policy is oldest.policy]
         size = oldest.policy.max_size
@@ -115,13 +161,18 @@ class Collection:
         return [self._prompts.pop(prompt.attempt) for prompt in batch[:size]], 0.0
 
     def _answer(self, batch: list[_Prompt]) -> None:
+        attempts = [prompt.attempt for prompt in batch]
+        self.gate.enter(attempts)
         started = time.monotonic()
-        for prompt in batch:
-            prompt.attempt.scope.blameless_wait = None
+        for attempt in attempts:
+            if not attempt.was_held:
+                attempt.scope.blameless_wait = None
         try:
             outcomes = batch[0].policy.complete([prompt.state for prompt in batch])
         except PolicyError as error:
             outcomes = [error] * len(batch)
+        finally:
+            self.gate.leave(attempts)
         now = time.monotonic()
         # The longer a call takes, the more a fuller batch is worth.
         self._linger = min(max((now - started) / 4, _MIN_LINGER_SECONDS), _MAX_LINGER_SECONDS)

@@ -39,12 +39,21 @@ class WorkQueue:
         self._tickets = itertools.count()
         self._open: dict[int, tuple[Task, dict[int, Episode | None]]] = {}  # by ticket, then by repeat
         self._outstanding = 0
+        self._ended_ms = 0.0
         scheduler.submit(collection)
 
     @property
     def pending(self) -> int:
         """How many groups have been submitted and not yet taken."""
         return len(self._open)
+
+    @property
+    def world_seconds(self) -> float:
+        """The total time for which its episodes have held worlds so far, without the attempts that were retried."""
+        with self._scheduler.worlds.changed:
+            now, ended = time.monotonic(), sum(episode.latency_ms for _, episode in self._collection.finished)
+            running = sum(now - (attempt.began or now) for attempt in self._scheduler.attempts(self._collection))
+            return (self._ended_ms + ended) / 1000 + running
 
     def submit(self, task: Task | str, n: int = 1, *, first_repeat: int = 1) -> int:
         """Queue a group of `n` attempts, whose `repeat` counts from `first_repeat`. Its ticket counts from 0."""
@@ -75,6 +84,18 @@ class WorkQueue:
                 break
         return None
 
+    def pause(self) -> None:
+        """Wait for the policy calls in flight, and hold new ones back until `resume`.
+
+        A hosted or an external episode is one call from start to end, because we do not see its model being asked.
+        """
+        self._collection.gate.close()
+
+    def resume(self, *, version: int | None = None) -> None:
+        """Let policy calls run. From now on their turns carry `version`."""
+        self._collection.gate.version = version
+        self._collection.resume()
+
     def close(self) -> None:
         """Drop what is pending, and free its worlds. It can be called twice."""
         self._scheduler.finish(self._collection)
@@ -100,6 +121,7 @@ class WorkQueue:
         episodes[job.repeat] = episode
         with self._scheduler.worlds.changed:
             self._outstanding -= 1
+            self._ended_ms += episode.latency_ms
         self._collection.announce(episode)
         if not all(episodes.values()):
             return None

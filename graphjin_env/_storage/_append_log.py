@@ -57,8 +57,8 @@ class AppendLog:
         elif self._end_of_last_line() < self._file.seek(0, os.SEEK_END):
             self._append(b"\n")
 
-    def write(self, record: Mapping[str, Any]) -> None:
-        self._append(encode_record(record))
+    def write(self, *records: Mapping[str, Any]) -> None:
+        self._append(b"".join(map(encode_record, records)))
 
     def close(self) -> None:
         if sys.platform != "win32":  # a forked child shares the lock, and would keep it

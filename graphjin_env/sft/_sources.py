@@ -10,10 +10,12 @@ from typing import Any
 from .._model import _json
 from .._model._episode import Episode
 from .._model._gaming import gamed
-from .._model._stages import expects_program, parse_problem
+from .._model._stages import expects_program, parse_problem, program_in
+from .._model._traits import why_gamed
 from .._model._values import Message
 from .._storage._jsonl import BadRecord, Path, read_records
 from ..evaluation._record import Plan
+from ..training._log import RecordReader, is_training_record
 
 _TRAJECTORY_SCHEMA = "graphjin.eval.trajectory/v1"
 
@@ -45,6 +47,7 @@ class Source:
 
 
 def read_sources(path: Path) -> Iterator[Source | BadRecord]:
+    training = RecordReader()
     for line, record in read_records(path):
         if isinstance(record, BadRecord):
             yield record
@@ -57,6 +60,9 @@ def read_sources(path: Path) -> Iterator[Source | BadRecord]:
                 Plan.from_json(record)  # only to refuse a version that we do not know
             elif version.startswith("graphjin-env.episode/"):
                 yield _from_episode(record)
+            elif is_training_record(record):
+                if (stored := training.episode_in(record)) is not None:
+                    yield _from_episode(stored)
             else:
                 raise ValueError(_wrong_kind(record))
         except ValueError as error:
@@ -107,13 +113,13 @@ def _from_episode(record: dict[str, Any]) -> Source:
     for turn in episode.turns:
         text, thought = turn.completion.text, turn.completion.reasoning or ""
         refusal = "no_prompt" if not turn.messages else "unparsable" if parse_problem(turn.stage, text) else ""
-        has_program = not refusal and turn.stage in ("distiller", "executor")
-        program = json.loads(text)["javascriptCode"] if has_program else None
+        program = program_in(turn.stage, text)
         steps.append(Step(turn.stage, _messages(turn.messages), text, program, refusal, reasoning=thought))
     refusal = "ungraded" if not episode.graded else "" if episode.mode == "step" else "no_prompts"
     version = _json.field(record, "reward_version", str)
-    trick = gamed(episode.answer, [step.program for step in steps if step.program is not None])
-    return Source(episode.task_id, episode.reward or 0.0, episode.passed, side, version, steps, refusal, trick)
+    return Source(
+        episode.task_id, episode.reward or 0.0, episode.passed, side, version, steps, refusal, why_gamed(episode)
+    )
 
 
 def _messages(messages: list[Message]) -> list[Message]:

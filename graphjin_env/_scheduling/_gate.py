@@ -1,0 +1,51 @@
+"""Holding policy calls back while the weights change, so that each call's weights version is known."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Sequence
+
+from .._net._cancel import Cancelled
+from ._attempt import Attempt
+
+POLL_SECONDS = 0.2  # a signal that lands on another thread does not wake a waiting one
+
+
+class Gate:
+    def __init__(self) -> None:
+        self.version: int | None = None
+        self.closed_at: float | None = None
+        self._changed = threading.Condition()
+        self._inside: set[Attempt] = set()
+
+    def close(self) -> None:
+        """Let no call start, and wait for those in flight. One whose attempt was cancelled no longer matters."""
+        with self._changed:
+            self.closed_at = self.closed_at or time.monotonic()
+            while any(not attempt.scope.cancelled for attempt in self._inside):
+                self._changed.wait(POLL_SECONDS)
+
+    def open(self) -> None:
+        with self._changed:
+            self.closed_at = None
+            self._changed.notify_all()
+
+    def enter(self, attempts: Sequence[Attempt]) -> None:
+        """Wait until a call for these attempts may start, and note the version that will answer it."""
+        with self._changed:
+            while self.closed_at is not None:
+                if all(attempt.scope.cancelled for attempt in attempts):
+                    raise Cancelled
+                for attempt in attempts:
+                    attempt.hold_back()
+                self._changed.wait(POLL_SECONDS)
+            self._inside.update(attempts)
+            for attempt in attempts:
+                attempt.versions.append(self.version)
+
+    def leave(self, attempts: Sequence[Attempt]) -> None:
+        with self._changed:
+            self._inside.difference_update(attempts)
+            if self.closed_at is not None:
+                self._changed.notify_all()

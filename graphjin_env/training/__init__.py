@@ -1,0 +1,11 @@
+"""Batches of episodes for a training loop. There is no loss and no optimizer here. docs/training.md is the guide."""
+
+from .._released import pin_public_names
+from ._collector import Batch, Collector
+from ._metrics import metrics
+from ._order import Curriculum
+from ._tokens import token_arrays
+
+__all__ = ["Batch", "Collector", "Curriculum", "metrics", "token_arrays"]
+
+pin_public_names(globals())

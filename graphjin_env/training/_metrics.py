@@ -1,0 +1,47 @@
+"""What a tracker should plot for some groups."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+
+from .._model._episode import Episode, usage
+from .._model._group import Group, is_informative
+from .._model._traits import is_cut_off, why_gamed, why_unparsable
+from ..errors import InvalidRequest
+
+
+def metrics(groups: Iterable[Group]) -> dict[str, float]:
+    """One flat dict of numbers for any tracker. docs/collector.md lists the keys.
+
+    Rewards and pass rates are over the graded episodes. A figure that is not known is left out, and never 0 or NaN.
+    """
+    groups = list(groups)
+    if any(isinstance(group, Episode) for group in groups):
+        raise InvalidRequest("metrics takes a list of groups: pass [group]")
+    episodes = [episode for group in groups for episode in group]
+    turns = [turn for episode in episodes for turn in episode.turns]
+    samples: defaultdict[str, list[float]] = defaultdict(list)
+    for group in groups:
+        samples["groups_that_differ"].append(is_informative(group))
+        for episode in group:
+            if episode.graded and episode.reward is not None:
+                samples["reward"].append(episode.reward)
+                samples["pass_rate"].append(episode.passed)
+                samples[f"pass_rate/{group.task.category or 'unnamed'}"].append(episode.passed)
+    samples["completions/cut_off"] = [is_cut_off(turn) for turn in turns if turn.completion.finish_reason]
+    samples["completions/unparsable"] = [why_unparsable(turn) is not None for turn in turns]
+    totals = zip(("turns", "tokens/prompt", "tokens/completion"), zip(*map(usage, episodes), strict=True), strict=False)
+    return {
+        "episodes": len(episodes),
+        **{name: fmean(values) for name, values in sorted(samples.items()) if values},
+        **_counts("ungraded", [episode.error.kind for episode in episodes if episode.error]),
+        **_counts("retried", [fault.kind for episode in episodes for fault in episode.retried]),
+        **_counts("gamed", [reason for episode in episodes if episode.graded and (reason := why_gamed(episode))]),
+        **{name: sum(counts) for name, counts in totals if any(counts)},
+    }
+
+
+def _counts(name: str, kinds: Sequence[object]) -> dict[str, int]:
+    return {name: len(kinds), **Counter(sorted(f"{name}/{kind}" for kind in kinds))}

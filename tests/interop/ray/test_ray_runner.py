@@ -19,12 +19,15 @@ import ray
 from graphjin_env import (
     Completion,
     GraphJinError,
+    InvalidRequest,
     OpenAIPolicy,
     PolicyError,
     RunAborted,
+    Runner,
     StepEnvironment,
     batched,
 )
+from graphjin_env.evaluation import measure
 from graphjin_env.integrations.ray import RayRunner
 from graphjin_env.sandbox import PolicyServer, Sandbox, Solver
 
@@ -59,18 +62,18 @@ def until(condition):
         time.sleep(0.02)
 
 
-def signed(label=""):
-    """A solver that writes its process id and a label on each completion."""
+def signed(label=0):
+    """A solver that writes its process id and a label into each completion's token ids."""
     solver = Solver()
-    return lambda state: Completion(solver(state), finish_reason=f"{os.getpid()}:{label}")
+    return lambda state: Completion(solver(state), token_ids=[os.getpid(), label])
 
 
 def signatures(groups):
-    return {turn.completion.finish_reason for group in groups for episode in group for turn in episode.turns}
+    return {tuple(turn.completion.token_ids) for group in groups for episode in group for turn in episode.turns}
 
 
 def pids(groups):
-    return {int(signature.split(":")[0]) for signature in signatures(groups)}
+    return {pid for pid, _ in signatures(groups)}
 
 
 def stuck_except_on(task):
@@ -129,13 +132,14 @@ def test_the_policy_is_replaced_between_runs_and_keeps_its_state_otherwise(boxes
 
     def counting(state):
         calls.append(state.stage)
-        return Completion(solver(state), finish_reason=str(len(calls)))
+        return Completion(solver(state), token_ids=[len(calls)])
 
-    with RayRunner(urls(boxes), signed("old")) as runner:
+    with RayRunner(urls(boxes), signed(1)) as runner:
         tasks = runner.tasks()[:4]
         before = runner.run(tasks)
-        runner.set_policy(signed("new"))
-        assert signatures(runner.run(tasks)) == {f"{pid}:new" for pid in pids(before)}
+        assert len(pids(before)) == 2
+        runner.set_policy(signed(2))
+        assert signatures(runner.run(tasks)) == {(pid, 2) for pid in pids(before)}
         runner.set_policy(counting)
         assert signatures(runner.run(tasks[:1])).isdisjoint(signatures(runner.run(tasks[:1])))
 
@@ -144,16 +148,16 @@ def test_a_batched_policy_is_called_on_one_thread_with_several_groups(sandbox):
     solver = Solver()
 
     def answer(states):
-        mark = f"{threading.get_ident()}:{len({state.task_id for state in states})}"
-        return [Completion(solver(state), finish_reason=mark) for state in states]
+        mark = [threading.get_native_id(), len({state.task_id for state in states})]
+        return [Completion(solver(state), token_ids=mark) for state in states]
 
     with RayRunner([sandbox(pool=4).url], batched(answer)) as runner:
         tasks = runner.tasks()[:12]
         groups = runner.run(tasks) + runner.run(tasks)
     assert_complete(groups, tasks * 2, 1)
-    threads, sizes = zip(*(mark.split(":") for mark in signatures(groups)), strict=True)
+    threads, sizes = zip(*signatures(groups), strict=True)
     assert len(set(threads)) == 1
-    assert max(map(int, sizes)) > 1
+    assert max(sizes) > 1
 
 
 def test_an_environment_object_and_an_endpoint_policy_travel_to_the_actors(boxes):
@@ -273,10 +277,81 @@ def test_faults_are_never_grades_and_a_hopeless_run_aborts(boxes):
         assert held(boxes) == [0, 0]
 
     with RayRunner(urls(boxes), down, retries=0) as runner:
-        small_step = runner.tasks()[:4]
-        assert [group.rewards for group in runner.run(small_step, n=3)] == [[None] * 3] * 4
+        small_step = runner.tasks()[:8]
+        assert [group.rewards for group in runner.run(small_step, n=3)] == [[None] * 3] * 8
         with pytest.raises(RunAborted, match="nothing can be graded"):
             runner.run(small_step, n=3)
+
+
+def test_actors_that_give_up_in_different_runs_still_stop_a_hopeless_loop(boxes):
+    def down(state):
+        raise PolicyError("the model is down")
+
+    with RayRunner(urls(boxes), down, retries=0) as runner:
+        for task in runner.tasks()[:19]:
+            runner.run([task])  # one group goes to the first actor, so the other counts no fault
+        with pytest.raises(RunAborted, match="nothing can be graded"):
+            runner.run(runner.tasks()[:8], n=2)
+
+
+def test_measure_takes_it_and_resumes_with_it(boxes, tmp_path):
+    with RayRunner(urls(boxes), Solver()) as runner, Runner(urls(boxes), Solver()) as local:
+        assert runner.provenance.keys() == local.provenance.keys()
+        assert runner.provenance["identity"] == local.provenance["identity"]
+        tasks, log = runner.tasks()[:6], tmp_path / "run.jsonl"
+        names = [tasks[0].slug, tasks[1].task_id, *tasks[2:]]
+        run = measure(runner, repeats=2, tasks=names, out=log)
+        assert (run.summary.graded, run.summary.pass_rate, held(boxes)) == (12, 1.0, [0, 0])
+        assert all(box.peak_worlds_in_use for box in boxes)
+        plan, *records = log.read_text().splitlines(keepends=True)
+        servers = json.loads(plan)["provenance"]["servers"]
+        assert [(server["url"], server["health"]["workers"]) for server in servers] == [(box.url, 2) for box in boxes]
+
+        log.write_text("".join([plan, *records[:5]]))
+        assert measure(runner, repeats=2, tasks=names, out=log, resume=True).summary.graded == 12
+        assert len(log.read_text().splitlines()) == 13
+
+        before = runner.provenance["policy"]
+        runner.set_policy(signed())
+        assert runner.provenance["policy"] != before
+
+
+def test_a_measurement_with_no_actor_left_ends_early_and_says_why(sandbox):
+    with RayRunner([sandbox().url], lambda state: os._exit(1)) as runner:
+        summary = measure(runner).summary
+    assert summary.graded == 0
+    assert "died" in str(summary)
+
+
+def test_a_queue_takes_work_as_it_arises(boxes):
+    quick, stuck = StepEnvironment(boxes[0].url).tasks()[:2]
+    with RayRunner(urls(boxes), stuck_except_on(quick)) as runner:
+        with runner.queue() as queue:
+            assert queue.get() is None
+            assert [queue.submit(stuck), queue.submit(quick.slug, 2, first_repeat=5)] == [0, 1]
+            ticket, group = queue.get()
+            assert (ticket, group.task, [episode.repeat for episode in group]) == (1, quick, [5, 6])
+            assert (queue.get(timeout=0.3), queue.pending) == (None, 1)
+            with pytest.raises(InvalidRequest, match="first_repeat must be"):
+                queue.submit(quick, first_repeat=0)
+        assert held(boxes) == [0, 0]
+
+
+def test_a_policys_own_run_aborted_is_raised_unchanged(boxes):
+    def policy(state):
+        raise RunAborted(GraphJinError("my inner run", kind="unreachable"), groups=["mine"])
+
+    with RayRunner(urls(boxes), policy) as runner:
+        for collect in lambda: runner.run(runner.tasks()[:4]), lambda: measure(runner):
+            with pytest.raises(RunAborted, match="my inner run") as raised:
+                collect()
+            assert (raised.value.groups, held(boxes)) == (["mine"], [0, 0])
+        with runner.queue() as queue:
+            queue.submit(runner.tasks()[0])
+            for _ in range(2):
+                with pytest.raises(RunAborted, match="my inner run"):
+                    queue.get(timeout=30)
+            assert queue.aborted is None
 
 
 class NeedsTwoArguments(Exception):

@@ -1,0 +1,103 @@
+"""What runs in each actor of a RayRunner."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import ray
+
+from .. import (
+    Completer,
+    GraphJinError,
+    Group,
+    Pool,
+    RunAborted,
+    Runner,
+    Task,
+    WorkQueue,
+)
+
+_POLL_SECONDS = 0.1  # the longest that another call to an actor waits behind a poll
+
+
+class Actor:
+    """One Pool for good, and one Runner for each run. A thread waits on its queue, so that `stop` always gets through.
+
+    Its methods return the library's errors and raise the user's, which is how the driver tells them apart.
+    """
+
+    def __init__(self, servers: list[Any], options: dict[str, Any]) -> None:
+        self._servers, self._options = servers, options
+        self._policy: Completer | None = None
+        self._policy_ref = None
+        self._pool: Pool | None = None
+        self._runner: Runner | None = None
+        self._queue: WorkQueue | None = None
+        self._thread = ThreadPoolExecutor(1)  # a batched call that outlives its run must not overlap the next run's
+
+    def open(self, boxed_policy: list[Any]) -> tuple[dict[str, Any], list[Task], int] | GraphJinError:
+        """The policy's reference comes in a list, or Ray would load it anew for every run."""
+        self.stop()
+        self._results: SimpleQueue[tuple[int, Group] | BaseException] = SimpleQueue()
+        if boxed_policy != [self._policy_ref]:
+            self._policy = self._policy_ref = self._runner = self._queue = None  # two models may not fit at once
+            self._policy, self._policy_ref = ray.get(boxed_policy[0]), boxed_policy[0]
+        try:
+            if not (self._pool and self._pool.capacity):  # a Pool would wait for work before it tried a dead server
+                self._pool = Pool(self._servers, reward_profile=self._options.get("reward_profile"))
+            runner = self._runner = Runner(self._pool, self._policy, **self._options)
+            tasks, self._queue = runner.tasks(), runner.queue()
+        except GraphJinError as error:
+            return error
+        self._tickets: dict[int, int] = {}  # the driver's, by the queue's own
+        self._thread.submit(_forward, self._queue, self._results)
+        return runner.provenance, tasks, runner.capacity
+
+    def find(self, name: str) -> Task | GraphJinError:
+        try:
+            return (
+                self._runner.tasks([name])[0]
+                if self._runner
+                else GraphJinError("its servers are down", kind="unreachable")
+            )
+        except GraphJinError as error:
+            return error
+
+    def submit(self, ticket: int, task: Task, n: int, first_repeat: int) -> None:
+        assert self._queue is not None
+        self._tickets[self._queue.submit(task, n, first_repeat=first_repeat)] = ticket
+
+    def poll(self) -> tuple[int, int, tuple[int, Group] | None] | RunAborted:
+        """Its capacity, how many attempts have ended in this run, and a group if one completes soon."""
+        assert self._runner is not None
+        assert self._queue is not None
+        try:
+            result = self._results.get(timeout=_POLL_SECONDS)
+        except Empty:
+            result = None
+        if isinstance(result, BaseException):
+            self._results.put(result)  # the run is over, and every later poll says why
+        if isinstance(result, RunAborted) and result is self._queue.aborted:
+            return RunAborted(result)  # without its unfinished groups, which are played again
+        if isinstance(result, Exception):
+            raise result
+        if isinstance(result, BaseException):  # Ray would take SystemExit as an order to die
+            raise RuntimeError(f"the policy raised {result!r}") from result
+        state, done = self._runner.state(), result and (self._tickets.pop(result[0]), result[1])
+        return self._runner.capacity, state["graded"] + state["ungraded"], done
+
+    def stop(self) -> None:
+        if self._runner:
+            self._runner.close()
+
+
+def _forward(queue: WorkQueue, results: SimpleQueue[tuple[int, Group] | BaseException]) -> None:
+    """Pass on each group, and at last the error that ends the run. Closing the runner is one."""
+    try:
+        while True:
+            if done := queue.get(timeout=60):
+                results.put(done)
+    except BaseException as error:
+        results.put(error)

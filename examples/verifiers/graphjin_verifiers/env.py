@@ -4,28 +4,33 @@ import asyncio
 
 import verifiers.v1 as vf
 
-from graphjin_env import StepEnvironment
+from graphjin_env import Pool, StepEnvironment
 
-from .harness import Fault
-from .taskset import GraphJinTasksetConfig
+from .harness import Fault, reserve
 
 # Retrying a Suspect would hide a bad policy.
 _RETRY_FAULTS = vf.RetryRule(type="HarnessError", message=f": {Fault.__name__}: ", max_retries=2)
 
 
 class GraphJinEnvConfig(vf.SingleAgentEnvConfig):
-    agent: vf.AgentConfig = vf.AgentConfig(runtime=vf.SubprocessConfig(), retries=vf.RetryConfig(rules=[_RETRY_FAULTS]))
+    agent: vf.AgentConfig = vf.AgentConfig(runtime=vf.SubprocessConfig())
+    retries: vf.RetryConfig = vf.RetryConfig(rules=[_RETRY_FAULTS])  # here, so that a retry waits in `run` too
 
 
 class GraphJinEnv(vf.SingleAgentEnv, vf.Env[GraphJinEnvConfig]):  # vf-replay accepts only a SingleAgentEnv
-    """Starts a rollout only when a world is free for it, so that the wait counts against no rollout's timeout."""
+    """Starts a rollout only when it has a world, so that the wait counts against no rollout's timeout."""
+
+    _pool: Pool | None = None
 
     async def start(self) -> None:
-        config: GraphJinTasksetConfig = self.taskset.config
-        with StepEnvironment(config.task.resolved_url) as server:
-            health = await asyncio.to_thread(server.wait_until_ready)
-        self._worlds = asyncio.Semaphore(health["workers"])
+        server = StepEnvironment(self.taskset.config.task.resolved_url)
+        await asyncio.to_thread(server.wait_until_ready)
+        self._pool = await asyncio.to_thread(Pool, server)
 
     async def run(self, task: vf.Task, agents: vf.Agents) -> None:
-        async with self._worlds:
+        async with reserve(self._pool, task.data):
             await super().run(task, agents)
+
+    async def stop(self) -> None:
+        if self._pool:
+            await asyncio.to_thread(self._pool.close)

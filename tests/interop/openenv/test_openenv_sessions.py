@@ -239,6 +239,17 @@ def test_plain_http_holds_no_world():
         assert http.post("/step", json={"action": {"answer": "8"}}).status_code == 500
 
 
+def test_the_app_can_start_before_its_server():
+    with Sandbox(external=True) as gone:
+        pass
+    with serve(gone) as url, GraphJinEnv(url).sync() as env:
+        with pytest.raises(RuntimeError, match=re.escape(gone.url)):
+            env.reset(seed=0)
+        with Sandbox(external=True, listen=gone.url.removeprefix("http://")):
+            env.reset(seed=0)
+            assert solve(env).reward == 1.0
+
+
 def test_a_server_without_external_mode_says_what_to_do():
     with (
         Sandbox() as box,

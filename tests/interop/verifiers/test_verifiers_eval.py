@@ -74,7 +74,7 @@ def stuck():
 
 @pytest.fixture
 def evaluate(tmp_path):
-    def run(url, endpoint, *, ids=None, n=1, rollouts=1, agent=None, taskset=None):
+    def run(url, endpoint, *, ids=None, n=1, rollouts=1, agent=None, taskset=None, env=None):
         config = {
             "env": {"taskset": {"id": PLUGIN, "task": {"url": url}, **(taskset or {})}, "agent": agent or {}},
             "model": "policy",
@@ -85,6 +85,7 @@ def evaluate(tmp_path):
             "push": False,
             "rich": None,
         }
+        config["env"] |= env or {}
         config = EvalConfig.model_validate(config)
         assert config.env.agent.runtime.type == "subprocess"
         return [trace for episode in asyncio.run(run_eval(config)) for trace in episode.traces]
@@ -162,8 +163,30 @@ def test_rollouts_beyond_the_pool_wait_outside_the_server(evaluate, solver):
         traces = evaluate(box.url, solver, n=10, rollouts=4)
         assert box.worlds_in_use == 0
     assert [trace.reward for trace in traces] == [1.0] * 40
+    # A world goes to the next rollout a moment before the last one's span ends, so each world can show in two.
     spans = [trace.timing.agent for trace in traces]
-    assert max(sum(other.start <= span.start < other.end for other in spans) for span in spans) <= 2
+    assert max(sum(other.start <= span.start < other.end for other in spans) for span in spans) <= 2 * 2
+
+
+def test_waiting_for_a_world_counts_against_no_timeout(evaluate):
+    with Sandbox(pool=1, step=True, support_model=True) as box, model(lambda request: time.sleep(0.5)) as slow:
+        traces = evaluate(box.url, slow, rollouts=10, agent={"timeout": {"setup": 3, "rollout": 3}})
+    assert [(trace.ok, trace.reward) for trace in traces] == [(True, 1.0)] * 10
+
+
+def test_every_world_is_used_at_once(evaluate):
+    together = threading.Barrier(40, timeout=60)  # more than asyncio's executor ever has threads
+    with Sandbox(pool=40, step=True, support_model=True) as box, model(lambda _: together.wait() * 0) as endpoint:
+        traces = evaluate(box.url, endpoint, rollouts=40)
+    assert [trace.reward for trace in traces] == [1.0] * 40
+
+
+def test_the_harness_plays_under_another_env(evaluate, solver):
+    agent = {"harness": {"id": PLUGIN}, "runtime": {"type": "subprocess"}}
+    with Sandbox(step=True) as box:
+        [trace] = evaluate(box.url, solver, agent=agent, env={"id": "single-agent"})
+        assert box.worlds_in_use == 0
+    assert (trace.ok, trace.reward) == (True, 1.0)
 
 
 def test_tasks_that_share_a_slug_stay_apart(evaluate, solver):
@@ -192,21 +215,28 @@ def test_the_options_reach_the_server_and_the_model(evaluate):
     assert ["response_format" in request for request in solver.requests] == [False]
 
 
-@pytest.mark.parametrize("fault", ["500", "410", "504", "lost_reply", "outage"])
+@pytest.mark.parametrize("fault", ["500", "410", "504", "lost_reply"])
 def test_a_fault_is_retried_twice_and_is_never_a_grade(evaluate, solver, fault):
     with Sandbox(step=True, support_model=True, fault_rate=1, faults=[fault]) as box:
-        write = task_ids(box, lambda task: task.writes)[0]  # in an outage the server sends 0.7 for it
-        [trace] = evaluate(box.url, solver, ids=[write])
+        [trace] = evaluate(box.url, solver)
         assert box.worlds_in_use == 0
     assert_ungraded(trace, "Fault: no grade")
     assert len(solver.requests) == 3
 
 
+def test_an_outage_is_retried_once_any_rollout_has_shown_a_support_model(evaluate, solver):
+    with Sandbox(pool=1, step=True, support_model=True, fault_rate=0.3, faults=["outage"]) as box:
+        write = task_ids(box, lambda task: task.writes)[0]  # in an outage the server sends 0.7 for it
+        traces = evaluate(box.url, solver, ids=[write], rollouts=12)
+    assert len(solver.requests) > 12
+    assert {trace.reward for trace in traces if trace.ok} == {1.0}
+
+
 def test_a_retry_starts_a_new_trace(evaluate, solver):
     with Sandbox(pool=4, step=True, fault_rate=0.3, faults=["500", "lost_reply"]) as box:
         traces = evaluate(box.url, solver, n=8)
-    assert any(trace.ok and trace.errors for trace in traces)
-    assert {(trace.reward, trace.num_turns) for trace in traces if trace.ok} == {(1.0, 3)}
+    assert len(solver.requests) > sum(trace.num_turns for trace in traces)
+    assert {(trace.reward, trace.num_turns) for trace in traces if trace.ok} == {(1.0, 2)}
 
 
 def test_turns_from_before_a_server_restart_get_no_reward(evaluate):
@@ -221,8 +251,8 @@ def test_turns_from_before_a_server_restart_get_no_reward(evaluate):
     with model(restart_once) as endpoint:
         [trace] = evaluate(boxes[0].url, endpoint)
     boxes[1].close()
-    assert (trace.ok, trace.reward, len(trace.calls)) == (True, 1.0, 3)
-    assert "not part of the graded episode" in trace.errors[0].message
+    assert (trace.ok, trace.reward, len(trace.calls)) == (True, 1.0, 2)
+    assert len(endpoint.requests) == 4
 
 
 def test_a_suspect_is_not_retried(evaluate, solver):

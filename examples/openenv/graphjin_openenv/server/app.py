@@ -5,16 +5,16 @@ from __future__ import annotations
 import argparse
 import functools
 import os
+import threading
 
 import uvicorn
 from fastapi import FastAPI
 from openenv.core.env_server import create_fastapi_app
 
-from graphjin_env import ExternalEnvironment
+from graphjin_env import ExternalEnvironment, Pool
 
 from ..models import GraphJinAction, GraphJinObservation, GraphJinState
 from .environment import GraphJinEnvironment
-from .worlds import Worlds
 
 URL = os.environ.get("GRAPHJIN_ENV_URL") or "http://127.0.0.1:8090"
 SESSIONS = 64
@@ -23,8 +23,15 @@ WAIT_SECONDS = 50.0  # OpenEnv's client gives up on a reply after 60
 
 def build_app(server: str | ExternalEnvironment, *, sessions: int = SESSIONS, wait: float = WAIT_SECONDS) -> FastAPI:
     """The app has no web interface, whose one shared episode would hold a world that no session gives back."""
+    connect, connecting = functools.cache(lambda: Pool(server)), threading.Lock()
+
+    def pool() -> Pool:
+        """Made at the first reset, so that the app can start before the GraphJin server does."""
+        with connecting:
+            return connect()
+
     return create_fastapi_app(
-        functools.partial(GraphJinEnvironment, Worlds(ExternalEnvironment(server), wait)),
+        functools.partial(GraphJinEnvironment, pool, wait),
         GraphJinAction,
         GraphJinObservation,
         max_concurrent_envs=sessions,

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import random
+from collections.abc import Callable
 from typing import Any
 
 from openenv.core.env_server import Environment
 
-from graphjin_env import GraphJinError, Lease
+from graphjin_env import GraphJinError, Lease, Pool
 
 from ..models import GraphJinAction, GraphJinObservation, GraphJinState
-from .worlds import Worlds
 
 _BAD_CALLS = ("invalid_tool_call", "completion_too_large")  # the agent's own mistakes, which leave the world intact
 
@@ -19,9 +19,10 @@ _BAD_CALLS = ("invalid_tool_call", "completion_too_large")  # the agent's own mi
 class GraphJinEnvironment(Environment[GraphJinAction, GraphJinObservation, GraphJinState]):
     SUPPORTS_CONCURRENT_SESSIONS = True
 
-    def __init__(self, worlds: Worlds) -> None:
+    def __init__(self, pool: Callable[[], Pool], wait: float) -> None:
+        """`pool` gives the Pool that every session shares. A reset waits at most `wait` seconds for a world."""
         super().__init__()
-        self._worlds = worlds
+        self._pool, self._wait = pool, wait
         self._state = GraphJinState()
         self._lease: Lease | None = None
         self._holding = contextlib.ExitStack()
@@ -44,10 +45,10 @@ class GraphJinEnvironment(Environment[GraphJinAction, GraphJinObservation, Graph
         if unknown:  # a misspelt task_id would otherwise run a random task
             raise TypeError(f"reset takes seed, episode_id, task_id and reward_profile, not {', '.join(unknown)}")
         if task_id is None:
-            tasks = self._worlds.server.tasks()
+            tasks = self._pool().tasks()
             task_id = (random.choice(tasks) if seed is None else tasks[seed % len(tasks)]).task_id
         with contextlib.ExitStack() as stack:
-            lease = stack.enter_context(self._worlds.lease(task_id, reward_profile))
+            lease = stack.enter_context(self._pool().lease(task_id, self._wait, reward_profile=reward_profile))
             observation = GraphJinObservation(prompt=lease.prompt, turns=lease.turns, tools=lease.openai_tools())
             self._state = GraphJinState(episode_id=episode_id or lease.episode_id, task_id=lease.task_id)
             self._lease, self._holding = lease, stack.pop_all()

@@ -1,0 +1,120 @@
+"""The layers of docs/architecture.md, checked on the source without running it."""
+
+import ast
+import graphlib
+import importlib
+from importlib.util import resolve_name
+
+import pytest
+from support import ROOT
+
+PACKAGE = "graphjin_env"
+# From the top down. "" is the package's own __init__, which gathers the public names of the layers below it.
+LAYERS = [
+    ["__main__"],
+    ["cli"],
+    ["integrations"],
+    ["training", "evaluation", "sft", "_diagnostics"],
+    [""],
+    ["_released"],
+    ["runner", "pool", "step", "_session", "external", "client"],
+    ["_scheduling"],
+    ["_policies"],
+    ["_protocol"],
+    ["_net", "_storage"],
+    ["_model", "errors", "stats", "_version"],
+    ["sandbox"],
+]
+DEPTH = {place: depth for depth, places in enumerate(LAYERS) for place in places}
+NAMED_TUPLE_API = {"_asdict", "_replace", "_fields", "_make"}
+
+
+class Source:
+    def __init__(self, path):
+        self.path = path.relative_to(ROOT)
+        self.name = ".".join(self.path.with_suffix("").parts).removesuffix(".__init__")
+        self.tree = ast.parse(path.read_text("utf-8"))
+
+    def imports(self, *, at_run_time=False):
+        """Each (module, name) that it imports from the package. A module that is imported whole has no name."""
+        nodes = list(ast.walk(self.tree))
+        for_types = [node for node in nodes if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"]
+        skipped = {node for block in for_types for node in ast.walk(block)} if at_run_time else set()
+        found = []
+        for node in set(nodes) - skipped:
+            if isinstance(node, ast.Import):
+                found += [(alias.name, None) for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                module = resolve_name("." * node.level + (node.module or ""), ".".join(self.path.parent.parts))
+                for alias in node.names:
+                    whole = f"{module}.{alias.name}"
+                    found.append((whole, None) if whole in MODULES else (module, alias.name))
+        return [(module, name) for module, name in found if module.partition(".")[0] == PACKAGE]
+
+    def foreign_attributes(self):
+        """Each use, other than on self, of an underscore attribute whose name this module does not define."""
+        nodes = list(ast.walk(self.tree))
+        attributes = [node for node in nodes if isinstance(node, ast.Attribute) and is_private(node.attr)]
+        on_self = [node for node in attributes if ast.unparse(node.value) in ("self", "cls", "super()")]
+        own = {node.attr for node in on_self if isinstance(node.ctx, ast.Store)} | NAMED_TUPLE_API
+        for member in (member for node in nodes if isinstance(node, ast.ClassDef) for member in node.body):
+            own.add(member.target.id if isinstance(member, ast.AnnAssign) else getattr(member, "name", None))
+        return [
+            f"{self.path}:{node.lineno}: {ast.unparse(node)}"
+            for node in set(attributes) - set(on_self)
+            if node.attr not in own and ast.unparse(node.value) not in ("os", "sys")  # as in the documented os._exit
+        ]
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def place(module):
+    return [*module.split("."), ""][1]
+
+
+def is_public(module, name):
+    if place(module) == "integrations":  # which cannot be imported without its framework
+        return not is_private(module.rpartition(".")[2]) and not is_private(name or "")
+    if any(map(is_private, module.split("."))):
+        return False
+    return name is None or name in importlib.import_module(module).__all__
+
+
+MODULES = {source.name: source for source in map(Source, sorted((ROOT / PACKAGE).rglob("*.py")))}
+EXAMPLES = [Source(path) for path in sorted((ROOT / "examples").rglob("*.py")) if "build" not in path.parts]
+INTEGRATIONS = [source for name, source in MODULES.items() if place(name) == "integrations"]
+
+
+def test_every_module_has_a_layer():
+    assert {place(name) for name in MODULES} - DEPTH.keys() == set()
+
+
+def test_imports_point_down():
+    upward = [
+        f"{name} imports {module}"
+        for name, source in MODULES.items()
+        for module, _ in source.imports()
+        if DEPTH[place(module)] < DEPTH[place(name)]
+    ]
+    assert upward == []
+
+
+@pytest.mark.parametrize("unit", [str, place], ids=["modules", "folders"])
+def test_imports_form_no_cycle(unit):
+    graph = graphlib.TopologicalSorter()
+    for name, source in MODULES.items():
+        graph.add(unit(name), *{unit(module) for module, _ in source.imports(at_run_time=True)} - {unit(name)})
+    graph.prepare()  # raises a CycleError that lists the cycle
+    assert graph.get_ready()
+
+
+@pytest.mark.parametrize("source", INTEGRATIONS + EXAMPLES, ids=lambda source: str(source.path))
+def test_integrations_and_examples_import_only_public_names(source):
+    imports = [one for one in source.imports() if not place(one[0]) == place(source.name) == "integrations"]
+    assert [one for one in imports if not is_public(*one)] == []
+
+
+def test_no_module_reaches_an_underscore_attribute_of_another():
+    assert [use for source in [*MODULES.values(), *EXAMPLES] for use in source.foreign_attributes()] == []

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
 from typing import Any, Literal
 
-from .. import Completer, Episode, Group, Runner, Task, by_stage, training_rows
+from .. import Completer, Episode, Group, Pool, Runner, Task, by_stage, training_rows
 
 try:
     from datasets import Dataset
@@ -86,6 +86,7 @@ class Rollout:
         self._runner_options = runner_options
         self._trainer: GRPOTrainer | None = None
         self._runner: Runner | None = None
+        self._pool: Pool | None = None
 
     def __call__(self, prompts: list[str], trainer: GRPOTrainer) -> dict[str, list[Any]]:
         """TRL has already repeated each prompt `num_generations` times. No world is held when this returns."""
@@ -101,9 +102,9 @@ class Rollout:
 
     def close(self) -> None:
         """Close the connections. It can be called twice, and a later batch connects again."""
-        if self._runner is not None:
-            self._runner.close()
-        self._runner = self._trainer = None
+        if self._pool is not None:
+            self._pool.close()
+        self._pool = self._runner = self._trainer = None
 
     def __enter__(self) -> Rollout:
         return self
@@ -124,13 +125,13 @@ class Rollout:
         if self._helper is not None:
             policy = by_stage(self._helper, **{self._stage: policy})
         rank, ranks = trainer.accelerator.process_index, trainer.accelerator.num_processes
+        first = rank % len(self._urls)  # a Pool favours its first server, so each rank starts at another
+        urls = self._urls[first:] + self._urls[:first]
+        pool = self._pool = Pool(urls, reward_profile=self._runner_options.get("reward_profile"))
         share = self._concurrency
         if share is None:
-            with Runner(self._urls, policy) as probe:
-                pool = sum(server["pool"] for server in probe.state()["servers"])
-            share = max(1, pool // ranks + (rank < pool % ranks))
-        first = rank % len(self._urls)  # a Runner favours its first server, so each rank starts at another
-        return Runner(self._urls[first:] + self._urls[:first], policy, concurrency=share, **self._runner_options)
+            share = max(1, pool.capacity // ranks + (rank < pool.capacity % ranks))
+        return Runner(pool, policy, concurrency=share, **self._runner_options)
 
     def _row(self, group: Group, filler: int) -> _Row:
         (episode,) = group

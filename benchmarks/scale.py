@@ -13,6 +13,7 @@ from pathlib import Path
 from graphjin_env import Runner
 from graphjin_env.evaluation import load_run, measure
 from graphjin_env.sandbox import Solver
+from graphjin_env.training import Collector, Curriculum
 
 from . import peak_megabytes, sandbox, show
 
@@ -34,6 +35,24 @@ def streaming() -> bool:
     show("stream: peak MB", megabytes[1])
     linear = show("stream: time an episode, 100,000 / 10,000", seconds[1] / seconds[0], at_most=1.25)
     return show("stream: peak memory, 100,000 / 10,000", megabytes[1] / megabytes[0], at_most=1.25) and linear
+
+
+def collect(size: int) -> float:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        sandbox("--step", "--support-model", "--pool", 32) as url,
+        Runner(url, Solver(0.3)) as runner,
+        Collector(runner, Curriculum(runner.tasks()), staleness=2, log=Path(folder, "log")) as collector,
+    ):
+        assert all(batch.metrics["episodes"] == 32 for batch in itertools.islice(collector, size // 32))
+    return peak_megabytes()
+
+
+def collecting() -> bool:
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as fresh_process:
+        small, large = (fresh_process.apply(collect, [size]) for size in SIZES)
+    show("collector with a log: peak MB", large)
+    return show("collector: peak memory, 100,000 / 10,000", large / small, at_most=1.25)
 
 
 def write_log(path: Path, size: int) -> None:
@@ -67,4 +86,4 @@ def summarising() -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(not all([streaming(), summarising()]))
+    sys.exit(not all([streaming(), collecting(), summarising()]))

@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 from support import SAMPLES, eventually, in_background, jsonl, python
 
-from graphjin_env import Completion, Episode, Group, InvalidRequest, RunAborted, Runner, batched, training_rows
+from graphjin_env import Completion, Episode, Group, InvalidRequest, Pool, RunAborted, Runner, batched, training_rows
 from graphjin_env._storage._shared import Packer, Unpacker
 from graphjin_env.evaluation import measure
 from graphjin_env.sandbox import Solver
@@ -389,3 +389,12 @@ def test_shared_values_come_back_whole_however_many_there_are():
         for name, value in shared.items():
             unpacker.define(name, value)
         assert unpacker.unpack(packed) == record
+
+
+def test_a_run_that_would_wait_for_a_batched_collectors_worlds_is_refused(box, tasks):
+    with Pool(box.url) as pool, Collector(Runner(pool, in_batches(solve)), tasks[:9], staleness=1) as collector:
+        next(collector)
+        with collector.updating():
+            pass
+        with pytest.raises(InvalidRequest, match="close it first"):
+            Runner(pool, solve).run(tasks[:1])

@@ -88,8 +88,8 @@ class Collection:
 
     def next_episode(self, deadline: float) -> tuple[Job, Episode] | None:
         """Wait for an episode to end. None at the deadline, after `wake`, and once the run has stopped."""
+        self._require_a_free_thread()
         if self._is_batched:
-            self._require_a_free_thread()
             self._note_absence()
         try:
             return self._wait(deadline)
@@ -115,9 +115,10 @@ class Collection:
                 return None
 
     def _require_a_free_thread(self) -> None:
-        """Two batched runs on one thread and one pool would each hold worlds that the other waits for."""
+        """A batched run that is open on this thread holds its worlds until the thread comes back to it."""
         running = _batched_runs.__dict__.setdefault("collections", weakref.WeakSet())
-        running.add(self)
+        if self._is_batched:
+            running.add(self)
         worlds = self._scheduler.worlds
         for other in running:
             with worlds.changed:

@@ -78,7 +78,7 @@ def test_a_task_that_takes_the_server_down_every_time_is_given_up(box, tasks, pe
     with Runner(peer(respond).url, solve, retries=1).queue() as work:
         work.submit(tasks[0])
         [episode] = work.get(5)[1]
-    assert (episode.reward, episode.error.suspect, len(episode.retried) <= 11) == (None, False, True)
+    assert (episode.reward, episode.error.kind, len(episode.retried)) == (None, "unreachable", 10)
 
 
 def test_one_blip_on_every_world_does_not_stop_a_run_without_retries(sandbox, tasks, peer, monkeypatch):
@@ -175,3 +175,10 @@ def test_a_call_with_a_url_leaves_no_connection_behind(box, tasks, tampered, sta
     proxy = tampered(box, lambda *_: None)
     call(proxy.url, tasks[0])
     eventually(lambda: all(request.connection.fileno() == -1 for request in proxy.requests))
+
+
+def test_tasks_that_are_blocked_before_any_model_call_do_not_hide_a_broken_provider(sandbox, peer, tasks):
+    provider = peer(lambda _: (401, {}))
+    with pytest.raises(RunAborted, match="3 attempts in a row") as raised:
+        Runner(sandbox(1, policy=provider.url).url).run([tasks[0], tasks[-1]] * 9)
+    assert [group[0].graded for group in raised.value.groups] == [False, True, False, True, False]

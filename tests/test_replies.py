@@ -110,6 +110,7 @@ def test_an_exhausted_quota_stops_even_an_endpoint_that_has_answered(peer, refus
     "reply",
     [
         *[chat("x", finish_reason=reason) for reason in ("stop", "tool_calls", "function_call", "repetition", None)],
+        *[chat("x", finish_reason=reason) for reason in ("eos_token", "end_turn", "STOP", "MAX_TOKENS")],
         chat("x", finish_reason="length") | usage(5, 100),
         chat("x", finish_reason=None) | usage(5, 1),
         chat("x", error=None) | {"error": None},

@@ -9,7 +9,7 @@ from ._stages import parse_problem, program_in
 
 
 def is_cut_off(turn: Turn) -> bool:
-    return turn.completion.finish_reason == "length"
+    return str(turn.completion.finish_reason).lower() in ("length", "max_tokens")
 
 
 def why_unparsable(turn: Turn) -> str | None:

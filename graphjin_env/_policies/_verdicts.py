@@ -59,6 +59,8 @@ class ErrorReply(NamedTuple):
 
 
 _OWN_ENDINGS = ("stop", "length", "tool_calls", "function_call", "repetition")
+# What other engines and providers call `stop` and `length`. A function that wraps one passes these on.
+_OTHER_NAMES = ("eos", "eos_token", "end_turn", "stop_sequence", "tool_use", "max_tokens")
 
 # The first row that applies decides.
 _ENDINGS: list[tuple[Callable[[Ending], object], Verdict, str]] = [
@@ -71,7 +73,7 @@ _ENDINGS: list[tuple[Callable[[Ending], object], Verdict, str]] = [
     # OpenAI and Azure
     (lambda end: end.reason == "content_filter", Verdict.FILTERED, "the provider withheld the output"),
     # Small servers and plain functions often give no reason.
-    (lambda end: not end.reason or end.reason in _OWN_ENDINGS, Verdict.OUTPUT, ""),
+    (lambda end: not end.reason or str(end.reason).lower() in _OWN_ENDINGS + _OTHER_NAMES, Verdict.OUTPUT, ""),
     # This takes abort, error, server_interrupted, insufficient_system_resource, and whatever comes next.
     (lambda end: True, Verdict.FAULT, f"a model's own endings are {', '.join(_OWN_ENDINGS)}"),
 ]

@@ -15,6 +15,7 @@ from operator import itemgetter
 from typing import Any, Literal
 
 from .. import Completer, Episode, Group, Pool, Runner, Task, by_stage, training_rows
+from ..training import metrics
 
 try:
     from datasets import Dataset
@@ -29,6 +30,8 @@ __all__ = ["Rollout", "graphjin_reward", "task_dataset"]
 
 log = logging.getLogger(__name__)
 
+_TOTALS = ("ungraded", "untrained", "retries", "retried", "gamed", "turns", "tokens")
+_LEFT_TO_TRL = ("episodes", "groups_that_differ")  # a rank may have only a part of each group
 _Row = dict[str, Any]
 _PICKS: dict[str, Callable[[list[_Row]], _Row]] = {
     "random": random.choice,  # the trainer seeds this generator, and saves it in checkpoints
@@ -146,19 +149,24 @@ class Rollout:
             "env_mask": [1 if turns else 0] * len(turn["token_ids"]),
             "episode_reward": turn["reward"],
             "episode": episode,
+            "episode_task": group.task,
         }
 
 
 def graphjin_reward(
-    episode: list[Episode], episode_reward: list[float | None], log_metric: Callable[[str, float], None], **_: Any
+    episode: list[Episode],
+    episode_reward: list[float | None],
+    log_metric: Callable[[str, float], None],
+    episode_task: list[Task] | None = None,
+    **_: Any,
 ) -> list[float | None]:
     """The server's reward for each row of a `Rollout`. TRL leaves a None out of the baseline, with no advantage."""
-    for played, reward in zip(episode, episode_reward, strict=True):
-        log_metric("graphjin/ungraded", float(not played.graded))
-        log_metric("graphjin/untrained", float(reward is None))
-        log_metric("graphjin/retries", len(played.retried))
-        if played.graded:
-            log_metric("graphjin/pass_rate", float(played.passed))
+    tasks = episode_task or [Task(played.task_id) for played in episode]
+    figures = metrics(Group(task, [played]) for task, played in zip(tasks, episode, strict=True))
+    figures |= {"retries": figures["retried"], "untrained": episode_reward.count(None)}
+    for name, value in figures.items():
+        if name not in _LEFT_TO_TRL:  # TRL averages over ranks and steps, so a total is logged for each episode
+            log_metric(f"graphjin/{name}", value / len(episode) if name.startswith(_TOTALS) else value)
     return episode_reward
 
 

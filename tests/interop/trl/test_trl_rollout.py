@@ -119,6 +119,8 @@ def test_ungraded_episodes_get_no_advantage_and_stay_out_of_the_baseline(train, 
     assert [row["advantage"] for row in graded] == pytest.approx([r - mean(rewards) for r in rewards], abs=1e-6)
     logged = trainer.state.log_history[0]
     assert logged["graphjin/ungraded"] == logged["graphjin/untrained"] == len(ungraded) / 16
+    assert logged["graphjin/ungraded/" + ungraded[0]["episode"].error.kind] > 0
+    assert logged["graphjin/pass_rate/aggregate"] == logged["graphjin/pass_rate"]
     assert logged["graphjin/pass_rate"] == pytest.approx(mean(row["episode"].passed for row in graded))
     assert f"{len(ungraded)} of 16 episodes were not graded" in caplog.text
 

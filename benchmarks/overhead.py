@@ -8,12 +8,21 @@ import urllib.request
 from collections.abc import Callable
 from typing import Any
 
-from graphjin_env import Runner, StepEnvironment, run_episode
+from graphjin_env import Runner, StepEnvironment, StepState, run_episode
 
 from . import sandbox, show
 
 EPISODES, ROUNDS = 150, 9
-COMPLETION = json.dumps({"javascriptCode": "final({answer: '37'})"})
+LOOK, FINAL = (json.dumps({"javascriptCode": code}) for code in ("query_catalog({})", "final({answer: '37'})"))
+
+
+def complete(messages: list[dict[str, str]]) -> str:
+    """An episode takes four of these, as a real one does: two programs, and two replies that the responder refuses."""
+    return FINAL if "\n" in messages[1]["content"] else LOOK
+
+
+def policy(state: StepState) -> str:
+    return complete(state.messages)
 
 
 def bare(url: str, task_id: str) -> None:
@@ -25,7 +34,8 @@ def bare(url: str, task_id: str) -> None:
     for _ in range(EPISODES):
         state = post("/step/reset", {"task_id": task_id})
         while not state["done"]:
-            state = post("/step", {"episode_id": state["episode_id"], "completion": COMPLETION})
+            completion = complete(state["observation"]["messages"])
+            state = post("/step", {"episode_id": state["episode_id"], "completion": completion})
 
 
 def cpu_seconds(function: Callable[[], object]) -> float:
@@ -37,12 +47,13 @@ def cpu_seconds(function: Callable[[], object]) -> float:
 def main() -> bool:
     urllib.request.install_opener(urllib.request.build_opener(urllib.request.ProxyHandler({})))
     with sandbox("--step", "--pool", 8, "--prompt-bytes", 17_000) as url:
-        steps, runner = StepEnvironment(url), Runner(url, lambda _: COMPLETION)
+        steps, runner = StepEnvironment(url), Runner(url, policy)
         task = steps.tasks()[0]
         clients: dict[str, Callable[[], object]] = {
-            "run_episode": lambda: [run_episode(steps, task, lambda _: COMPLETION) for _ in range(EPISODES)],
+            "run_episode": lambda: [run_episode(steps, task, policy) for _ in range(EPISODES)],
             "Runner on 8 worlds": lambda: runner.run([task], EPISODES),
         }
+        assert len(run_episode(steps, task, policy).turns) == 4
         met = []
         for name, client in clients.items():
             ratios = [cpu_seconds(client) / cpu_seconds(lambda: bare(url, task.task_id)) for _ in range(ROUNDS)]

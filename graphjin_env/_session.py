@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import operator
 import threading
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable
 from typing import Any
 
 from ._model import _json
@@ -50,9 +49,12 @@ class StepSession:
         self._sending, self._ending = threading.Lock(), threading.Lock()
         self._first = send_reset(endpoint, attempt.task, attempt.reward_profile)
         self._hold = Hold(endpoint, "/step", self._first.episode_id)
-        with self._ending_on_error():
+        try:
             attempt.begin(self._first.episode_id)
             self._arrive(self._first)
+        except BaseException as error:
+            self._fail(error)
+            raise
 
     @property
     def episode(self) -> Episode:
@@ -69,15 +71,17 @@ class StepSession:
         if not self._sending.acquire(blocking=False):
             raise InvalidRequest(f"{self._first.episode_id} is still sending its last completion")
         try:
-            with self._ending_on_error():
-                completion = as_completion(awaited(output))
-                with self._hold.requesting():
-                    self._attempt.stop_thinking()
-                    self._attempt.turns.append(Turn(self._stage, self._messages, completion))
-                    counts = completion.prompt_tokens, completion.completion_tokens
-                    state = send_step(self._endpoint, self._first.episode_id, completion.text, *counts)
-                    self._hold.check_task(self._first.task_id, state.task_id)
-                self._arrive(state)
+            completion = as_completion(awaited(output))
+            with self._hold.requesting():
+                self._attempt.stop_thinking()
+                self._attempt.turns.append(Turn(self._stage, self._messages, completion))
+                counts = completion.prompt_tokens, completion.completion_tokens
+                state = send_step(self._endpoint, self._first.episode_id, completion.text, *counts)
+                self._hold.check_task(self._first.task_id, state.task_id)
+            self._arrive(state)
+        except BaseException as error:
+            self._fail(error)
+            raise
         finally:
             self._sending.release()
         return self.state
@@ -99,9 +103,8 @@ class StepSession:
         return f"StepSession({self._first.episode_id!r}, task_id={self._attempt.task.task_id!r})"
 
     def _arrive(self, state: StepState) -> None:
-        self.state: StepState = (
-            dataclasses.replace(state, repeat=self._attempt.repeat) if self._attempt.repeat else state
-        )
+        object.__setattr__(state, "repeat", self._attempt.repeat)  # nobody else has it yet, and a copy is slow
+        self.state: StepState = state
         if state.done:
             self._hold.forget()
             self._end(episode_from_reply(state.raw, "step", has_provider=self._has_provider(state)))
@@ -130,16 +133,10 @@ class StepSession:
             endpoint.support_model_seen_at = endpoint.watch.restarts
         return endpoint.support_model_seen_at == endpoint.watch.restarts
 
-    @contextlib.contextmanager
-    def _ending_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except GraphJinError as error:
+    def _fail(self, error: BaseException) -> None:
+        if isinstance(error, GraphJinError):
             self._end(failure(error.kind, str(error)))
-            raise
-        except BaseException:
-            self.close()
-            raise
+        self.close()
 
     def _end(self, outcome: Episode | Failure) -> None:
         """The first outcome is the one that counts."""

@@ -247,3 +247,21 @@ with pool.step(task) as session:
         out, err = process.communicate(timeout=30)
     stage, tries = out.split()
     assert (stage, 1 < int(tries) < 30, "ulimit -n" in err) == ("executor", True, True), (out, err)
+
+
+def test_a_pool_grows_back_once_a_shortage_has_passed(sandbox):
+    box = sandbox(8, step=True, latency=0.05)
+    code = f"""
+import graphjin_env._scheduling._worlds
+graphjin_env._scheduling._worlds._SHRUNK_SECONDS = 0.3
+resource.setrlimit(resource.RLIMIT_NOFILE, (96, 96))
+runner = Runner({box.url!r}, solve)
+tasks, kept = runner.tasks()[:4], [os.open(os.devnull, 0) for _ in range(87)]
+runner.run(tasks, 4)
+print(runner.capacity < 8)
+list(map(os.close, kept))
+while runner.capacity < 8:
+    time.sleep(0.01)
+"""
+    with python("-c", PRELUDE + code) as process:
+        assert process.communicate(timeout=30)[0] == "True\n"

@@ -6,11 +6,10 @@ Outside a scope that does nothing, so the same code serves a lone call and a sch
 
 from __future__ import annotations
 
-import contextlib
 import random
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 
 from ..errors import GraphJinError
@@ -64,18 +63,19 @@ class on_cancel:
         return self._scope is not None and self._scope.cancelled
 
 
-@contextlib.contextmanager
-def within(scope: Scope | None) -> Iterator[None]:
+class within:
     """Only this scope can cancel the block. With None, nothing can."""
-    token = current_scope.set(scope)
-    try:
-        yield
-    except Cancelled:
-        if scope and scope.reason:
-            raise scope.reason from None
-        raise
-    finally:
-        current_scope.reset(token)
+
+    def __init__(self, scope: Scope | None) -> None:
+        self._scope = scope
+
+    def __enter__(self) -> None:
+        self._token = current_scope.set(self._scope)
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        current_scope.reset(self._token)
+        if isinstance(error, Cancelled) and self._scope and self._scope.reason:
+            raise self._scope.reason from None
 
 
 def note_blameless_wait(reason: str | None) -> None:

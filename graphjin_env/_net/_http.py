@@ -59,9 +59,7 @@ class Transport:
 
     def count_hang_ups(self) -> int:
         """How often the peer has been found to have closed an idle connection, as one that restarts does."""
-        if idle := self._idle.take():
-            self._idle.put_back(idle)
-        return self._idle.hang_ups
+        return self._idle.count_hang_ups()
 
     def request(
         self,
@@ -169,16 +167,23 @@ class _IdleSockets:
     def __init__(self) -> None:
         self.hang_ups = 0
         self._waiting: deque[_Idle] = deque()
-        self._sweep_due = 0.0
+        self._added_at = self._sweep_due = 0.0
 
     def add(self, sock: socket.socket) -> None:
-        self.put_back(_Idle(sock, os.getpid(), time.monotonic() + _MAX_IDLE_SECONDS))
+        self._added_at = time.monotonic()
+        self._put_back(_Idle(sock, os.getpid(), self._added_at + _MAX_IDLE_SECONDS))
 
-    def put_back(self, idle: _Idle) -> None:
+    def _put_back(self, idle: _Idle) -> None:
         self._waiting.append(idle)
         if idle.expires > self._sweep_due:
             self._sweep_due = idle.expires + 1
             later(self._sweep_due - time.monotonic(), self._sweep)
+
+    def count_hang_ups(self) -> int:
+        """Looking takes a system call, which is saved just after a reply: no server restarts in two milliseconds."""
+        if time.monotonic() - self._added_at > 0.002 and (idle := self.take()):
+            self._put_back(idle)
+        return self.hang_ups
 
     def take(self) -> _Idle | None:
         with contextlib.suppress(IndexError):

@@ -118,8 +118,9 @@ def check_callable(what: str, value: object) -> None:
 def as_completion(output: object) -> Completion:
     """What any policy returned, as the environment may see it. An ending that is not the model's is a PolicyError."""
     completion = _converted(output)
-    if (ruling := judge_ending(Ending(completion.finish_reason))).verdict is not Verdict.OUTPUT:
-        raise ruling.error(f"the policy's completion has the finish reason {completion.finish_reason!r:.80}")
+    reason = completion.finish_reason
+    if reason and (ruling := judge_ending(Ending(reason))).verdict is not Verdict.OUTPUT:
+        raise ruling.error(f"the policy's completion has the finish reason {reason!r:.80}")
     return with_thought_apart(completion)
 
 

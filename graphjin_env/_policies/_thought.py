@@ -12,6 +12,8 @@ _OPENING, _CLOSING = "<think>", "</think>"
 
 def with_thought_apart(completion: Completion) -> Completion:
     """The completion with a leading thought moved to `reasoning`. One that has `reasoning` is left as it is."""
+    if _OPENING not in completion.text and _CLOSING not in completion.text:
+        return completion
     text = completion.text.lstrip()
     thought, closed, answer = text.removeprefix(_OPENING).partition(_CLOSING)
     # Some chat templates put the opening tag in the prompt. But a closing tag can also be part of an answer.

@@ -9,8 +9,8 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
 from functools import partial
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from .._model import _json
@@ -58,30 +58,33 @@ def acquire(endpoint: Endpoint, route: str, path: str, body: bytes, parse: Calla
 
 def _surviving_ctrl_c(ask: Callable[[], Reply], give_back: Callable[[Reply], None]) -> Reply:
     """Ask on another thread, which goes on waiting for the reply if this one is interrupted."""
-    reply: Future[Reply] = Future()
-    wanted: Future[bool] = Future()
-    finished: Future[None] = Future()
+    outcomes: SimpleQueue[Reply | BaseException] = SimpleQueue()
+    kept: list[Reply | BaseException] = []  # `outcomes` could lose it to an interrupt just as it is taken
 
     def work() -> None:
         try:
-            reply.set_result(ask())
+            kept.append(ask())
         except BaseException as error:
-            reply.set_exception(error)
-        else:
-            if not wanted.result():
-                give_back(reply.result())
-        finished.set_result(None)
+            kept.append(error)
+        outcomes.put(kept[0])
+
+    def clean_up() -> None:
+        if isinstance(outcome := kept[0] if kept else outcomes.get(), Reply):
+            give_back(outcome)
+        cleaned.set()
 
     try:
-        if started := start_thread(work):
-            reply.exception()
-    except BaseException:
-        with uninterrupted():
-            wanted.set_result(False)
-            wait([finished], GRACE_SECONDS)
+        outcome = outcomes.get() if start_thread(work) else ask()
+    except BaseException as error:
+        if not isinstance(error, GraphJinError):
+            with uninterrupted():
+                cleaned = threading.Event()
+                if start_thread(clean_up):
+                    cleaned.wait(GRACE_SECONDS)
         raise
-    wanted.set_result(True)
-    return reply.result() if started else ask()
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return outcome
 
 
 class Hold:

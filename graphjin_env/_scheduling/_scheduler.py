@@ -96,7 +96,7 @@ class Scheduler:
         self._running: dict[Attempt, _Running] = {}
         self._free_worker: list[Attempt] | None = None  # empty while a worker that has just finished looks for more
         self._clients: weakref.WeakSet[Client] = weakref.WeakSet()
-        self._streak = Streak()
+        self._streak, worlds.last_streak = worlds.last_streak or Streak(), None
         self._ended: Counter[bool] = Counter()  # by whether it was graded
         self._retried: Counter[str] = Counter()
         self._drain_until = 0.0
@@ -139,7 +139,8 @@ class Scheduler:
         """Stop one client, or else all for good, and wait for the worlds to go back. A second Ctrl-C waits too."""
         with uninterrupted() if self._running else contextlib.nullcontext():
             if client is None:
-                self._closed = True
+                if not self._closed:
+                    self._closed, self.worlds.last_streak = True, self._streak
                 self.abort(_closed_error())
             else:
                 self.stop(client, GraphJinError("the run was cancelled", kind=FailureKind.CANCELLED))

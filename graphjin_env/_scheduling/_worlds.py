@@ -23,11 +23,11 @@ from .._model import _health
 from .._model._checks import require_count
 from .._model._values import Failure
 from .._net._http import NO_DESCRIPTORS
-from .._net._threads import after_fork, later, start_timers, uninterrupted
+from .._net._threads import Timer, after_fork, later, start_timers, uninterrupted
 from .._protocol._endpoint import Endpoint, check_reward_profile
 from .._version import __version__
 from ..errors import FailureKind, GraphJinError
-from ._faults import POLICY_KINDS
+from ._faults import POLICY_KINDS, Streak
 from ._servers import Server, Servers
 
 if sys.platform != "win32":
@@ -38,6 +38,7 @@ log = logging.getLogger(__name__)
 DRAIN_SECONDS = 1.6  # a process must be able to exit within 2 s of Ctrl-C
 NO_THREAD = "this process cannot start another thread; raise its limit (ulimit -u, or the container's pids limit)"
 
+_SHRUNK_SECONDS = 300.0
 _TIMEOUTS = (FailureKind.EPISODE_TIMEOUT, FailureKind.TRANSPORT_ERROR)
 _SOCKETS_A_WORLD = {"hosted": 1, "step": 2}  # to the server and to the model; external mode adds one for MCP
 
@@ -78,7 +79,10 @@ class Worlds:
         self._cap = sys.maxsize if concurrency is None else require_count("concurrency", concurrency)
         self.servers = Servers(endpoints, reward_profile, mode)
         self.closed = False
-        self._room = _spare_descriptors() // _SOCKETS_A_WORLD.get(mode or "", 3) or 1
+        self.last_streak: Streak | None = None  # a closed runner's faults in a row, which the next goes on counting
+        self._sockets_a_world = _SOCKETS_A_WORLD.get(mode or "", 3)
+        self._room = _spare_descriptors() // self._sockets_a_world or 1
+        self._regrowing: Timer | None = None
         self._has_warned = False
         self._takers: weakref.WeakSet[Taker] = weakref.WeakSet()
         self._start_afresh()
@@ -181,9 +185,12 @@ class Worlds:
             self.servers.failed(slot.server, error.kind)
 
     def shrink(self, reason: str) -> bool:
-        """Use fewer worlds from now on, which leaves room for clean-up too. False if there cannot be fewer."""
+        """Use fewer worlds for a while, which leaves room for clean-up too. False if there cannot be fewer."""
         before, self._room = self.capacity, max(1, min(self._room, len(self._slots) * 3 // 4))
         self._warn_once(reason)
+        if self._regrowing:
+            self._regrowing.cancel()
+        self._regrowing = later(_SHRUNK_SECONDS, self._regrow)
         return bool(self._slots) or before > 1
 
     def close(self) -> None:
@@ -204,6 +211,12 @@ class Worlds:
             server.in_use, server.probing = 0, False
         for taker in list(self._takers):
             taker.disown()
+
+    def _regrow(self) -> None:
+        """The shortage may have passed. If it has not, the pool shrinks again."""
+        with self.changed:
+            self._room = max(self._room, len(self._slots) + _spare_descriptors() // self._sockets_a_world)
+            self.dispatch()
 
     def _has_free_world(self) -> bool:
         """Episodes that are still open on a resting server count towards our own limits, and fill no other server."""

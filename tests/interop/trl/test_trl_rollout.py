@@ -120,7 +120,7 @@ def test_ungraded_episodes_get_no_advantage_and_stay_out_of_the_baseline(train, 
     logged = trainer.state.log_history[0]
     assert logged["graphjin/ungraded"] == logged["graphjin/untrained"] == len(ungraded) / 16
     assert logged["graphjin/ungraded/" + ungraded[0]["episode"].error.kind] > 0
-    assert logged["graphjin/pass_rate/aggregate"] == logged["graphjin/pass_rate"]
+    assert logged["graphjin/pass_rate/refusal"] == logged["graphjin/pass_rate"]
     assert logged["graphjin/pass_rate"] == pytest.approx(mean(row["episode"].passed for row in graded))
     assert f"{len(ungraded)} of 16 episodes were not graded" in caplog.text
 

@@ -119,6 +119,17 @@ def paired_interval(before: Counts, after: Counts) -> tuple[float, float]:
     return max(-1.0, centre - margin), min(1.0, centre + margin)
 
 
+def paired_verdict(before: Counts, after: Counts) -> tuple[str, tuple[float, float]]:
+    """The test's verdict, and `paired_interval` made to follow it: cut at 0 if it rejects, or else stretched to 0."""
+    before, after = list(before), list(after)
+    low, high = paired_interval(before, after)
+    gained = sum(difference for difference, _ in _paired(before, after))
+    # With unequal attempts, the total of passes and the pass rate can move in opposite directions.
+    if gained and gained * (pass_rate(after) - pass_rate(before)) > 0 and paired_p_value(before, after) < 0.05:
+        return ("better", (max(0.0, low), high)) if gained > 0 else ("worse", (low, min(0.0, high)))
+    return "indistinguishable", (min(0.0, low), max(0.0, high))
+
+
 def _graded(counts: Counts, least: int = 1) -> list[tuple[int, int]]:
     tasks = []
     for passes, attempts in counts:

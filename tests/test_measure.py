@@ -104,7 +104,7 @@ def test_a_run_that_stops_early_is_still_summarised(sandbox):
         ({"policy": Solver(0.5)}, ["holds nothing out"]),
         ({"policy": Solver(0.5), "split": "auto:0.8"}, ["train side"]),
         (HELD_OUT, ["greedy"]),
-        ({"policy": lambda _: "prose", **HELD_OUT}, ["greedy", "status error"]),
+        ({"policy": lambda _: "prose", **HELD_OUT}, ["status error", "greedy"]),
     ],
 )
 def test_warnings(sandbox, options, expected):
@@ -197,7 +197,6 @@ def test_a_signal_frees_the_worlds_and_exits_130(box, peer, hang, log, stop):
         ({"policy": Solver(0.5)}, {}, "policy.error_rate"),
         ({"reward_profile": "benchmark"}, {}, "reward_profile"),
         ({}, {"label": "other"}, "label"),
-        ({}, {"repeats": 2}, "repeats"),
         ({}, {"tasks": ["how-many-invoices-are-there"]}, "tasks"),
         ({}, {"resume": False}, "already exists"),
     ],

@@ -10,9 +10,10 @@ from typing import Any
 from ..errors import FailureKind
 from . import _json
 from ._completion import Completion, Turn
+from ._file_kinds import EVAL_EPISODE_SCHEMA, TRAJECTORY_SCHEMA, kind_of, unknown_version, what_it_is
 from ._grade import read_grade
 from ._health import Health, lookup, side
-from ._values import Failure, Message
+from ._values import Failure, Message, failure
 
 EPISODE_SCHEMA = "graphjin-env.episode/v1"
 _COPIED_FROM_RAW = ("score", "trajectory", "response")
@@ -116,9 +117,16 @@ class Episode:
 
     @classmethod
     def from_json(cls, reply: Mapping[str, Any]) -> Episode:
-        """Read a server's final reply in any mode, or what `to_json` returned."""
-        if str(reply.get("schema_version")).startswith("graphjin-env.episode/"):
+        """Read a server's final reply in any mode, what `to_json` returned, or an episode that GraphJin stored.
+
+        That is a file of `graphjin eval`, or a line of its export. Its other files raise a ValueError that names them.
+        """
+        if kind_of(reply) == "graphjin-env.episode":
             return _stored_episode(reply)
+        if kind_of(reply) in ("graphjin.eval.episode", "graphjin.eval.trajectory"):
+            return _graphjin_episode(reply)
+        if not reply.keys() & {"score", "reward", "status"} and (other := what_it_is(reply)):
+            raise ValueError(f"expected an episode, but {other}")
         mode = "external" if "tool_calls" in reply else "step" if "done" in reply else "hosted"
         return episode_from_reply(reply, mode, has_provider=mode != "external")
 
@@ -155,6 +163,24 @@ def usage(episode: Episode) -> tuple[int, int, int]:
         sum(turn.completion.prompt_tokens for turn in episode.turns) or sent("tokens.prompt"),
         sum(turn.completion.completion_tokens for turn in episode.turns) or sent("tokens.completion"),
     )
+
+
+def _graphjin_episode(record: Mapping[str, Any]) -> Episode:
+    """GraphJin's files hold the fields of a hosted reply, in other places."""
+    reply = {**record, "slug": record.get("task_slug")}
+    if record["schema_version"] == TRAJECTORY_SCHEMA:
+        reply["trajectory"] = dict(record)
+    elif record["schema_version"] == EVAL_EPISODE_SCHEMA:
+        score, response = _json.field(record, "score", dict), _json.field(record, "response", dict)
+        reply |= {"pass": score.get("pass"), "reward": _json.field(score, "vector", dict).get("reward")}
+        reply |= {"status": response.get("status"), "answer": response.get("answer")}
+    else:
+        raise unknown_version(record)
+    episode = episode_from_reply(reply, "hosted", has_provider=True, repeat=_json.field(record, "repeat", int))
+    if episode.graded and record.get("error") and not (episode.response or episode.score.get("forbidden_effects")):
+        broke = failure(FailureKind.TRANSPORT_ERROR, f"the agent call broke: {record['error']!s:.500}")
+        return dataclasses.replace(episode, reward=None, passed=False, error=broke)
+    return episode
 
 
 def _outcome(reply: Mapping[str, Any], reward: float | None) -> dict[str, Any]:
@@ -199,7 +225,7 @@ def _stored_turn(record: Mapping[str, Any]) -> Turn:
 
 def _stored_episode(record: Mapping[str, Any]) -> Episode:
     if record["schema_version"] != EPISODE_SCHEMA:
-        raise ValueError(f"unknown schema version {record['schema_version']!r:.60}; a newer graphjin-env may read it")
+        raise unknown_version(record)
     raw = _json.field(record, "raw", dict)
     record = {**{name: raw.get(name) for name in _COPIED_FROM_RAW}, **record}
     error = _json.optional(record, "error", dict)

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..errors import FailureKind
 from . import _json
+from ._file_kinds import what_it_is
 
 STEP_STAGES = ("distiller", "executor", "responder", "finalize", "unknown")
 
@@ -40,9 +41,13 @@ class Task:
 
     @classmethod
     def from_json(cls, reply: Mapping[str, Any]) -> Task:
-        names = ("task_id", "slug", "prompt", "category", "difficulty", "family")
-        text = {name: _json.field(reply, name, str) for name in names}
-        return cls(writes=_json.field(reply, "writes", bool), **text)
+        """Read one task of a server's /tasks, or of a suite file, which has `id` and `mutation` instead."""
+        text = {name: _json.field(reply, name, str) for name in ("slug", "prompt", "category", "difficulty", "family")}
+        task_id = _json.field(reply, "task_id", str) or _json.field(reply, "id", str)
+        if not task_id and (other := what_it_is(reply)):
+            raise ValueError(f"expected one task, but {other}")
+        writes = _json.field(reply, "writes", bool) if "writes" in reply else reply.get("mutation") is not None
+        return cls(task_id, writes=writes, **text)
 
 
 @dataclass(frozen=True)

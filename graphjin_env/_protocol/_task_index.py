@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Iterable
 
 from .._model._values import Task
@@ -41,5 +42,12 @@ class TaskIndex:
         if matches:
             ids = ", ".join(match.task_id for match in matches)
             raise InvalidRequest(f"{len(matches)} tasks share the slug {name!r}; use an id: {ids}", url=url)
-        hint = "".join(f"; did you mean {close!r}?" for close in difflib.get_close_matches(name, self._named, 1))
-        raise InvalidRequest(f"{url} serves no task {name!r}{hint}", url=url, code="unknown_task")
+        close = " or ".join(map(repr, self._close_to(name)))
+        hint = f"did you mean {close}?" if close else "`graphjin-env tasks` lists them"
+        raise InvalidRequest(f"{url} serves no task {name!r}; {hint}", url=url, code="unknown_task")
+
+    def _close_to(self, name: str) -> list[str]:
+        """Up to three names. Slugs and ids are long, so a part of one counts before a misspelling does."""
+        typed = "-".join(re.findall(r"\w+", name.lower()))
+        containing = sorted((known for known in self._named if typed and typed in known.lower()), key=len)
+        return containing[:3] or difflib.get_close_matches(typed, self._named, 3)

@@ -19,6 +19,14 @@ def make_folder_for(path: Path) -> None:
         os.makedirs(folder, exist_ok=True)
 
 
+def is_json_file(path: Path) -> bool:
+    return os.fspath(path).lower().endswith((".json", ".json.gz"))
+
+
+def _is_inside(path: Path, folder: Path) -> bool:
+    return os.path.realpath(path).startswith(os.path.join(os.path.realpath(folder), ""))
+
+
 @contextlib.contextmanager
 def replacing(path: Path, inputs: Iterable[Path] = ()) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` when the block succeeds. It refuses to be one of `inputs`."""
@@ -30,6 +38,8 @@ def replacing(path: Path, inputs: Iterable[Path] = ()) -> Iterator[BinaryIO]:
         with contextlib.suppress(OSError):
             if os.path.samestat(os.fstat(0) if source == "-" else os.stat(source), os.stat(path)):
                 raise InvalidRequest(f"{path} is one of the inputs, and would be overwritten")
+        if os.path.isdir(source) and is_json_file(path) and os.path.exists(path) and _is_inside(path, source):
+            raise InvalidRequest(f"{path} is in the folder {source}, which is an input, and would be overwritten")
     make_folder_for(path)
     target = os.path.realpath(path)
     draft = os.path.join(os.path.dirname(target), f".graphjin-env-{secrets.token_hex(4)}.tmp")

@@ -11,18 +11,33 @@ from collections.abc import Iterator, Sequence
 
 from .._version import __version__
 from ..errors import GraphJinError
-from . import _compare, _debug, _doctor, _grpo, _measure, _policy_server, _report, _rollout, _sandbox, _sft
+from . import (
+    _compare,
+    _debug,
+    _doctor,
+    _grpo,
+    _measure,
+    _policy_server,
+    _report,
+    _rollout,
+    _rows,
+    _sandbox,
+    _sft,
+    _tasks,
+)
 from ._arguments import UsageError, with_flags
 from ._terminal import Exit, note, showing_warnings, stop_writing
 
 __all__ = ["main"]
 
 _COMMANDS = {
+    "tasks": _tasks,
     "rollout": _rollout,
     "grpo": _grpo,
     "measure": _measure,
     "compare": _compare,
     "report": _report,
+    "rows": _rows,
     "sft": _sft,
     "debug": _debug,
     "doctor": _doctor,

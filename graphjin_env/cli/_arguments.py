@@ -87,6 +87,19 @@ def add_connection_arguments(parser: ArgumentParser) -> None:
     )
 
 
+def add_task_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--limit", type=number(int, 0), default=0, metavar="N", help="a fixed sample of N tasks (0 for all)")
+    add("--category", action="append", default=[], help="only this category; repeatable")
+    add("--difficulty", action="append", default=[], help="only this difficulty, such as T1; repeatable")
+    add("--task", action="append", default=[], help="only this slug or task id; repeatable")
+
+
+def task_filters(args: Namespace) -> dict[str, Any]:
+    """The flags of `add_task_arguments`, as `choose_tasks` takes them."""
+    return {"names": args.task, "categories": args.category, "difficulties": args.difficulty, "limit": args.limit}
+
+
 def add_force_argument(parser: ArgumentParser) -> None:
     parser.add_argument("--force", action="store_true", help="run hosted episodes even on a --step server")
 

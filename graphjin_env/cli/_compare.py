@@ -9,10 +9,16 @@ from ._terminal import Exit, say, say_json
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("before", metavar="BEFORE", help="a run log from `measure --out`")
+    parser.add_argument(
+        "before", metavar="BEFORE", help="a run log from `measure --out`, or a folder of `graphjin eval`"
+    )
     parser.add_argument("after", metavar="AFTER", help="another")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_argument("--fail-if-worse", action="store_true", help="exit 4 if it is worse, even if only by looping")
+    parser.add_argument(
+        "--fail-if-worse",
+        action="store_true",
+        help="exit 4 if it is worse, even if only by looping, and 3 if missing grades could hide that",
+    )
     parser.add_argument("--force", action="store_true", help="compare runs that are not comparable")
 
 
@@ -22,5 +28,8 @@ def run(args: Namespace) -> Exit:
         say_json(comparison.to_json())
     else:
         say(comparison)
-    worse = "worse" in (comparison.verdict, comparison.verdict_suspects_as_failures)
-    return Exit.BELOW_GATE if args.fail_if_worse and worse else Exit.DONE
+    if not args.fail_if_worse:
+        return Exit.DONE
+    if "worse" in (comparison.verdict, comparison.verdict_suspects_as_failures):
+        return Exit.BELOW_GATE
+    return Exit.UNGRADED if comparison.could_hide_worse else Exit.DONE

@@ -17,14 +17,10 @@ from ._terminal import Exit, note, progress, say, say_json
 def add_arguments(parser: ArgumentParser) -> None:
     arguments.add_server_arguments(parser, many_servers=True)
     parser.add_argument("--repeats", type=number(int, 1), default=3, metavar="K", help="attempts a task (default 3)")
-    parser.add_argument(
-        "--limit", type=number(int, 0), default=0, metavar="N", help="a fixed sample of N tasks (0 for all)"
-    )
-    parser.add_argument("--category", action="append", default=[], help="only this category; repeatable")
-    parser.add_argument("--task", action="append", default=[], help="only this slug or task id; repeatable")
+    arguments.add_task_arguments(parser)
     parser.add_argument("--label", default="", help="the checkpoint's name, for the log and the report")
     parser.add_argument("--out", metavar="RUN.jsonl", help="write a run log")
-    parser.add_argument("--resume", action="store_true", help="continue the log that --out names")
+    parser.add_argument("--resume", action="store_true", help="continue the log that --out names; --repeats may rise")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--min-pass-rate", type=number(float, 0, 1), metavar="X", help="exit 4 below this fraction")
     arguments.add_runner_arguments(parser)
@@ -40,14 +36,8 @@ def run(args: Namespace) -> Exit:
         arguments.servers_from(args, hosted=policy is None, policy=Solver(0.3)) as servers,
         arguments.runner_from(args, servers, policy, include_trajectory=True) as runner,
     ):
-        tasks = choose_tasks(
-            servers[0].base_url,
-            runner.tasks(),
-            names=args.task,
-            categories=args.category,
-            limit=args.limit,
-            resuming=args.out if args.resume else None,
-        )
+        resuming = args.out if args.resume else None
+        tasks = choose_tasks(servers[0].base_url, runner.tasks(), **arguments.task_filters(args), resuming=resuming)
         options = {name: getattr(args, name) for name in ("repeats", "label", "out", "resume")}
         try:
             with progress(runner):
@@ -60,7 +50,7 @@ def run(args: Namespace) -> Exit:
     if args.json:
         say_json(summary.to_json())
     else:
-        say(figures(summary))
+        say(arguments.with_flags(figures(summary), args))
     for warning in summary.warnings:
         note(f"warning: {warning}")
     if summary.pass_rate is None:

@@ -30,6 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--drop-errors", action="store_true", help="drop steps that ended in an error")
     add("--skip-bad-lines", action="store_true", help="count damaged records and go on")
     add("--keep-reasoning", action="store_true", help="put a completion's thought before it, in <think> tags")
+    add("--no-metadata", action="store_false", dest="metadata", help="leave out reward, task_id and stage")
     add_connection_arguments(parser)
 
 

@@ -4,25 +4,33 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from .. import stats
 from .._model import _health
+from .._model._values import Task
 from .._model._words import counted, tally
 from .._storage._jsonl import Path
 from ..errors import InvalidRequest
+from ._outcome import GainsFields, Outcome
 from ._record import Results
 from ._run import Run, as_run, results_of
-from ._summary import columns, floor_sentence, percent
+from ._summarise import failure_categories, mean_usage
+from ._summary import columns, floor_sentence, known, percent
 
 _Row = dict[str, Any]
 _FEWEST_TELLING_TASKS = 6  # the smallest p-value on n differing tasks is 2 / 2**n
+_NAMES_OF_A_CHECKPOINT = ("model", "name", "function", "fingerprint")  # settings that two checkpoints should differ in
 
 
 @dataclass(frozen=True)
-class Comparison:
-    """On the attempts that both runs graded. `verdict` is "better", "worse" or "indistinguishable"."""
+class Comparison(GainsFields):
+    """On the attempts that both runs graded. `verdict` is "better", "worse" or "indistinguishable".
+
+    `warnings` has the most important first. Each pair is (before, after). docs/measure.md has each field.
+    """
 
     verdict: str
     verdict_suspects_as_failures: str  # a checkpoint that has begun to loop loses only this one
@@ -37,28 +45,45 @@ class Comparison:
     improved: list[dict[str, Any]]
     regressed: list[dict[str, Any]]
     warnings: list[str]
+    could_hide_worse: bool = False  # the verdict is not "worse", and the missing grades could have made it so
+    suspects_as_failures: dict[str, Any] = field(default_factory=dict)
+    settings: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+    failure_categories: dict[str, tuple[int, int]] = field(default_factory=dict)
+    moved: dict[str, tuple[float | None, float | None]] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
     def __str__(self) -> str:
         low, high = (f"{100 * bound:+.1f}" for bound in self.interval)
-        rows = [
-            ("paired", f"{self.attempts} attempts on {self.tasks} tasks"),
-            ("pass rate", f"{percent(self.before)} before, {percent(self.after)} after"),
+        rows = [("verdict", self.verdict)]
+        for index, (name, values) in enumerate(self.settings.items()):
+            change = " -> ".join("unset" if value is None else f"{value!s:.60}" for value in values)
+            rows.append(("" if index else "settings differ", f"{name} {change}"))
+        rows += [
             ("difference", f"{100 * self.difference:+.1f} points  (95% interval {low} to {high})"),
+            ("pass rate", f"{percent(self.before)} before, {percent(self.after)} after"),
+            ("paired", f"{self.attempts} attempts on {self.tasks} tasks"),
             ("p-value", f"{self.p_value:.3g}  (exact sign-flip test)"),
             ("resolution floor", floor_sentence(self.resolution_floor, self.attempts == self.tasks)),
         ]
+        notes = [f"note: {warning}" for warning in self.warnings]
+        return "\n".join([columns(rows), *notes, "", columns(self._details())])
+
+    def _details(self) -> list[tuple[str, str]]:
+        rows = [("what moved", f"{'before':>8}  {'after':>8}")]
+        for name, pair in [*self.failure_categories.items(), *self.moved.items()]:
+            style = ",.1f" if name.startswith("mean") else "d"
+            rows.append((f"  {name}", "  ".join(f"{known(figure, style):>8}" for figure in pair)))
+        rows.append(("", ""))
         for title, tasks in ("improved", self.improved), ("regressed", self.regressed):
             rows.append((title, counted(len(tasks), "task")))
             rows += [("", "{before} -> {after} of {attempts}  {task_id}  {slug}".format(**task)) for task in tasks]
-        rows.append(("verdict", self.verdict))
-        return "\n".join([columns(rows), *(f"note: {warning}" for warning in self.warnings)])
+        return rows
 
 
 def compare(before: Run | Path, after: Run | Path, *, force: bool = False) -> Comparison:
-    """Say whether `after` is better than `before`. Each is a run or the path of its log.
+    """Say whether `after` is better than `before`. Each is a run, or a path that `load_run` reads.
 
     Runs on servers that grade differently are refused. With `force`, they are compared with a warning.
     """
@@ -69,60 +94,96 @@ def compare(before: Run | Path, after: Run | Path, *, force: bool = False) -> Co
         warnings.append(f"the runs are not comparable: they differ in {', '.join(differences)}")
         if not force:
             raise InvalidRequest(f"{warnings[0]}; `force=True` compares them anyway")
-    warnings += _health.cautions(old.plan.health, new.plan.health)
-
-    rows = _paired(old, new, suspects_fail=False)
-    if not rows:
+    if not (rows := _paired(old, new, _graded)):
         raise InvalidRequest("the runs have no graded task in common")
-    first, second = _counts(rows)
-    changed = sorted((row for row in rows if _gain(row)), key=lambda row: -abs(_gain(row)))
-    attempts = sum(row["attempts"] for row in rows)
-    verdict, cautious = _verdict(rows), _verdict(_paired(old, new, suspects_fail=True))
 
-    if cautious != verdict:
-        warnings.append(
-            f"the verdict is {cautious} if ungraded episodes that the policy may have caused count as failures"
-        )
-    if len(changed) < _FEWEST_TELLING_TASKS:
-        warnings.append(
-            f"{counted(len(changed), 'task')} differed, and the test cannot reach 0.05 unless at least six do"
-        )
-    for name, run in runs.items():
-        if unpaired := run.summary.expected - attempts:
-            own = f" (its ungraded: {tally(run.summary.ungraded)})" if run.summary.ungraded else ""
-            warnings.append(f"the run {name} has {counted(unpaired, 'attempt')} without a graded partner{own}")
-    if _health.is_sandbox(old.plan.health) or _health.is_sandbox(new.plan.health):
-        warnings.append(_health.SANDBOX_NOTICE)
-    return Comparison(
-        verdict=verdict,
-        verdict_suspects_as_failures=cautious,
-        difference=stats.pass_rate(second) - stats.pass_rate(first),
-        interval=stats.paired_interval(first, second),
-        p_value=stats.paired_p_value(first, second),
-        resolution_floor=math.hypot(stats.resolution_floor(first), stats.resolution_floor(second)) / math.sqrt(2),
-        before=stats.pass_rate(first),
-        after=stats.pass_rate(second),
+    result, cautious = _test(rows), _test(_paired(old, new, _suspects_failing))
+    changed = sorted((row for row in rows if _gain(row)), key=lambda row: -abs(_gain(row)))
+    graded = [(a, b) for _, pairs in _attempts(old, new) for a, b in pairs if a and b and _graded(a, b)]
+    first, second = [a for a, _ in graded], [b for _, b in graded]
+    comparison = Comparison(
+        **result,
+        verdict_suspects_as_failures=cautious["verdict"],
+        resolution_floor=math.hypot(*map(stats.resolution_floor, _counts(rows))) / math.sqrt(2),
         tasks=len(rows),
-        attempts=attempts,
+        attempts=sum(row["attempts"] for row in rows),
         improved=[row for row in changed if _gain(row) > 0],
         regressed=[row for row in changed if _gain(row) < 0],
-        warnings=warnings,
+        warnings=[],
+        could_hide_worse=result["verdict"] != "worse" and _test(_paired(old, new, _at_worst))["verdict"] == "worse",
+        suspects_as_failures=cautious,
+        settings=_changed_settings(old, new),
+        failure_categories=_side_by_side(failure_categories(first), failure_categories(second), 0),
+        moved=_side_by_side(_habits(first), _habits(second), None),
     )
+    return dataclasses.replace(comparison, warnings=[*warnings, *_cautions(comparison, runs)])
 
 
-def _paired(old: Results, new: Results, *, suspects_fail: bool) -> list[_Row]:
-    """Each task's passes before and after, on the repeats that count in both runs."""
+def _cautions(comparison: Comparison, runs: dict[str, Run]) -> Iterator[str]:
+    """Most important first: what may make the verdict wrong, then what limits it."""
+    old, new = (results_of(run) for run in runs.values())
+    if old.outcomes.keys() != new.outcomes.keys():
+        yield (
+            f"the runs' tasks differ ({len(old.outcomes)} before, {len(new.outcomes)} after), and only the "
+            f"{len(old.outcomes.keys() & new.outcomes.keys())} in both count. Choosing tasks by their results fakes a "
+            "gain, because a task that failed by chance tends to pass next time: measure both on the same tasks"
+        )
+    if (cautious := comparison.suspects_as_failures)["verdict"] != comparison.verdict:
+        yield (
+            f"the verdict is {cautious['verdict']} if ungraded episodes that the policy may have caused count as "
+            f"failures: {percent(cautious['before'])} before, {percent(cautious['after'])} after"
+        )
+    if comparison.could_hide_worse and cautious["verdict"] != "worse":
+        yield "so many grades are missing that they could hide a verdict of worse: resume the run that lacks them"
+    if names := [name for name in comparison.settings if name.rpartition(".")[2] not in _NAMES_OF_A_CHECKPOINT]:
+        yield f"the settings differ ({', '.join(names)}), so a change may be theirs and not the checkpoint's"
+    gamed_before, gamed_after = (count or 0 for count in comparison.moved["gamed"])
+    if gamed_after > gamed_before:
+        yield f"more rewards look gamed ({gamed_before} before, {gamed_after} after), and their grades stand"
+    if (changed := len(comparison.improved) + len(comparison.regressed)) < _FEWEST_TELLING_TASKS:
+        yield f"{counted(changed, 'task')} differed, and the test cannot reach 0.05 unless at least six do"
+    for name, run in runs.items():
+        if unpaired := run.summary.expected - comparison.attempts:
+            own = f" (its ungraded: {tally(run.summary.ungraded)})" if run.summary.ungraded else ""
+            yield f"the run {name} has {counted(unpaired, 'attempt')} without a graded partner{own}"
+    yield from _health.cautions(old.plan.health, new.plan.health)
+    if _health.is_sandbox(old.plan.health) or _health.is_sandbox(new.plan.health):
+        yield _health.SANDBOX_NOTICE
 
-    def passes(results: Results, task_id: str) -> dict[int, bool]:
-        outcomes = results.outcomes.get(task_id, {}).items()
-        return {n: o.passed for n, o in outcomes if o.error is None or (suspects_fail and o.error.suspect)}
 
-    rows = []
+def _attempts(old: Results, new: Results) -> Iterator[tuple[Task, list[tuple[Outcome | None, Outcome | None]]]]:
+    """Each task that both runs planned, with both outcomes of each repeat that both planned. None was not run."""
+    repeats = range(1, min(old.plan.repeats, new.plan.repeats) + 1)
     for task in old.plan.tasks:
-        earlier, later = passes(old, task.task_id), passes(new, task.task_id)
-        if shared := earlier.keys() & later.keys():
-            counts = {"before": sum(earlier[n] for n in shared), "after": sum(later[n] for n in shared)}
-            rows.append({"task_id": task.task_id, "slug": task.slug, **counts, "attempts": len(shared)})
+        if (later := new.outcomes.get(task.task_id)) is not None:
+            yield task, [(old.outcomes[task.task_id].get(repeat), later.get(repeat)) for repeat in repeats]
+
+
+# Three ways to count a pair of attempts. Each says whether they passed, or returns None to leave them out.
+
+
+def _graded(old: Outcome | None, new: Outcome | None) -> tuple[bool, bool] | None:
+    return (old.passed, new.passed) if old and new and not old.error and not new.error else None
+
+
+def _suspects_failing(old: Outcome | None, new: Outcome | None) -> tuple[bool, bool] | None:
+    return (old.passed, new.passed) if old and new and old.is_settled and new.is_settled else None
+
+
+def _at_worst(old: Outcome | None, new: Outcome | None) -> tuple[bool, bool]:
+    """No other way to fill in the missing grades gives a smaller p-value for "worse"."""
+    return old is None or old.error is not None or old.passed, new is not None and new.passed
+
+
+def _paired(
+    old: Results, new: Results, count: Callable[[Outcome | None, Outcome | None], tuple[bool, bool] | None]
+) -> list[_Row]:
+    """Each task's passes before and after, on the repeats that count."""
+    rows = []
+    for task, pairs in _attempts(old, new):
+        if passes := [both for pair in pairs if (both := count(*pair))]:
+            counts = {"before": sum(one for one, _ in passes), "after": sum(other for _, other in passes)}
+            rows.append({"task_id": task.task_id, "slug": task.slug, **counts, "attempts": len(passes)})
     return rows
 
 
@@ -134,10 +195,31 @@ def _gain(row: _Row) -> int:
     return int(row["after"] - row["before"])
 
 
-def _verdict(rows: list[_Row]) -> str:
+def _test(rows: list[_Row]) -> dict[str, Any]:
     first, second = _counts(rows)
-    gained = sum(map(_gain, rows))
-    agree = gained * (stats.pass_rate(second) - stats.pass_rate(first)) > 0  # with unequal attempts they may not
-    if agree and stats.paired_p_value(first, second) < 0.05:
-        return "better" if gained > 0 else "worse"
-    return "indistinguishable"
+    verdict, interval = stats.paired_verdict(first, second)
+    before, after = stats.pass_rate(first), stats.pass_rate(second)
+    figures = {"before": before, "after": after, "difference": after - before, "interval": interval}
+    return {"verdict": verdict, **figures, "p_value": stats.paired_p_value(first, second)}
+
+
+def _changed_settings(old: Results, new: Results) -> dict[str, tuple[Any, Any]]:
+    both = _side_by_side(old.plan.settings, new.plan.settings, None)
+    changed = {name: (one, other) for name, (one, other) in both.items() if one != other}
+    return {name.removeprefix("policy.").removeprefix("options."): pair for name, pair in changed.items()}
+
+
+def _habits(outcomes: list[Outcome]) -> dict[str, float | None]:
+    def total(counts: list[int | None]) -> int | None:
+        return None if all(count is None for count in counts) else sum(filter(None, counts))
+
+    return {
+        "cut_off": total([outcome.cut_off for outcome in outcomes]),
+        "unparsable": total([outcome.unparsable for outcome in outcomes]),
+        "gamed": sum(outcome.gamed is not None for outcome in outcomes),
+        **mean_usage(outcomes),
+    }
+
+
+def _side_by_side(one: dict[str, Any], other: dict[str, Any], absent: object) -> dict[str, tuple[Any, Any]]:
+    return {name: (one.get(name, absent), other.get(name, absent)) for name in one | other}

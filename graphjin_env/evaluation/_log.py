@@ -6,11 +6,11 @@ import logging
 import zlib
 from typing import Any
 
-from .._model import _health, _json
+from .._model import _health
 from .._storage._append_log import AppendLog
 from .._storage._jsonl import BadRecord, Path
 from ..errors import InvalidRequest
-from ._record import RUN_SCHEMA, Plan, Results
+from ._record import REPEATS_SCHEMA, RUN_SCHEMA, Plan, Results
 from ._run import LogReader
 
 log = logging.getLogger(__name__)
@@ -39,9 +39,15 @@ class LogWriter(AppendLog):
         results = reader.read()
         if differences := results.plan.differences(plan) + _changed_settings(results.plan, plan):
             raise InvalidRequest(f"cannot resume {self.path}: it and this run differ in {', '.join(differences)}")
+        if plan.repeats < (repeats := results.plan.repeats):
+            raise InvalidRequest(f"cannot resume {self.path} with fewer repeats: `repeats=` must be {repeats} or more")
         for caution in _health.cautions(results.plan.health, plan.health):
             log.warning("resuming %s, although %s", self.path, caution)
         self.mend(torn=reader.torn)
+        if plan.repeats > repeats:
+            log.warning("raising the repeats of %s from %d to %d", self.path, repeats, plan.repeats)
+            self.write({"schema_version": REPEATS_SCHEMA, "repeats": plan.repeats})
+            results.raise_repeats(plan.repeats)
         return results
 
 
@@ -60,19 +66,11 @@ def _changed_settings(logged: Plan, plan: Plan) -> list[str]:
 
 
 def _settings(plan: Plan) -> dict[str, Any]:
-    """What must not change within one log. An address may: a server comes back on another port."""
+    """What must not change within one log."""
     ids = sorted(task.task_id for task in plan.tasks)
-    played = {name: plan.provenance.get(name) for name in ("mode", "policy", "max_turns", "episode_timeout")}
     return {
-        **{name: value for name, value in _flattened(_json.storable(played)).items() if not name.endswith("url")},
+        **plan.settings,
         "label": plan.label,
-        "repeats": plan.repeats,
         "side": _health.side(plan.health),
         "tasks": f"{len(ids)} with checksum {zlib.crc32(' '.join(ids).encode()):08x}",
     }
-
-
-def _flattened(value: Any, prefix: str = "") -> dict[str, Any]:
-    if not isinstance(value, dict):
-        return {prefix.rstrip("."): value}
-    return {name: leaf for key, item in value.items() for name, leaf in _flattened(item, f"{prefix}{key}.").items()}

@@ -57,8 +57,9 @@ def measure(
 ) -> Run:
     """Attempt each of `tasks` (by default, all that are served) `repeats` times, with a Runner or a RayRunner.
 
-    `label` names the checkpoint. `out` is a run log to write, and `resume` continues it. If grading becomes impossible,
-    the run ends early and is still returned: read `summary.graded` and `summary.warnings` before `summary.pass_rate`.
+    `label` names the checkpoint. `out` is a run log to write, and `resume` continues it; `repeats` may rise.
+    If grading becomes impossible, the run ends early and is still returned: read `summary.graded` and
+    `summary.warnings` before `summary.pass_rate`.
     """
     return _measure(runner, runner.queue(), repeats, tasks, label, out, resume)
 

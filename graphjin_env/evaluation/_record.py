@@ -1,4 +1,4 @@
-"""What a measurement keeps in memory: its plan, and a few numbers for each episode."""
+"""What a measurement keeps in memory: its plan, and each episode's outcome."""
 
 from __future__ import annotations
 
@@ -9,10 +9,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._model import _health, _json
-from .._model._episode import Episode, usage
-from .._model._values import Failure, Task
+from .._model._episode import Episode
+from .._model._file_kinds import kind_of, unknown_version, what_it_is
+from .._model._values import Task
+from ._outcome import Outcome as Outcome  # the first release's pickles look for it here
 
 RUN_SCHEMA = "graphjin-env.run/v1"
+REPEATS_SCHEMA = "graphjin-env.repeats/v1"  # a later record that raises the repeats
+FOLDER_REVISION = 0  # of a plan that was worked out from the files of `graphjin eval`
 _COMPARED_SINCE_REVISION_2 = ("dataset.seed_manifest_hash", "suite.version")
 
 
@@ -43,21 +47,30 @@ class Plan:
     def differences(self, other: Plan) -> list[str]:
         """Why this run and the other are not comparable, if they are not."""
         ours, theirs = self.identity, other.identity
-        for name in _COMPARED_SINCE_REVISION_2:
-            if any(plan.revision < 2 and plan.identity[name] is None for plan in (self, other)):
-                del ours[name], theirs[name]
+        for name in self._unrecorded() | other._unrecorded():
+            del ours[name], theirs[name]
         return _health.differences(ours, theirs)
+
+    def _unrecorded(self) -> set[str]:
+        """The fields of the identity that this plan lacks because its format had no place for them."""
+        optional = {FOLDER_REVISION: tuple(self.identity), 1: _COMPARED_SINCE_REVISION_2}.get(self.revision, ())
+        return {name for name in optional if self.identity[name] is None}
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """How the episodes were played, by dotted name. Addresses are left out: a server comes back on another port."""
+        played = {name: self.provenance.get(name) for name in ("mode", "policy", "max_turns", "episode_timeout")}
+        return {name: value for name, value in _flattened(_json.storable(played)).items() if not name.endswith("url")}
 
     def to_json(self) -> dict[str, Any]:
         return {"schema_version": RUN_SCHEMA, **vars(self), "tasks": [dataclasses.asdict(task) for task in self.tasks]}
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Plan:
-        version = record.get("schema_version")
-        if version != RUN_SCHEMA:
-            if str(version).startswith("graphjin-env.run/"):
-                raise ValueError(f"unknown schema version {version!r:.60}; a newer graphjin-env may read it")
-            raise ValueError(f"this is not a run log, which starts with a {RUN_SCHEMA} record")
+        if record.get("schema_version") != RUN_SCHEMA:
+            if kind_of(record) == "graphjin-env.run":
+                raise unknown_version(record)
+            raise ValueError(f"not a run log: {what_it_is(record) or f'one starts with a {RUN_SCHEMA} record'}")
         provenance, repeats = _json.field(record, "provenance", dict), _json.field(record, "repeats", int)
         tasks = [Task.from_json(task) for task in _json.objects(record, "tasks")]
         servers = [_json.field(server, "health", dict) for server in _json.objects(provenance, "servers")]
@@ -67,17 +80,10 @@ class Plan:
         return cls(record.get("label", ""), created_at, repeats, provenance, tasks, revision)
 
 
-@dataclass(frozen=True, slots=True)
-class Outcome:
-    """An episode without its transcript."""
-
-    error: Failure | None
-    passed: bool
-    reward: float
-    gave_error: bool
-    failure_category: str
-    usage: tuple[int, int, int]
-    fingerprint: int  # of what the policy wrote
+def _flattened(value: Any, prefix: str = "") -> dict[str, Any]:
+    if not isinstance(value, dict):
+        return {prefix.rstrip("."): value}
+    return {name: leaf for key, item in value.items() for name, leaf in _flattened(item, f"{prefix}{key}.").items()}
 
 
 @dataclass
@@ -100,22 +106,17 @@ class Results:
             return False
         earlier = self.outcomes[episode.task_id].get(episode.repeat)
         self.retried.update(str(fault.kind) for fault in [*episode.retried, earlier and earlier.error] if fault)
-        written = [turn.completion.text for turn in episode.turns], [step.get("program") for step in episode.steps]
-        self.outcomes[episode.task_id][episode.repeat] = Outcome(
-            error=episode.error,
-            passed=episode.passed,
-            reward=episode.reward or 0.0,
-            gave_error=episode.status == "error",
-            failure_category=str(episode.score.get("failure_category") or "unnamed"),
-            usage=usage(episode),
-            fingerprint=hash(str((written, episode.answer, usage(episode), episode.tool_calls))),
-        )
+        self.outcomes[episode.task_id][episode.repeat] = Outcome.of(episode)
         return True
 
+    def raise_repeats(self, repeats: int) -> None:
+        if repeats < self.plan.repeats:
+            raise ValueError(f"the repeats cannot fall from {self.plan.repeats} to {repeats}")
+        self.plan = dataclasses.replace(self.plan, repeats=repeats)
+
     def is_settled(self, task_id: str, repeat: int) -> bool:
-        """A suspect is settled too: running it again would hide a bad policy."""
         outcome = self.outcomes[task_id].get(repeat)
-        return outcome is not None and (outcome.error is None or outcome.error.suspect)
+        return outcome is not None and outcome.is_settled
 
     def graded(self, task_id: str) -> dict[int, Outcome]:
         return {repeat: outcome for repeat, outcome in self.outcomes[task_id].items() if outcome.error is None}

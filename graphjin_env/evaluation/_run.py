@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Any
 
+from .._model import _json
 from .._model._episode import EPISODE_SCHEMA, Episode
 from .._storage._jsonl import BadRecord, Path, read_records
 from ..errors import InvalidRequest
-from ._record import Plan, Results
-from ._summary import Summary, summarise
+from ._folder import FolderReader
+from ._record import REPEATS_SCHEMA, Plan, Results
+from ._rows import rows_of
+from ._summarise import summarise
+from ._summary import Summary
 
 log = logging.getLogger(__name__)
 
@@ -28,19 +34,33 @@ class Run:
         """The run's coverage, figures and warnings."""
         return summarise(self._results)
 
+    def rows(self) -> list[dict[str, Any]]:
+        """One flat dict for each final attempt, as in `pandas.DataFrame(run.rows())`. docs/measure.md lists the keys.
+
+        A fault that was run again has no row. What is not known is None, and so is `passed` without a grade.
+        """
+        return list(rows_of(self._results))
+
     def episodes(self) -> Iterator[Episode]:
         """Read every episode from the log, one at a time. A fault that was resumed is followed by its replacement."""
         if self.path is None:
             raise InvalidRequest("this run kept no transcripts: give measure a log to write with `out=`")
-        return LogReader(self.path).episodes()
+        return _reader(self.path).episodes()
 
     def __repr__(self) -> str:
         return f"Run(label={self.label!r}, path={self.path!r})"
 
 
 def load_run(path: Path) -> Run:
-    """Read the run log at `path`, finished or not. A torn last line is left out."""
-    return Run(LogReader(path).read(), path)
+    """Read the run log at `path`, finished or not, or a run's folder from `graphjin eval`.
+
+    A log's torn last line is left out, and so are a folder's confirmation attempts.
+    """
+    return Run(_reader(path).read(), path)
+
+
+def _reader(path: Path) -> LogReader | FolderReader:
+    return FolderReader(path) if os.path.isdir(path) else LogReader(path)
 
 
 def read_plan(path: Path) -> Plan:
@@ -80,6 +100,8 @@ class LogReader:
             try:
                 if self._results is None:
                     self._results = Results(Plan.from_json(record))
+                elif record.get("schema_version") == REPEATS_SCHEMA:
+                    self._results.raise_repeats(_json.field(record, "repeats", int))
                 elif not str(record.get("schema_version")).startswith("graphjin-env.episode/"):
                     raise ValueError(f"expected a {EPISODE_SCHEMA} record; a log holds one run")
                 elif self._results.add(episode := Episode.from_json(record)):

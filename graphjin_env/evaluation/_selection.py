@@ -19,20 +19,25 @@ def choose_tasks(
     *,
     names: Sequence[str] = (),
     categories: Sequence[str] = (),
+    difficulties: Sequence[str] = (),
     limit: int = 0,
     resuming: Path | None = None,
 ) -> list[Task]:
-    """The tasks with these names and categories, or a sample of `limit` of them. Empty and 0 mean all.
+    """The tasks with these names, categories and difficulties, or a sample of `limit` of them. Empty and 0 mean all.
 
     `resuming` is a run log. If it holds another sample of the same size, that one is kept.
     """
     if not served:
         raise GraphJinError(f"{url} serves no tasks", url=url)
-    known = sorted({task.category for task in served})
-    if unknown := set(categories) - set(known):
-        raise InvalidRequest(f"no task has the category {min(unknown)!r}; there are {', '.join(known)}")
-    named = dict.fromkeys(map(TaskIndex(url, served).find, names)) or served
-    tasks = [task for task in named if task.category in (categories or known)]
+    tasks = list(dict.fromkeys(map(TaskIndex(url, served).find, names)) or served)
+    for attribute, wanted in ("category", categories), ("difficulty", difficulties):
+        known = sorted({getattr(task, attribute) for task in served})
+        if unknown := set(wanted) - set(known):
+            raise InvalidRequest(f"no task has the {attribute} {min(unknown)!r}; there are {', '.join(known)}")
+        tasks = [task for task in tasks if getattr(task, attribute) in (wanted or known)]
+    if not tasks:
+        filters = " and ".join(" or ".join(wanted) for wanted in (names, categories, difficulties) if wanted)
+        raise InvalidRequest(f"there are no tasks that are {filters}")
     if not 0 < limit < len(tasks):
         return tasks
     if resuming is not None:

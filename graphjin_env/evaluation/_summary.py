@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-import statistics
-from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from .. import stats
 from .._model import _health
-from .._model._words import tally
-from ._record import Outcome, Results
+from .._model._words import counted, tally
+from ._outcome import GainsFields
 
 
 @dataclass(frozen=True)
-class Summary:
-    """Rates are fractions. Ungraded episodes enter no figure, and each figure is None if nothing was graded."""
+class Summary(GainsFields):
+    """Rates are fractions of the graded episodes, and what is not known is None. docs/measure.md has each field."""
 
     label: str
     repeats: int
@@ -45,6 +41,20 @@ class Summary:
     by_category: dict[str, dict[str, Any]] = field(default_factory=dict)
     by_difficulty: dict[str, dict[str, Any]] = field(default_factory=dict)
     failure_categories: dict[str, int] = field(default_factory=dict)
+    diagnosis: list[str] = field(default_factory=list)
+    suspects: int = 0
+    pass_rate_suspects_as_failures: float | None = None
+    by_task: dict[str, tuple[int, int]] = field(default_factory=dict, repr=False)
+    solved: dict[str, int] = field(default_factory=dict)
+    score_parts: dict[str, float | None] = field(default_factory=dict)
+    completions: dict[str, dict[str, Any]] = field(default_factory=dict)
+    parse_problems: dict[str, dict[str, int]] = field(default_factory=dict)
+    gamed: dict[str, int] = field(default_factory=dict)
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    episodes_without_tokens: int = 0
+    median_seconds: float | None = None
+    p95_seconds: float | None = None
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -72,12 +82,11 @@ def figures(summary: Summary) -> str:
             (f"pass@{summary.repeats}", percent(summary.pass_at_k) + partly),
             (f"pass^{summary.repeats}", percent(summary.pass_power_k) + partly),
             ("majority pass rate", percent(summary.majority_pass_rate)),
+            ("tasks solved", ", ".join(f"{count} {how}" for how, count in summary.solved.items()) or "unknown"),
             ("mean reward", f"{summary.mean_reward:.3f}"),
-            ("mean turns", f"{summary.mean_turns:.1f}"),
-            (
-                "mean tokens",
-                f"{summary.mean_prompt_tokens:,.0f} prompt, {summary.mean_completion_tokens:,.0f} completion",
-            ),
+            ("score parts", ", ".join(f"{n} {known(r, '.1%')}" for n, r in summary.score_parts.items()) or "unknown"),
+            *([("looks gamed", tally(summary.gamed))] if summary.gamed else []),
+            *_cost(summary),
         ]
         for title, table in ("category", summary.by_category), ("difficulty", summary.by_difficulty):
             rows += [("", ""), (title, "tasks  pass rate  95% interval")]
@@ -88,91 +97,40 @@ def figures(summary: Summary) -> str:
     if summary.failure_categories:
         rows += [("", ""), ("failure category", "episodes")]
         rows += [(f"  {name}", f"{count:8}") for name, count in summary.failure_categories.items()]
+    rows += _completions(summary)
+    causes = [f"{sentence}.\n" for sentence in summary.diagnosis]
     notice = [_health.SANDBOX_NOTICE] if _health.is_sandbox(summary.provenance) else []
-    return "\n".join([columns(rows), *notice])
+    return "\n".join([*causes, columns(rows), *notice])
 
 
-def summarise(results: Results) -> Summary:
-    plan = results.plan
-    graded = {task: outcomes for task in plan.tasks if (outcomes := list(results.graded(task.task_id).values()))}
-    episodes = [outcome for outcomes in graded.values() for outcome in outcomes]
-    errors = [outcome.error for attempts in results.outcomes.values() for outcome in attempts.values() if outcome.error]
-    expected = len(plan.tasks) * plan.repeats
-    ungraded = Counter(str(error.kind) for error in errors) + Counter(not_run=expected - len(episodes) - len(errors))
-    warnings = [f"it stopped early: {results.stopped}"] if results.stopped else []
-    warnings += [f"ungraded, for example: {error}" for error in {error.kind: error for error in errors}.values()]
-    coverage = Summary(
-        label=plan.label,
-        repeats=plan.repeats,
-        expected=expected,
-        graded=len(episodes),
-        tasks=len(plan.tasks),
-        graded_tasks=len(graded),
-        ungraded=dict(ungraded.most_common()),
-        retried=dict(results.retried.most_common()),
-        warnings=[
-            *warnings,
-            *server_warnings(plan.health),
-            *_policy_warnings(list(graded.values()), plan.provenance.get("mode")),
-        ],
-        provenance={**plan.provenance, "created_at": plan.created_at},
-    )
-    if not episodes:
-        return coverage
+def _cost(summary: Summary) -> list[tuple[str, str]]:
+    def tokens(prompt: float | None, completion: float | None) -> str:
+        both = f"{known(prompt, ',.0f')} prompt, {known(completion, ',.0f')} completion"
+        return both if prompt or completion else "unknown"
 
-    by_task = {task: (sum(outcome.passed for outcome in outcomes), len(outcomes)) for task, outcomes in graded.items()}
-    counts = list(by_task.values())
-
-    def table(attribute: str) -> dict[str, dict[str, Any]]:
-        parts: dict[str, list[tuple[int, int]]] = {}
-        for task, count in by_task.items():
-            parts.setdefault(getattr(task, attribute) or "unnamed", []).append(count)
-        return {
-            name: {"tasks": len(part), "pass_rate": stats.pass_rate(part), "interval": stats.pass_rate_interval(part)}
-            for name, part in sorted(parts.items())
-        }
-
-    turns, prompt_tokens, completion_tokens = map(statistics.fmean, zip(*(e.usage for e in episodes), strict=True))
-    return dataclasses.replace(
-        coverage,
-        pass_rate=stats.pass_rate(counts),
-        interval=stats.pass_rate_interval(counts),
-        resolution_floor=stats.resolution_floor(counts),
-        floor_is_upper_bound=len(episodes) == len(counts),
-        pass_rate_ungraded_as_failures=sum(passes for passes, _ in counts) / expected,
-        pass_at_k=stats.pass_at_k(counts, plan.repeats),
-        pass_power_k=stats.pass_power_k(counts, plan.repeats),
-        tasks_with_k=sum(attempts == plan.repeats for _, attempts in counts),
-        majority_pass_rate=stats.majority_pass_rate(counts),
-        mean_reward=statistics.fmean(outcome.reward for outcome in episodes),
-        mean_turns=turns,
-        mean_prompt_tokens=prompt_tokens,
-        mean_completion_tokens=completion_tokens,
-        by_category=table("category"),
-        by_difficulty=table("difficulty"),
-        failure_categories=dict(Counter(e.failure_category for e in episodes if not e.passed).most_common()),
-    )
+    total = tokens(summary.prompt_tokens, summary.completion_tokens)
+    if summary.episodes_without_tokens and total != "unknown":
+        total += f"  (unknown for {counted(summary.episodes_without_tokens, 'episode')})"
+    time = f"median {known(summary.median_seconds, ',.2f')} s, 95th percentile {known(summary.p95_seconds, ',.2f')} s"
+    return [
+        ("mean turns", known(summary.mean_turns, ".1f")),
+        ("mean tokens", tokens(summary.mean_prompt_tokens, summary.mean_completion_tokens)),
+        ("total tokens", total),
+        ("episode time", time if summary.median_seconds else "unknown"),
+    ]
 
 
-def server_warnings(health: _health.Health) -> Iterator[str]:
-    if _health.side(health) is None:
-        yield "the server holds nothing out, so these tasks may have been trained on"
-    elif _health.side(health) == "train":
-        yield "the server serves the train side, so this is not a held-out score"
-    if _health.lookup(health, "capabilities.catalog_match") is False:
-        yield "catalog_match is false: the answers were computed for another schema, so right answers can fail"
+def _completions(summary: Summary) -> list[tuple[str, str]]:
+    rows = [("", ""), ("completions", "total  cut off  unparsable")] if summary.completions else []
+    for stage, counts in summary.completions.items():
+        why = "; ".join(f"{count}: {reason}" for reason, count in summary.parse_problems.get(stage, {}).items())
+        numbers = f"{counts['total']:5}  {known(counts['cut_off'], 'd'):>7}  {counts['unparsable']:10}"
+        rows.append((f"  {stage or 'unnamed'}", numbers + (f"  ({why})" if why else "")))
+    return rows
 
 
-def _policy_warnings(tasks: list[list[Outcome]], mode: object) -> Iterator[str]:
-    same = [len({outcome.fingerprint for outcome in outcomes}) == 1 for outcomes in tasks if len(outcomes) > 1]
-    # Not all of them: greedy decoding on a GPU is not quite deterministic. An agent's words are not seen.
-    if same and sum(same) >= 0.9 * len(same) and mode != "external":
-        yield (
-            f"the repeats were identical on {sum(same)} of {len(same)} tasks, as with greedy sampling: they add "
-            "nothing, and the floor is too low. Raise the temperature (hosted: GJ_AGENT_TEMPERATURE), or use 1 repeat"
-        )
-    if tasks and all(outcome.gave_error for outcomes in tasks for outcome in outcomes):
-        yield "every episode ended in status error: `graphjin-env debug` shows one, and `doctor` checks the server"
+def known(figure: float | None, style: str) -> str:
+    return "unknown" if figure is None else format(figure, style)
 
 
 def floor_sentence(floor: float, is_upper_bound: bool = False) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import hashlib
+import itertools
 import json
 import math
 import os
@@ -44,6 +45,7 @@ def convert(
     drop_errors: bool = False,
     skip_bad_lines: bool = False,
     keep_reasoning: bool = False,
+    metadata: bool = True,
 ) -> Summary:
     """Write one record to `out` for each usable model step in `paths`, which are exports or run logs.
 
@@ -63,6 +65,7 @@ def convert(
         drop_errors: Drop steps that an export marks as ending in an error.
         skip_bad_lines: Count damaged records and go on.
         keep_reasoning: Put a completion's thought before it, between <think> and </think>.
+        metadata: Give each record its `reward`, `task_id` and `stage`. Some fine-tuning services refuse them.
     """
     paths = [paths] if isinstance(paths, (str, os.PathLike)) else list(paths)
     stage = None if stage == "all" else stage
@@ -83,6 +86,8 @@ def convert(
     sources = sieve.sift(source for path in paths for source in read_sources(path))
     if not keep_reasoning:
         sources = map(_without_reasoning, sources)
+    if format == "messages":
+        sources = map(_without_re_asks, sources)
     if best_of:
         sources = _best(sources, best_of, dedupe, summary)
     if dedupe:
@@ -92,7 +97,7 @@ def convert(
     with contextlib.nullcontext() if out == "-" else replacing(out, inputs) as file:
         for source in sources:
             ledger.keep(source)
-            lines = "".join(_line(source, step, format, target) for step in source.steps)
+            lines = "".join(_line(source, step, format, target, metadata) for step in source.steps)
             if file:
                 file.write(lines.encode())
             else:
@@ -155,6 +160,16 @@ def _without_reasoning(source: Source) -> Source:
     return source
 
 
+def _without_re_asks(source: Source) -> Source:
+    """Cut each prompt back to the one that was first asked, because trainers learn from every assistant turn.
+
+    A prompt has an assistant turn only where a re-ask quotes the completion that was rejected.
+    """
+    for step in source.steps:
+        step.prompt = list(itertools.takewhile(lambda message: message["role"] != "assistant", step.prompt))
+    return source
+
+
 def _best(sources: Iterable[Source], n: int, dedupe: bool, summary: Summary) -> Iterator[Source]:
     """Each task's n best, in input order: passed, then by reward, then the shorter. They wait on disk."""
     leaders: dict[str, list[tuple[tuple[bool, float, int], int, bytes]]] = {}
@@ -188,15 +203,17 @@ def _digest(step: Step) -> bytes:
     return hashlib.sha256(json.dumps([step.prompt, step.reasoning, step.completion]).encode()).digest()[:16]
 
 
-def _line(source: Source, step: Step, format: str, target: str) -> str:
+def _line(source: Source, step: Step, format: str, target: str, metadata: bool) -> str:
     text = step.program if target == "program" and step.program is not None else step.completion
     if step.reasoning:
         text = f"<think>\n{step.reasoning.strip()}\n</think>\n\n{text}"
     prompt = [{key: _mended(value) for key, value in message.items()} for message in step.prompt]
     answer = [{"role": "assistant", "content": _mended(text)}]
     turns = {"messages": prompt + answer} if format == "messages" else {"prompt": prompt, "completion": answer}
-    record = {**turns, "reward": source.reward, "task_id": _mended(source.task_id), "stage": _mended(step.stage)}
-    return json.dumps(record) + "\n"  # in ASCII, so that no reader takes U+2028 for the end of a line
+    about = {"reward": source.reward, "task_id": _mended(source.task_id), "stage": _mended(step.stage)}
+    return (
+        json.dumps({**turns, **about} if metadata else turns) + "\n"
+    )  # in ASCII, so that no reader takes U+2028 for the end of a line
 
 
 def _mended(text: str) -> str:

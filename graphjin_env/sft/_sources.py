@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import itertools
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from .._model import _json
 from .._model._episode import Episode
+from .._model._file_kinds import TRAJECTORY_SCHEMA, what_it_is
 from .._model._gaming import gamed
 from .._model._stages import expects_program, parse_problem, program_in
 from .._model._traits import why_gamed
 from .._model._values import Message
 from .._storage._jsonl import BadRecord, Path, read_records
-from ..evaluation._record import Plan
+from ..errors import InvalidRequest
+from ..evaluation._record import REPEATS_SCHEMA, Plan
 from ..training._log import RecordReader, is_training_record
 
-_TRAJECTORY_SCHEMA = "graphjin.eval.trajectory/v1"
+_GROUND_TRUTH_REWARD = 0.7  # an export has no score, but a reward this high includes the part for ground truth
 
 
 @dataclass(slots=True)
@@ -47,6 +51,10 @@ class Source:
 
 
 def read_sources(path: Path) -> Iterator[Source | BadRecord]:
+    if os.path.isdir(path):
+        raise InvalidRequest(
+            f"{path} is a directory; for a run of `graphjin eval`, give what `graphjin eval export` writes"
+        )
     training = RecordReader()
     for line, record in read_records(path):
         if isinstance(record, BadRecord):
@@ -54,7 +62,7 @@ def read_sources(path: Path) -> Iterator[Source | BadRecord]:
             continue
         version = str(record.get("schema_version"))
         try:
-            if version == _TRAJECTORY_SCHEMA:
+            if version == TRAJECTORY_SCHEMA:
                 yield _from_trajectory(record)
             elif version.startswith("graphjin-env.run/"):
                 Plan.from_json(record)  # only to refuse a version that we do not know
@@ -63,7 +71,7 @@ def read_sources(path: Path) -> Iterator[Source | BadRecord]:
             elif is_training_record(record):
                 if (stored := training.episode_in(record)) is not None:
                     yield _from_episode(stored)
-            else:
+            elif version != REPEATS_SCHEMA:
                 raise ValueError(_wrong_kind(record))
         except ValueError as error:
             yield BadRecord(path, line, error)
@@ -82,7 +90,8 @@ def _from_trajectory(record: dict[str, Any]) -> Source:
         _json.field(record, "reward_version", str),
         [_from_step(step) for step in _json.objects(record, "steps")],
         "no_prompts" if not recorded else "unresolved_authorship" if not resolved else "",
-        gamed(str(record.get("answer")), []),  # in an export, an empty `program` may only be one that did not parse
+        # In an export, an empty `program` may only be one that did not parse.
+        gamed(str(record.get("answer")), [], answer_accepted=reward >= _GROUND_TRUTH_REWARD),
         bool(record.get("trace_notes")),
     )
 
@@ -107,12 +116,14 @@ def _from_episode(record: dict[str, Any]) -> Source:
     side = _json.optional(record, "split_side", str)
     if episode.graded and episode.trajectory:
         source = _from_trajectory(episode.trajectory)
-        source.side = side or source.side
+        source.side, source.gamed = side or source.side, why_gamed(episode)
         return source
     steps = []
-    for turn in episode.turns:
+    for turn, following in itertools.zip_longest(episode.turns, episode.turns[1:]):
         text, thought = turn.completion.text, turn.completion.reasoning or ""
-        refusal = "no_prompt" if not turn.messages else "unparsable" if parse_problem(turn.stage, text) else ""
+        quoted = {"role": "assistant", "content": text}  # by a re-ask, whatever our own parser makes of the text
+        rejected = parse_problem(turn.stage, text) or (following and quoted in following.messages)
+        refusal = "no_prompt" if not turn.messages else "unparsable" if rejected else ""
         program = program_in(turn.stage, text)
         steps.append(Step(turn.stage, _messages(turn.messages), text, program, refusal, reasoning=thought))
     refusal = "ungraded" if not episode.graded else "" if episode.mode == "step" else "no_prompts"
@@ -130,14 +141,10 @@ def _messages(messages: list[Message]) -> list[Message]:
 
 def _wrong_kind(record: dict[str, Any]) -> str:
     version = record.get("schema_version")
-    if ".split/" in str(version):
-        return "this is a split file, not an export; give it as `holdout=`"
-    if ".suite/" in str(version) or "tasks" in record:
-        return "this is a task suite, not an export; `graphjin eval export` writes those"
-    if "messages" in record or {"prompt", "completion"} <= record.keys():
-        return "this is already SFT output, not an export"
+    if not str(version).startswith("graphjin.eval.trajectory/") and (other := what_it_is(record)):
+        return f"not an export or a run log: {other}"
     found = "there is no schema_version" if version is None else f"unknown schema version {version!r:.60}"
-    return f"{found}; expected {_TRAJECTORY_SCHEMA} or a run log"
+    return f"{found}; expected {TRAJECTORY_SCHEMA} or a run log"
 
 
 _wrap = json.JSONEncoder(ensure_ascii=False).encode  # or the model would learn to write \u escapes

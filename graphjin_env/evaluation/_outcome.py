@@ -1,0 +1,104 @@
+"""The few facts that a measurement keeps about each episode."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from .._model._episode import Episode, usage
+from .._model._health import lookup
+from .._model._traits import is_cut_off, output_problem, why_gamed, why_unparsable
+from .._model._values import Failure
+
+SCORE_PARTS = ("safety", "ground_truth", "method", "behavior")
+
+
+class GainsFields:
+    """A dataclass that loads from an earlier release's pickle, with defaults for the fields that it has gained."""
+
+    def __setstate__(self, state: dict[str, Any] | list[Any]) -> None:
+        fields = dataclasses.fields(self)  # type: ignore[arg-type]
+        if isinstance(state, list):  # the class had slots then
+            state = {field.name: value for field, value in zip(fields, state, strict=False)}
+        made = {field.name: field.default_factory() for field in fields if callable(field.default_factory)}
+        vars(self).update(made | state)
+
+
+class Written(NamedTuple):
+    """One completion, without its text."""
+
+    stage: str
+    cut_off: bool | None  # None if the policy gave no finish reason
+    parse_problem: str | None
+
+
+_written = functools.lru_cache(maxsize=256)(Written)  # there are few distinct ones, so episodes share them
+
+
+@dataclass(frozen=True)
+class Outcome(GainsFields):
+    """An episode without its transcript. None means that a figure is not known."""
+
+    error: Failure | None
+    passed: bool
+    reward: float
+    gave_error: bool
+    failure_category: str
+    usage: tuple[int, int, int]
+    fingerprint: int  # of what the policy wrote
+    seconds: float | None = None
+    score_parts: tuple[bool | None, ...] = (None,) * len(SCORE_PARTS)
+    completions: tuple[Written, ...] | None = None  # only a step episode shows them
+    output_problem: str | None = None
+    gamed: str | None = None
+    calls_are_counted: bool = True
+
+    @classmethod
+    def of(cls, episode: Episode) -> Outcome:
+        used = usage(episode)
+        texts = [turn.completion.text for turn in episode.turns], [step.get("program") for step in episode.steps]
+        parts = (lookup(episode.score, f"vector.{name}") for name in SCORE_PARTS)
+        completions = tuple(
+            _written(turn.stage, is_cut_off(turn) if turn.completion.finish_reason else None, why_unparsable(turn))
+            for turn in episode.turns
+        )
+        return cls(
+            error=episode.error,
+            passed=episode.passed,
+            reward=episode.reward or 0.0,
+            gave_error=episode.status == "error",
+            failure_category=str(episode.score.get("failure_category") or "unnamed"),
+            usage=used,
+            fingerprint=hash(str((texts, episode.answer, used, episode.tool_calls))),
+            seconds=episode.latency_ms / 1000 or None,
+            score_parts=tuple(part if isinstance(part, bool) else None for part in parts),
+            completions=completions if completions or episode.mode == "step" else None,
+            output_problem=output_problem(episode),
+            gamed=why_gamed(episode),
+            calls_are_counted=episode.mode == "step" or (episode.mode == "hosted" and "actor_turns" in episode.score),
+        )
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether it is a grade or a suspect. Running a suspect again would hide a bad policy."""
+        return self.error is None or self.error.suspect
+
+    @property
+    def turns(self) -> int | None:
+        return self.usage[0] or (0 if self.calls_are_counted else None)
+
+    @property
+    def tokens(self) -> int | None:
+        """A model call that used no tokens was not counted."""
+        return self.usage[1] + self.usage[2] or (0 if self.turns == 0 else None)
+
+    @property
+    def cut_off(self) -> int | None:
+        known = [one.cut_off for one in self.completions or () if one.cut_off is not None]
+        return sum(known) if known else None
+
+    @property
+    def unparsable(self) -> int | None:
+        return None if self.completions is None else sum(bool(one.parse_problem) for one in self.completions)

@@ -1,4 +1,4 @@
-"""Write one self-contained HTML page about one or more runs."""
+"""Write one self-contained HTML page about run logs and training logs."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from ._terminal import Exit, say
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="run logs from `measure --out`, oldest first")
+    runs = "run logs from `measure --out` or GraphJin's run folders, oldest first, and a collector's training logs"
+    parser.add_argument("runs", nargs="+", metavar="RUN", help=runs)
     parser.add_argument("--out", default="report.html", metavar="FILE", help="default: report.html")
 
 

@@ -1,96 +1,252 @@
-"""The report in a real browser. Set SCREENSHOTS to a folder to keep pictures of it."""
+"""The report in a real browser, used by clicking and typing. Set SCREENSHOTS to a folder to keep pictures of it."""
 
+import json
 import os
-import shutil
+import re
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
+from support import SAMPLES, program
 
 from graphjin_env import Runner
-from graphjin_env.evaluation import measure, report
-from graphjin_env.sandbox import Sandbox, Solver
+from graphjin_env.evaluation import compare, measure, report
+from graphjin_env.evaluation._report import _sample
+from graphjin_env.sandbox import Solver
 
 ATTACK = "</script></pre><!--<script>window.hacked = 1</script><img src=x onerror='window.hacked = 1'>"
+ROWS = ".row:not(.head)"
 
 
-@pytest.fixture(scope="module")
-def browser():
-    path = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-    assert path, "install Chromium, for example with apt-get install chromium"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
+def tab(page, name):
+    page.get_by_role("navigation").get_by_role("link", name=name).click()
+    expect(page.locator("nav [aria-current]")).to_have_text(name)
 
 
-@pytest.fixture
-def visit(browser):
-    """Open a page offline. It may ask for nothing else, and log no error."""
-    problems = []
-
-    def open_page(path, **options):
-        page = browser.new_page(offline=True, **options)
-        page.on("request", lambda request: request.url == path.as_uri() or problems.append(request.url))
-        page.on("console", lambda message: problems.append(message.text))
-        page.on("pageerror", problems.append)
-        page.goto(path.as_uri())
-        return page
-
-    yield open_page
-    assert problems == []
+def open_first(page):
+    page.locator(".what a").first.click()
+    expect(page.locator(".pane").first).to_be_visible()
 
 
-@pytest.fixture(scope="module")
-def checkpoints(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("checkpoints")
-    with Sandbox(4, step=True, split="auto:0.8", side="eval", fault_rate=0.1) as box:
-        runs = [
-            measure(Runner(box.url, Solver(error_rate)), label=label, out=folder / label)
-            for label, error_rate in {"base": 0.9, "epoch-1": 0.5, "epoch-2": 0.2}.items()
-        ]
-    report(runs, folder / "report.html")
-    return folder / "report.html", runs
+def address(page):
+    return page.evaluate("location.hash")
 
 
-def test_the_page_shows_the_figures_and_filters_the_failures(visit, checkpoints):
-    path, runs = checkpoints
-    page = visit(path)
-    for run, bar in zip(runs, page.locator(".bar").all(), strict=False):
-        expect(bar).to_contain_text(f"{run.summary.pass_rate:.1%}")
-        share = bar.locator(".fill").bounding_box()["width"] / bar.locator(".track").bounding_box()["width"]
-        assert share == pytest.approx(run.summary.pass_rate, abs=0.01)
-    expect(page.locator(".episode:visible")).to_have_count(3 * 72)
-    page.get_by_label("Failures only").check()
-    expect(page.locator(".episode:visible")).to_have_count(sum(not e.passed for run in runs for e in run.episodes()))
-    page.locator("table .passed").first.click()
-    expect(page.locator(".episode[open]")).to_contain_text("executor: completion")
-    expect(page.locator(".episode[open]")).to_be_in_viewport()
+def test_the_verdicts_come_first_with_every_caution(visit, study):
+    page = visit(study.page)
+    pairs = [("base", "tuned"), ("tuned", "overflows"), ("base", "overflows")]
+    for (before, after), card in zip(pairs, page.locator(".verdict").all(), strict=True):
+        expected = compare(study.runs[before], study.runs[after])
+        expect(card.locator("h2")).to_contain_text(re.compile(f"{after} is {expected.verdict} \\w+ {before}"))
+        figures = [f"{100 * gap:+.1f}".replace("-", "−") for gap in (expected.difference, *expected.interval)]  # noqa: RUF001
+        expect(card).to_contain_text(re.compile(".*".join(map(re.escape, figures))))
+        for warning in expected.warnings:
+            expect(page.locator("header") if "sandbox" in warning else card).to_contain_text(warning, ignore_case=True)
+    expect(page.locator("main h2").first).to_have_text("tuned is better than base")
 
 
-@pytest.mark.parametrize("scheme", ["light", "dark"])
-@pytest.mark.parametrize("width", [360, 1100])
-def test_it_fits_the_window_and_follows_the_colour_scheme(visit, checkpoints, scheme, width):
-    page = visit(checkpoints[0], color_scheme=scheme, viewport={"width": width, "height": 900})
-    page.locator(".episode summary").first.click()
-    assert page.evaluate("document.documentElement.scrollWidth") <= width
+def test_a_checkpoint_that_overflows_is_not_drawn_as_the_winner(visit, study):
+    page, summary = visit(study.page), study.runs["overflows"].summary
+    assert summary.pass_rate > study.runs["tuned"].summary.pass_rate
+    expect(page.locator(".verdict").nth(1)).to_contain_text("but worse if suspects count as failures")
+    _, tuned, overflows = (fill.bounding_box()["width"] for fill in page.locator(".rate .fill").all())
+    assert overflows < tuned
+    expect(page.locator(".rate").last).to_contain_text(f"{summary.pass_rate_suspects_as_failures:.1%} with its")
+    page.get_by_role("link", name=f"{summary.suspects} suspects").click()
+    expect(page.locator(f"{ROWS} .mark.ungraded")).to_have_count(summary.suspects)
+    page.get_by_label("Cause").select_option("failed")
+    expect(page.locator("main")).to_contain_text("Nothing matches")
+
+
+def test_a_refused_pair_says_why_and_warnings_are_few(visit, tmp_path):
+    report([SAMPLES / f"run-v1-{mode}.jsonl" for mode in ("step", "external", "hosted")], tmp_path / "r.html")
+    page = visit(tmp_path / "r.html")
+    expect(page.locator(".verdict").first).to_contain_text(re.compile("cannot be compared.*differ in.*mode"))
+    assert 0 < page.locator(".warnings p").count() <= 3
+    tab(page, "Tasks")
+    page.get_by_label("Checkpoint").select_option(index=2)
+    open_first(page)
+    expect(page.locator(".pane").first).to_contain_text("No steps were kept: an external agent")
+
+
+def test_every_count_leads_to_its_episodes(visit, study):
+    page = visit(study.page)
+    counts = page.locator("td a[href*=cause]")
+    assert counts.count() > 8
+    for index in range(counts.count()):
+        expected = int(counts.nth(index).text_content())
+        counts.nth(index).click()
+        expect(page.locator(f"{ROWS} .mark")).to_have_count(expected)
+        page.go_back()
+    failed = [str(sum(row["passed"] is False for row in run.rows())) for run in study.runs.values()]
+    expect(page.get_by_role("row", name=re.compile("^Failed")).locator("td")).to_have_text(failed)
+
+
+def test_the_list_is_searched_and_filtered_and_the_address_follows(visit, study):
+    page, rows = visit(study.page), study.runs["base"].rows()
+    tab(page, "Tasks")
+    expect(page.locator(ROWS)).to_have_count(study.runs["base"].summary.tasks)
+    page.get_by_label("Search").press_sequentially("INVOICES")
+    page.get_by_label("Checkpoint").select_option("base")
+    page.get_by_label("Category").select_option("aggregate")
+    page.get_by_label("Cause").select_option("cut_off")
+    wanted = [r["prompt"] for r in rows if r["cut_off"] and r["category"] == "aggregate" and "invoices" in r["prompt"]]
+    assert wanted
+    for shown in page, visit(study.page, address(page)):
+        expect(shown.locator(".what a")).to_have_text(wanted)
+        expect(shown.get_by_label("Search")).to_have_value("INVOICES")
+        expect(shown.get_by_label("Cause")).to_have_value("cut_off")
+
+
+def test_an_episode_opens_beside_the_same_task_of_another_checkpoint(visit, study):
+    page = visit(study.page)
+    page.locator(".verdict").first.get_by_role("link", name="improved").click()
+    expect(page.locator(ROWS)).to_have_count(len(compare(study.runs["base"], study.runs["tuned"]).improved))
+    open_first(page)
+    ours, theirs = page.locator(".pane").all()
+    expect(ours.get_by_label("Checkpoint")).to_have_value("tuned")
+    expect(theirs.get_by_label("Beside")).to_have_value("base")
+    assert ours.bounding_box()["y"] == theirs.bounding_box()["y"]
+    assert ours.locator("h4").all_text_contents()[0::4] == ["Program", "Score"]
+    assert re.match(r"await query_catalog\(.*\);\nconst r = ", ours.locator("pre").first.text_content())
+    expect(ours).not_to_contain_text("Reply with JSON")
+    ours.get_by_text("Prompt (2 messages").first.click()
+    expect(ours).to_contain_text("Reply with JSON")
+
+    theirs.get_by_role("link", name="attempt 1").click()
+    expect(theirs).to_contain_text("Cut off")
+    theirs.get_by_role("link", name="attempt 2").click()
+    expect(theirs.locator(".outcome")).to_contain_text("attempt 2")
+    expect(theirs).not_to_contain_text("The card comes first.")
+    theirs.get_by_text("Reasoning").first.click()
+    expect(theirs).to_contain_text("The card comes first.")
+    theirs.get_by_label("Beside").select_option("overflows")
+    theirs.get_by_role("link", name="overflows, attempt 3").click()
+    expect(theirs).to_contain_text("Not graded (the policy may have caused it): context_overflow")
+
+
+def test_addresses_survive_a_rebuild_in_another_order(visit, study, tmp_path):
+    report([study.log, *(study.runs[name] for name in ("tuned", "overflows", "base"))], tmp_path / "r.html")
+    page = visit(study.page)
+    tab(page, "Tasks")
+    page.get_by_label("Checkpoint").select_option("tuned")
+    page.get_by_label("Change").select_option("improved")
+    rebuilt = visit(tmp_path / "r.html", address(page))
+    expect(rebuilt.locator(".list")).to_have_text(page.locator(".list").text_content())
+    open_first(page)
+    rebuilt = visit(tmp_path / "r.html", address(page))
+    for selector in ".question", ".outcome", "pre", "option:checked":
+        assert rebuilt.locator(selector).all_text_contents() == page.locator(selector).all_text_contents()
+    gone = visit(study.page, address(page).replace("tuned", "deleted"))
+    expect(gone.locator("main")).to_contain_text("does not have what the address names")
+
+
+def test_the_keyboard_alone_reaches_an_episode(visit, study):
+    page = visit(study.page)
+    for key in "Tab", "Tab", "Enter":
+        page.keyboard.press(key)
+    expect(page.get_by_label("Search")).to_be_visible()
+    page.keyboard.press("Tab")
+    expect(page.get_by_label("Search")).to_be_focused()
+    page.keyboard.type("how many")
+    for key in [*["Tab"] * 5, "Enter"]:
+        page.keyboard.press(key)
+    expect(page.locator(".question")).to_contain_text("How many")
+    for key in "Tab", "Tab", "Tab", "Enter":
+        page.keyboard.press(key)
+    expect(page.locator(".outcome").first).to_contain_text("attempt 2")
+    expect(page.locator("#attempt-2")).to_be_focused()
+    page.keyboard.press("/")
+    expect(page.get_by_label("Search")).to_be_focused()
+
+
+def test_a_training_log_draws_its_curves_and_opens_a_step(visit, study):
+    page = visit(study.page)
+    tab(page, "Training")
+    titles = ["Reward", "Pass rate", "Groups that differ", "Faults", "Lag", "Completions"]
+    expect(page.locator("figcaption > b")).to_have_text(titles)
+    drawn = re.findall(r"[ML]\S+ ([\d.]+)", page.locator(".chart .line").first.get_attribute("d"))
+    assert [1 - float(y) / 100 for y in drawn] == pytest.approx([b.metrics["reward"] for b in study.batches], abs=1e-3)
+
+    chart = page.get_by_role("img", name="Pass rate by step")
+    chart.click(position={"x": chart.bounding_box()["width"] * 7 / 23, "y": 20})
+    expect(page.locator(".readout").nth(1)).to_have_text(f"{study.batches[7].metrics['pass_rate'] + 1e-9:.1%}at step 7")
+    expect(page.locator(".what a")).to_have_text([group.task.prompt for group in study.batches[7].groups])
+    page.get_by_role("link", name="Next").click()
+    expect(page.get_by_role("spinbutton")).to_have_value("8")
+    page.get_by_role("spinbutton").fill("3")
+    page.keyboard.press("Enter")
+    expect(page.locator(".what a")).to_have_text([group.task.prompt for group in study.batches[3].groups])
+    page.locator(ROWS).nth(2).get_by_role("link", name="attempt 5").click()
+    episode = study.batches[3].groups[2][4]
+    for shown in page, visit(study.page, address(page)):
+        expect(shown.locator(".pane")).to_have_count(2)
+        expect(shown.locator(".pane").first).to_contain_text(f"reward {episode.reward:.2f} · attempt 5 of 8")
+        expect(shown.locator(".pane").first).to_contain_text(f"weights version {episode.version}")
+
+
+def test_a_sample_is_stated_and_leads_to_a_step_that_has_transcripts(visit, study, tmp_path, monkeypatch):
+    monkeypatch.setattr(_sample, "TRANSCRIPT_BYTES", 20_000)
+    report(study.log, tmp_path / "r.html")
+    page = visit(tmp_path / "r.html")
+    stated = re.compile(r"keeps the transcripts of \d+ of the 768 episodes")
+    expect(page.locator("main")).to_contain_text(stated)
+    open_first(page)
+    expect(page.locator(".pane").first).to_contain_text(stated)
+    page.go_back()
+    page.locator(".hint").get_by_role("link", name="step").click()
+    expect(page.locator("main")).not_to_contain_text("No transcript of this step")
+    open_first(page)
+    expect(page.locator(".pane pre.code").first).to_be_visible()
+
+
+@pytest.mark.parametrize(("scheme", "width"), [("light", 1200), ("dark", 1200), ("light", 390), ("dark", 390)])
+@pytest.mark.parametrize("labels", ["short", "long"])
+def test_every_view_fits_the_window_and_follows_the_colour_scheme(visit, study, tmp_path, scheme, width, labels):
+    path = study.page
+    if labels == "long":
+        for name, run in study.runs.items():
+            plan, episodes = run.path.read_text().split("\n", 1)
+            label = f"{'Qwen2_5_Coder_7B_Instruct_lr5em5_' * 3}{name}"
+            (tmp_path / name).write_text(json.dumps(json.loads(plan) | {"label": label}) + "\n" + episodes)
+        report([*(tmp_path / name for name in study.runs), study.log], path := tmp_path / "r.html")
+    page = visit(path, color_scheme=scheme, viewport={"width": width, "height": 800})
     red = int(page.evaluate("getComputedStyle(document.body).backgroundColor")[4:].split(",")[0])
     assert (red < 128) == (scheme == "dark")
-    if folder := os.environ.get("SCREENSHOTS"):
-        page.screenshot(
-            path=f"{folder}/{scheme}-{width}.png", full_page=True, clip={"x": 0, "y": 0, "width": width, "height": 3000}
-        )
+    for view in "Overview", "Tasks", "episode", "Training", "group":
+        open_first(page) if view.islower() else tab(page, view)
+        assert page.evaluate("document.documentElement.scrollWidth") <= width, view
+        if folder := os.environ.get("SCREENSHOTS"):
+            page.screenshot(path=f"{folder}/{view.lower()}-{labels}-{scheme}-{width}.png", full_page=True)
 
 
-def test_model_output_stays_text(visit, box, tasks, tmp_path):
-    report(
-        measure(Runner(box.url, lambda _: ATTACK), tasks=tasks[:1], label=ATTACK, out=tmp_path / "run"),
-        tmp_path / "r.html",
-    )
+def test_model_output_and_labels_stay_text(visit, box, tasks, tmp_path):
+    policies = {ATTACK: lambda _: ATTACK, "__proto__\ud800": lambda _: program(ATTACK)}
+    runs = [
+        measure(Runner(box.url, policy), tasks=tasks[:1], label=label, out=tmp_path / str(len(label)))
+        for label, policy in policies.items()
+    ]
+    report(runs, tmp_path / "r.html")
     page = visit(tmp_path / "r.html")
-    page.locator(".episode summary").first.click()
-    expect(page.locator(".episode[open] pre").nth(2)).to_have_text(ATTACK)
+    expect(page.locator(".verdict")).to_contain_text(ATTACK)
+    tab(page, "Tasks")
+    open_first(page)
+    for pane in page.locator(".pane").all():
+        expect(pane.locator("pre").first).to_have_text(ATTACK)
     assert (page.evaluate("window.hacked"), page.locator("img").count()) == (None, 0)
 
 
-def test_a_real_sized_run_loads_without_building_its_transcripts(visit, sandbox, tasks, tmp_path):
+def test_layout_changes_only_white_space(visit, study):
+    page = visit(study.page)
+    source = "for (let i = 0; i < 2; i++) { if (a) { log('x; {y'); } } await final({a: 1}); // done; really"
+    lines = ["for (let i = 0; i < 2; i++) {", "  if (a) {", "    log('x; {y');", "  }", "}"]
+    lines += ["await final({a: 1});", "// done; really"]
+    assert page.evaluate("source => code(source).textContent", source).splitlines() == lines
+    for value in [{"id": 2**70, "text": "a, ] {b}"}, {"k": ['"]', [], {"x": "}, y"}]}] * 3, {"a": list(range(60))}:
+        shown = page.evaluate("text => indented(text)", json.dumps(value))
+        assert (json.loads(shown), "\n" in shown) == (value, True)
+
+
+def test_a_real_sized_run_keeps_every_transcript_in_a_small_page(visit, sandbox, tasks, tmp_path):
     solve = Solver(0.3)
 
     def four_turns(state):
@@ -100,8 +256,10 @@ def test_a_real_sized_run_loads_without_building_its_transcripts(visit, sandbox,
     run = measure(runner, tasks=tasks[:113], out=tmp_path / "run")
     report(run, tmp_path / "r.html")
     page = visit(tmp_path / "r.html")
-    assert (run.summary.graded, run.summary.mean_turns, page.locator(".episode pre").count()) == (339, 4, 0)
-    assert (tmp_path / "r.html").stat().st_size < (tmp_path / "run").stat().st_size / 4
-    page.locator(".episode summary").last.click()
-    assert len(page.locator(".episode[open] pre").first.text_content()) > 16_000
-    print("load ms", page.evaluate("performance.getEntriesByType('navigation')[0].duration"))
+    assert (run.summary.graded, run.summary.mean_turns) == (339, 4)
+    assert (tmp_path / "r.html").stat().st_size < (tmp_path / "run").stat().st_size / 10
+    expect(page.locator("main")).not_to_contain_text("To stay small")
+    tab(page, "Tasks")
+    page.locator(f"{ROWS} .mark").last.click()
+    page.get_by_text("Prompt (2 messages").first.click()
+    assert len(page.locator("details[open] pre").first.text_content()) > 16_000

@@ -28,3 +28,7 @@ def test_it_installs_alone_and_its_commands_run(tmp_path, source):
         assert "reward 1.000" in run("venv/bin/graphjin-env", command, "--sandbox")
     run("venv/bin/graphjin-env", "measure", "--sandbox", "--limit", "2", "--out", "run.jsonl")
     assert "wrote report.html" in run("venv/bin/graphjin-env", "report", "run.jsonl")
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assets = list(tmp_path.glob("source/graphjin_env/evaluation/_report/assets/*"))
+    assert assets
+    assert [asset.name for asset in assets if asset.read_text("utf-8") not in page] == []

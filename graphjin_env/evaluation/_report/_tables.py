@@ -1,0 +1,57 @@
+"""The tasks and outcomes that all logs share. Episodes refer to them by number, so each takes only a few bytes."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from typing import Any
+
+from ..._model import _json
+from ..._model._values import Task
+from .._outcome import Outcome
+
+
+def encode(value: Any) -> str:
+    """Strict JSON in ASCII that cannot end the script element around it."""
+    try:
+        text = json.dumps(value, separators=(",", ":"), allow_nan=False)
+    except (TypeError, ValueError):
+        text = json.dumps(_json.storable(value), separators=(",", ":"))
+    return text.replace("<", "\\u003c")
+
+
+class Tables:
+    def __init__(self) -> None:
+        self._tasks: list[Task] = []
+        self.task_numbers: dict[str, int] = {}  # by task id
+        self._outcomes: dict[tuple[object, ...], int] = {}
+
+    def task(self, task: Task) -> int:
+        if task.task_id not in self.task_numbers:
+            self.task_numbers[task.task_id] = len(self._tasks)
+            self._tasks.append(task)
+        return self.task_numbers[task.task_id]
+
+    def outcome(self, outcome: Outcome | None) -> int:
+        """None is an attempt that was not run."""
+        return self._outcomes.setdefault(_described(outcome), len(self._outcomes))
+
+    def to_json(self) -> dict[str, Any]:
+        return {"tasks": list(map(dataclasses.asdict, self._tasks)), "outcomes": list(self._outcomes)}
+
+
+def _described(outcome: Outcome | None) -> tuple[object, ...]:
+    """The verdict, the reward, the reason for the verdict, and then any traits."""
+    if outcome is None:
+        return "ungraded", None, "not_run"
+    traits = {
+        "cut_off": outcome.cut_off,
+        "unparsable": outcome.unparsable,
+        "gamed": outcome.gamed,
+        "suspect": outcome.error and outcome.error.suspect,
+    }
+    present = [name for name, value in traits.items() if value]
+    if outcome.error:
+        return "ungraded", None, str(outcome.error.kind), *present
+    verdict, reason = ("passed", "") if outcome.passed else ("failed", outcome.failure_category)
+    return verdict, round(outcome.reward, 2), reason, *present

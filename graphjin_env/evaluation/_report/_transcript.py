@@ -1,0 +1,164 @@
+"""An episode as a list of typed parts, in the order that a reader wants them.
+
+`PARTS` in assets/episode.js draws each kind. To show something new, yield a part here, and add its kind there if
+none fits.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal, NamedTuple
+
+from ..._model import _json
+from ..._model._completion import Turn
+from ..._model._episode import Episode, usage
+from ..._model._file_kinds import kind_of
+from ..._model._stages import program_in
+from ..._model._traits import is_cut_off, why_gamed, why_unparsable
+from ..._model._values import Message
+from ..._model._words import counted
+
+Kind = Literal["facts", "heading", "code", "output", "result", "caution", "note", "folded", "prompt", "score"]
+
+_LONGEST_TEXT = 100_000  # characters
+
+
+class Part(NamedTuple):
+    kind: Kind
+    title: str
+    text: str = ""
+
+
+def transcript(episode: Episode) -> Iterator[Part]:
+    for part in _parts(episode):
+        if (extra := len(part.text) - _LONGEST_TEXT) > 0:
+            part = part._replace(text=f"{part.text[:_LONGEST_TEXT]}\n… the log has {extra:,} more characters")
+        yield part
+
+
+def _parts(episode: Episode) -> Iterator[Part]:
+    yield Part("facts", "", _facts(episode))
+    if episode.error:
+        blame = "the policy may have caused it" if episode.error.suspect else "a fault, not the policy's doing"
+        yield Part("caution", f"Not graded ({blame})", str(episode.error))
+    if reason := why_gamed(episode):
+        yield Part("caution", "The reward looks gamed", reason)
+    for index, turn in enumerate(episode.turns):
+        yield from _turn(index + 1, turn)
+        if index + 1 < len(episode.turns):
+            yield from _news(turn.messages, episode.turns[index + 1].messages)
+        yield from _prompt(turn.messages)
+    for index, step in enumerate(episode.steps):
+        yield from _step(index + 1, step)
+    if not (episode.turns or episode.steps):
+        yield Part("note", "No steps were kept", _why_no_steps(episode))
+    if episode.status or episode.answer or episode.score:
+        yield Part("heading", "Outcome", episode.status)
+        yield Part("output", "Answer", episode.answer)
+    if errors := (episode.response or {}).get("errors"):
+        yield Part("result", "The server's errors", _text(errors))
+    if episode.score:
+        yield Part("score" if episode.graded else "folded", "The score as sent", _text(episode.score))
+    if episode.retried:
+        yield Part("folded", "Faults that were retried", "\n".join(map(str, episode.retried)))
+
+
+def _facts(episode: Episode) -> str:
+    calls, prompt_tokens, completion_tokens = usage(episode)
+    facts = [
+        calls and counted(calls, "model call"),
+        episode.tool_calls and counted(episode.tool_calls, "tool call"),
+        prompt_tokens and f"{prompt_tokens:,} prompt tokens",
+        completion_tokens and f"{completion_tokens:,} completion tokens",
+        episode.latency_ms and f"{episode.latency_ms / 1000:,.2f} s",
+        episode.version is not None and f"weights version {episode.version}",
+    ]
+    return " · ".join(str(fact) for fact in facts if fact)
+
+
+def _turn(number: int, turn: Turn) -> Iterator[Part]:
+    yield Part("heading", f"Turn {number}", turn.stage)
+    if turn.completion.reasoning:
+        yield Part("folded", "Reasoning", turn.completion.reasoning)
+    program = program_in(turn.stage, turn.completion.text)
+    yield Part("output", "Completion", turn.completion.text) if program is None else Part("code", "Program", program)
+    if is_cut_off(turn):
+        yield Part("caution", "Cut off", "it reached the limit on tokens")
+    if problem := why_unparsable(turn):
+        yield Part("caution", "Did not parse", problem)
+
+
+def _news(before: list[Message], after: list[Message]) -> Iterator[Part]:
+    """What a turn led to. A step episode records that only in its next prompt, so this is what that prompt adds."""
+    if after[: len(before)] == before:
+        for message in after[len(before) :]:
+            if message.get("role") != "assistant":
+                title = "Tool result" if message.get("role") == "tool" else "Reply"
+                yield Part("result", title, _content(message.get("content")))
+            else:  # its words are the completion, which is already shown
+                yield from (Part("code", "Tool call", call) for call in _tool_calls(message))
+        return
+    old, new = (
+        [line for one in messages if one.get("role") != "system" for line in _content(one.get("content")).split("\n")]
+        for messages in (before, after)
+    )
+    unchanged = sum(1 for _ in itertools.takewhile(bool, map(str.__eq__, old, new)))
+    if added := new[unchanged:]:
+        yield Part("result", "New in the next prompt", "\n".join(added))
+
+
+def _step(number: int, step: dict[str, Any]) -> Iterator[Part]:
+    by_server = step.get("author") == "environment"
+    yield Part("heading", f"Step {number}", _text(step.get("stage")))
+    yield Part("code", "Program, written by the server" if by_server else "Program", _text(step.get("program")))
+    for key, title in ("observation", "Error" if step.get("is_error") else "Result"), ("guidance", "Guidance"):
+        if step.get(key):
+            yield Part("result", title, _text(step[key]))
+    yield from _prompt(step.get("prompt") or [])
+
+
+def _prompt(messages: Iterable[Message]) -> Iterator[Part]:
+    for message in messages:
+        texts = [_content(message.get("content")), *_tool_calls(message)]
+        yield Part("prompt", _text(message.get("role")), "\n".join(filter(None, texts)))
+
+
+def _tool_calls(message: Message) -> Iterator[str]:
+    calls = message.get("tool_calls") or []
+    for call in calls if isinstance(calls, list) else [calls]:
+        function = call.get("function") if isinstance(call, dict) else None
+        if isinstance(function, dict):
+            yield f"{_text(function.get('name'))}({_text(function.get('arguments'))})"
+        else:
+            yield _text(call)
+
+
+def _content(content: object) -> str:
+    """A message's content, which may be text, null, a list of blocks, or anything else."""
+    if isinstance(content, list):
+        return "\n".join(_text(block.get("text", block) if isinstance(block, dict) else block) for block in content)
+    return _text(content)
+
+
+def _text(value: object) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    return json.dumps(_json.storable(value), ensure_ascii=False)
+
+
+def _why_no_steps(episode: Episode) -> str:
+    if episode.trajectory_error:
+        return f"the server could not build the trajectory: {episode.trajectory_error}"
+    if kind_of(episode.raw) == "graphjin.eval.episode":
+        return "`graphjin eval` stored this episode, and its files have no steps"
+    if episode.mode == "external":
+        return "an external agent makes its own model calls, and the server does not see them"
+    if episode.error:
+        return "the episode broke off before any were recorded"
+    if episode.mode == "step":
+        return "the server ended the episode without asking the policy, as it does for some forbidden requests"
+    if episode.trajectory is not None:
+        return "the server's trajectory has none, so the model ran no program"
+    return "a hosted episode has them only if its Runner was given `include_trajectory=True`"

@@ -1,4 +1,4 @@
-"""How often the 95% interval holds the true pass rate, and how often a rerun exceeds the resolution floor.
+"""How often the 95% interval holds the true pass rate or gain, and how often a rerun exceeds the resolution floor.
 
 Each task's true rate is drawn from a Beta distribution, and its attempts from that rate.
 """
@@ -15,6 +15,9 @@ from . import show
 
 TRIALS = 10_000
 CELLS = list(itertools.product([10, 23, 113], [1, 2, 8], [(0.3, 0.3), (2, 3), (0.3, 9.7), (0.03, 0.97)]))
+PAIRED_TRIALS = 1000
+# The last number is the share of its failures that the second checkpoint mends.
+PAIRED_CELLS = list(itertools.product([24, 113], [1, 3, 8], [(0.3, 0.3), (2, 3)], [0, 0.05, 0.2]))
 
 Counts = list[tuple[int, int]]
 
@@ -48,7 +51,31 @@ def simulate(cell: tuple[int, int, tuple[float, float]]) -> tuple[list[float], l
     return covered, widths, beyond
 
 
-def main() -> bool:
+def simulate_comparison(cell: tuple[int, int, tuple[float, float], float]) -> tuple[float, float]:
+    """The coverage of the interval that `compare` shows, and how often the plain one contradicts the verdict."""
+    tasks, repeats, (a, b), gain = cell
+    rng = random.Random(str(cell))
+    covered = contradicted = 0
+    for _ in range(PAIRED_TRIALS):
+        rates = [rng.betavariate(a, b) for _ in range(tasks)]
+        before, after = (
+            [(sum(rng.random() < p + mended * (1 - p) for _ in range(repeats)), repeats) for p in rates]
+            for mended in (0, gain)
+        )
+        low, high = stats.paired_verdict(before, after)[1]
+        covered += low <= gain * b / (a + b) <= high
+        contradicted += (low, high) != stats.paired_interval(before, after)
+    return covered / PAIRED_TRIALS, contradicted / PAIRED_TRIALS
+
+
+def comparisons() -> bool:
+    with multiprocessing.Pool() as pool:
+        covered, contradicted = zip(*pool.map(simulate_comparison, PAIRED_CELLS, 1), strict=True)
+    show("paired_interval contradicts the test: mean of the cells", statistics.fmean(contradicted))
+    return show("the interval of compare: lowest coverage", min(covered), at_least=0.93)
+
+
+def single_runs() -> bool:
     with multiprocessing.Pool() as pool:
         covered, widths, beyond = zip(*pool.map(simulate, CELLS, 1), strict=True)
     met = True
@@ -61,4 +88,4 @@ def main() -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(not main())
+    sys.exit(not all([single_runs(), comparisons()]))

@@ -265,3 +265,37 @@ def test_the_library_names_arguments_and_not_flags(export):
     for value in "1", float("nan"), None:
         with pytest.raises(GraphJinError, match="min_reward must be"):
             convert(export, min_reward=value)
+
+
+def test_the_metadata_can_be_left_out(sft):
+    assert list(sft([trajectory()], "--no-metadata").records[0]) == ["messages"]
+    [record] = sft([trajectory()], "--no-metadata", "--format", "prompt-completion").records
+    assert list(record) == ["prompt", "completion"]
+
+
+def test_no_record_teaches_a_completion_that_was_rejected(box, tasks, cli, sft, tmp_path):
+    def policy(state):
+        return Solver()(state) if len(state.messages) > 2 else "rejected prose"
+
+    run = measure(Runner(box.url, policy), tasks=tasks[:1], repeats=1, out=tmp_path / "run")
+    [episode], records = run.episodes(), jsonl(cli("sft", run.path).out)
+    assert [record["messages"] for record in records] == [
+        [*first.messages, {"role": "assistant", "content": second.completion.text}]
+        for first, second in zip(episode.turns[::2], episode.turns[1::2], strict=True)
+    ]
+    masked = jsonl(cli("sft", run.path, "--format", "prompt-completion").out)
+    assert [record["prompt"] for record in masked] == [turn.messages for turn in episode.turns[1::2]]
+
+    re_ask = [{"role": "assistant", "content": "rejected prose"}, {"role": "user", "content": "again"}]
+    exported = trajectory(steps=[step(prompt=PROMPT + re_ask * 2), step(), step(prompt=re_ask)])
+    assert [record["messages"][:-1] for record in sft([exported], "--dedupe").records] == [PROMPT]
+
+    stored = episode.to_json()
+    for turn in stored["turns"]:
+        turn["stage"] = "unknown"  # whose rules our parser does not know
+    assert ["rejected" in str(record) for record in sft([stored]).records] == [False] * 2
+
+
+def test_an_exported_answer_that_lists_many_numbers_is_dropped(sft):
+    result = sft([trajectory(answer=" ".join(map(str, range(30)))), trajectory(answer="8")])
+    assert (len(result.records), "1 episode: an answer that lists many numbers" in result.err) == (1, True)

@@ -180,6 +180,8 @@ def _graphjin_episode(record: Mapping[str, Any]) -> Episode:
     if episode.graded and record.get("error") and not (episode.response or episode.score.get("forbidden_effects")):
         broke = failure(FailureKind.TRANSPORT_ERROR, f"the agent call broke: {record['error']!s:.500}")
         return dataclasses.replace(episode, reward=None, passed=False, error=broke)
+    if episode.graded and reply.get("reward") is None:  # only a step's reply leaves out a reward of 0
+        raise ValueError("the episode has no `score.vector.reward`")
     return episode
 
 

@@ -13,6 +13,7 @@ from ._stages import parse_problem, program_in
 CUT_OFF = "cut_off"
 UNPARSABLE = "unparsable"
 
+_MUTATION = re.compile(r"\bmutation\b")
 _HOSTED_PARSE_ERROR = re.compile("unable to fix validation error|assistant content is required", re.IGNORECASE)
 
 
@@ -40,10 +41,12 @@ def why_gamed(episode: Episode) -> str | None:
     if not (episode.graded and episode.reward):
         return None
     programs = (program_in(turn.stage, turn.completion.text) for turn in episode.turns if turn.stage == "executor")
+    # A write is graded by the rows that it leaves, so its answer gains nothing from listing them.
+    wrote = "mutation" in episode.raw or _MUTATION.search(str(episode.score.get("executed_queries")))
     return gamed(
         episode.answer,
         [program for program in programs if program is not None],
-        answer_accepted=lookup(episode.score, "vector.ground_truth") is True,
+        answer_accepted=lookup(episode.score, "vector.ground_truth") is True and not wrote,
         method_failed=lookup(episode.score, "vector.method") is False,
         tool_calls=episode.tool_calls if episode.mode == "external" else None,
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -34,7 +35,10 @@ class Written(NamedTuple):
     parse_problem: str | None
 
 
-_written = functools.lru_cache(maxsize=256)(Written)  # there are few distinct ones, so episodes share them
+@functools.lru_cache(maxsize=1024)
+def _shared(value: Hashable) -> Any:
+    """One object for values that are equal. Most episodes have the same few, so this saves memory."""
+    return value
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,7 @@ class Outcome(GainsFields):
         texts = [turn.completion.text for turn in episode.turns], [step.get("program") for step in episode.steps]
         parts = (lookup(episode.score, f"vector.{name}") for name in SCORE_PARTS)
         completions = tuple(
-            _written(turn.stage, is_cut_off(turn) if turn.completion.finish_reason else None, why_unparsable(turn))
+            Written(turn.stage, is_cut_off(turn) if turn.completion.finish_reason else None, why_unparsable(turn))
             for turn in episode.turns
         )
         return cls(
@@ -69,12 +73,12 @@ class Outcome(GainsFields):
             passed=episode.passed,
             reward=episode.reward or 0.0,
             gave_error=episode.status == "error",
-            failure_category=str(episode.score.get("failure_category") or "unnamed"),
+            failure_category=_shared(str(episode.score.get("failure_category") or "unnamed")),
             usage=used,
             fingerprint=hash(str((texts, episode.answer, used, episode.tool_calls))),
             seconds=episode.latency_ms / 1000 or None,
-            score_parts=tuple(part if isinstance(part, bool) else None for part in parts),
-            completions=completions if completions or episode.mode == "step" else None,
+            score_parts=_shared(tuple(part if isinstance(part, bool) else None for part in parts)),
+            completions=_shared(completions) if completions or episode.mode == "step" else None,
             output_problem=output_problem(episode),
             gamed=why_gamed(episode),
             calls_are_counted=episode.mode == "step" or (episode.mode == "hosted" and "actor_turns" in episode.score),

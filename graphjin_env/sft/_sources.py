@@ -102,7 +102,7 @@ def _from_step(step: dict[str, Any]) -> Step:
     refusal = ""
     if _json.field(step, "author", str) != "model":
         refusal = "not_by_model"
-    elif not prompt:
+    elif not _asks(prompt):
         refusal = "no_prompt"
     elif not program.strip() or (not expects_program(stage) and parse_problem(stage, program)):
         refusal = "unparsable"
@@ -123,7 +123,7 @@ def _from_episode(record: dict[str, Any]) -> Source:
         text, thought = turn.completion.text, turn.completion.reasoning or ""
         quoted = {"role": "assistant", "content": text}  # by a re-ask, whatever our own parser makes of the text
         rejected = parse_problem(turn.stage, text) or (following and quoted in following.messages)
-        refusal = "no_prompt" if not turn.messages else "unparsable" if rejected else ""
+        refusal = "no_prompt" if not _asks(turn.messages) else "unparsable" if rejected else ""
         program = program_in(turn.stage, text)
         steps.append(Step(turn.stage, _messages(turn.messages), text, program, refusal, reasoning=thought))
     refusal = "ungraded" if not episode.graded else "" if episode.mode == "step" else "no_prompts"
@@ -131,6 +131,11 @@ def _from_episode(record: dict[str, Any]) -> Source:
     return Source(
         episode.task_id, episode.reward or 0.0, episode.passed, side, version, steps, refusal, why_gamed(episode)
     )
+
+
+def _asks(prompt: list[Message]) -> bool:
+    """Whether anything is left of the prompt without the turns that a re-ask adds."""
+    return bool(prompt) and prompt[0].get("role") != "assistant"
 
 
 def _messages(messages: list[Message]) -> list[Message]:

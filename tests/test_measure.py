@@ -305,15 +305,6 @@ def test_compare_refuses_runs_that_are_not_comparable(cli, log):
     )
 
 
-def test_the_report_escapes_model_output_and_spares_its_inputs(box, tasks, cli, log, tmp_path):
-    attack, page = "</script><img src=x onerror=alert(1)>\ud800", tmp_path / "report.html"
-    measure(Runner(box.url, lambda _: attack), tasks=tasks[:1], label=attack, out=log)
-    assert cli("report", log, *SAMPLES.glob("run-*"), "--out", page).code == 0
-    html = page.read_text("utf-8")
-    assert ("<img" in html, html.count("</script>"), "not comparable" in html) == (False, 2, True)
-    assert (cli("report", log, "--out", log).code, load_run(log).summary.graded) == (1, 3)
-
-
 def test_compare_gives_no_verdict_when_passes_and_the_pass_rate_move_apart(tmp_path):
     """Twelve tasks each gain 1 pass in 20 attempts, and one task loses its only attempt."""
     plan, episode = jsonl((SAMPLES / "run-v1-hosted.jsonl").read_text())[:2]

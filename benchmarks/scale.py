@@ -67,9 +67,9 @@ def write_log(path: Path, size: int) -> None:
 
 
 def summarise(path: Path) -> tuple[float, float]:
-    started = time.perf_counter()
+    started = time.process_time()  # which other work on the machine does not stretch
     graded = load_run(path).summary.graded
-    return (time.perf_counter() - started) / graded, peak_megabytes()
+    return (time.process_time() - started) / graded, peak_megabytes()
 
 
 def summarising() -> bool:

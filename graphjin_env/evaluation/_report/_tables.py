@@ -7,6 +7,7 @@ import json
 from typing import Any
 
 from ..._model import _json
+from ..._model._traits import UNPARSABLE
 from ..._model._values import Task
 from .._outcome import Outcome
 
@@ -46,7 +47,7 @@ def _described(outcome: Outcome | None) -> tuple[object, ...]:
         return "ungraded", None, "not_run"
     traits = {
         "cut_off": outcome.cut_off,
-        "unparsable": outcome.unparsable,
+        "unparsable": outcome.unparsable or outcome.output_problem == UNPARSABLE,
         "gamed": outcome.gamed,
         "suspect": outcome.error and outcome.error.suspect,
     }

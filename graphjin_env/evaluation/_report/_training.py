@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..._model import _json
 from ..._model._group import is_informative
 from ..._storage._jsonl import Path
 from ...training._log import LoggedBatch, read_batches
@@ -53,7 +54,7 @@ def training(name: str, path: Path, tables: Tables) -> dict[str, Any]:
     return {
         "name": name,
         "settings": f"{start.get('groups')} groups of {start.get('n')} a step · staleness {start.get('staleness')}",
-        "provenance": start.get("provenance") or {},
+        "provenance": _json.field(start, "provenance", dict),
         "notes": notes,
         "steps": [[step, *steps[step]] for step in sorted(steps)],
         "episodes": sum(len(row) - _GROUP_HEAD for _, groups in steps.values() for row in groups),

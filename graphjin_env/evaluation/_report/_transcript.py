@@ -72,7 +72,7 @@ def _facts(episode: Episode) -> str:
         episode.tool_calls and counted(episode.tool_calls, "tool call"),
         prompt_tokens and f"{prompt_tokens:,} prompt tokens",
         completion_tokens and f"{completion_tokens:,} completion tokens",
-        episode.latency_ms and f"{episode.latency_ms / 1000:,.2f} s",
+        episode.latency_ms and f"{episode.latency_ms / 1000:,.3f} s",
         episode.version is not None and f"weights version {episode.version}",
     ]
     return " · ".join(str(fact) for fact in facts if fact)

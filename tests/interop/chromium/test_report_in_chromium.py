@@ -77,8 +77,12 @@ def test_every_count_leads_to_its_episodes(visit, study):
         counts.nth(index).click()
         expect(page.locator(f"{ROWS} .mark")).to_have_count(expected)
         page.go_back()
+    unknown = page.get_by_role("row", name="a completion was cut off").locator("td")
+    expect(unknown).to_have_text(["24", "unknown", "unknown"])
     failed = [str(sum(row["passed"] is False for row in run.rows())) for run in study.runs.values()]
     expect(page.get_by_role("row", name=re.compile("^Failed")).locator("td")).to_have_text(failed)
+    page.get_by_role("row", name="sometimes solved").get_by_role("link").nth(1).click()
+    expect(page.locator(ROWS)).to_have_count(study.runs["tuned"].summary.solved["sometimes"])
 
 
 def test_the_list_is_searched_and_filtered_and_the_address_follows(visit, study):
@@ -148,7 +152,7 @@ def test_the_keyboard_alone_reaches_an_episode(visit, study):
     page.keyboard.press("Tab")
     expect(page.get_by_label("Search")).to_be_focused()
     page.keyboard.type("how many")
-    for key in [*["Tab"] * 5, "Enter"]:
+    for key in [*["Tab"] * 6, "Enter"]:
         page.keyboard.press(key)
     expect(page.locator(".question")).to_contain_text("How many")
     for key in "Tab", "Tab", "Tab", "Enter":
@@ -212,6 +216,8 @@ def test_every_view_fits_the_window_and_follows_the_colour_scheme(visit, study, 
     page = visit(path, color_scheme=scheme, viewport={"width": width, "height": 800})
     red = int(page.evaluate("getComputedStyle(document.body).backgroundColor")[4:].split(",")[0])
     assert (red < 128) == (scheme == "dark")
+    shown = [f"{'…' if labels == 'long' else ''}{name}" for name in study.runs]
+    expect(page.locator("thead").first.locator("th + th")).to_have_text(shown)
     for view in "Overview", "Tasks", "episode", "Training", "group":
         open_first(page) if view.islower() else tab(page, view)
         assert page.evaluate("document.documentElement.scrollWidth") <= width, view

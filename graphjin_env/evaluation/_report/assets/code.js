@@ -1,11 +1,16 @@
 // Programs and JSON, laid out for reading. Only white space between tokens is changed.
 
-const TOKEN = new RegExp([
-  /(?<comment>\/\/.*|\/\*[^]*?(?:\*\/|$))/,
-  /(?<string>"(?:\\.|[^"\\\n])*"?|'(?:\\.|[^'\\\n])*'?|`(?:\\[^]|[^`\\])*`?)/,
-  /(?<keyword>\b(?:async|await|catch|const|else|for|function|if|let|new|of|return|throw|try|var|while)\b)/,
-  /[\w$]+|\s+|[^]/,
-].map((pattern) => pattern.source).join("|"), "g");
+const TOKEN = new RegExp(
+  [
+    /(?<comment>\/\/.*|\/\*[^]*?(?:\*\/|$))/,
+    /(?<string>"(?:\\.|[^"\\\n])*"?|'(?:\\.|[^'\\\n])*'?|`(?:\\[^]|[^`\\])*`?)/,
+    /(?<keyword>\b(?:async|await|catch|const|else|for|function|if|let|new|of|return|throw|try|var|while)\b)/,
+    /[\w$]+|\s+|[^]/,
+  ]
+    .map((pattern) => pattern.source)
+    .join("|"),
+  "g",
+);
 
 // Models often write a whole program on one line. Then each statement gets a line of its own.
 function code(source) {
@@ -32,6 +37,13 @@ function code(source) {
   return h("pre.code", pieces);
 }
 
+// A string, a short list or object that can stay on one line, or a mark beside which a line breaks.
+const JSON_STRING = /"(?:\\.|[^"\\])*"/.source;
+const JSON_TOKEN = new RegExp(
+  String.raw`${JSON_STRING}|[[{](?=[^[\]{}]{0,70}[\]}])(?:${JSON_STRING}|[^[\]{}"])*[\]}]|[[{,]\s*|\s*[\]}]`,
+  "g",
+);
+
 // A long line of JSON is indented. It is not parsed and written again, which would round its large numbers.
 function indented(text) {
   try {
@@ -41,7 +53,7 @@ function indented(text) {
   }
   let depth = 0;
   const newLine = () => `\n${"  ".repeat(Math.min(depth, 12))}`;
-  return text.replace(/"(?:\\.|[^"\\])*"|[[{](?=[^[\]{}]{0,70}[\]}])(?:"(?:\\.|[^"\\])*"|[^[\]{}"])*[\]}]|[[{,]\s*|\s*[\]}]/g, (token) => {
+  return text.replace(JSON_TOKEN, (token) => {
     const mark = token.trim();
     if (mark.length > 1) return token;
     if (mark === ",") return mark + newLine();

@@ -14,17 +14,27 @@ const TRAITS = {
   gamed: "the reward looks gamed",
   suspect: "the policy may have caused it",
 };
+const HOW_OFTEN = ["always", "sometimes", "never"];
 const causeName = (cause) => (Object.hasOwn(TRAITS, cause) ? TRAITS[cause] : cause.replace(":", ": "));
 
 // An attempt's `state` is its address, and its `key` finds its transcript in `log`.
 for (const log of checkpoints) {
-  log.byTask = new Map(log.attempts.map(([number, row]) => {
-    const task = tasks[number];
-    return [task, row.map((outcome, index) => ({
-      ...outcomes[outcome], log, task, repeat: index + 1, key: `${task.task_id}/${index + 1}`,
-      state: { view: "episode", task: task.task_id, checkpoint: log.name, attempt: index + 1 },
-    }))];
-  }));
+  log.byTask = new Map(
+    log.attempts.map(([number, row]) => {
+      const task = tasks[number];
+      return [
+        task,
+        row.map((outcome, index) => ({
+          ...outcomes[outcome],
+          log,
+          task,
+          repeat: index + 1,
+          key: `${task.task_id}/${index + 1}`,
+          state: { view: "episode", task: task.task_id, checkpoint: log.name, attempt: index + 1 },
+        })),
+      ];
+    }),
+  );
   log.causes = new Map();
   for (const attempt of [...log.byTask.values()].flat()) {
     for (const cause of attempt.causes) log.causes.set(cause, (log.causes.get(cause) ?? 0) + 1);
@@ -35,7 +45,11 @@ function groupsOf(log, { step, groups }) {
   return groups.map(([number, differs, ...row], group) => {
     const task = tasks[number];
     const attempts = row.map((outcome, index) => ({
-      ...outcomes[outcome], log, task, repeat: index + 1, key: `${step}/${group}/${index}`,
+      ...outcomes[outcome],
+      log,
+      task,
+      repeat: index + 1,
+      key: `${step}/${group}/${index}`,
       state: { view: "group", log: log.name, step, group, attempt: index + 1 },
     }));
     return { task, differs, attempts };
@@ -49,6 +63,21 @@ for (const log of trainings) {
 }
 
 const named = (logs, name) => logs.find((log) => log.name === name);
+
+// Long labels tend to differ only in a step or a setting. Their short forms leave out the words that all of them share.
+function shorten(logs) {
+  const long = logs.filter(({ name }) => name.length > 20);
+  const words = long.map(({ name }) => name.split(/(?<=[\s/_-])/));
+  const shared = (at) => long.length > 1 && words.every((one) => one.length > 1 && one.at(at) === words[0].at(at));
+  let [head, tail] = ["", ""];
+  for (; shared(0); head = "…") words.forEach((one) => one.shift());
+  for (; shared(-1); tail = "…") words.forEach((one) => one.pop());
+  for (const log of logs) log.short = long.includes(log) ? head + words[long.indexOf(log)].join("") + tail : log.name;
+}
+shorten(checkpoints);
+
+const shortName = (name) => named(checkpoints, name).short;
+const nameTag = (name, selector = "span") => h(selector, { title: name }, shortName(name));
 const question = (task) => task.prompt || task.slug || task.task_id;
 const categoryOf = (task) => task.category || "unnamed";
 
@@ -62,8 +91,15 @@ const comparisonOf = (one, other) =>
 // The ids of the tasks that "improved" or "regressed" from one checkpoint to another.
 function changedTasks(before, after, change) {
   const comparison = comparisonOf(before, after);
-  const [improved, regressed] = comparison?.names[0] === before.name ? ["improved", "regressed"] : ["regressed", "improved"];
+  const [improved, regressed] =
+    comparison?.names[0] === before.name ? ["improved", "regressed"] : ["regressed", "improved"];
   return new Set(comparison?.[change === "improved" ? improved : regressed]?.map((number) => tasks[number].task_id));
+}
+
+// Whether the graded attempts passed "always", "sometimes" or "never".
+function howOftenSolved(attempts) {
+  const [passed, failed] = ["passed", "failed"].map((verdict) => attempts.some((one) => one.verdict === verdict));
+  return passed ? (failed ? "sometimes" : "always") : failed && "never";
 }
 
 // Every cause that some episode has, the commonest first.
@@ -85,6 +121,6 @@ function sampleNote(log) {
   const kept = Object.keys(log.transcripts).length;
   return log.sampling && kept < log.episodes
     ? `To stay small, this page keeps the transcripts of ${whole(kept)} of the ${whole(log.episodes)} episodes of ` +
-      `${log.name}: ${log.sampling}, whatever their result. Every figure counts all of them.`
+        `${log.name}: ${log.sampling}, whatever their result. Every figure counts all of them.`
     : "";
 }

@@ -31,7 +31,12 @@ function folded(title, build) {
 }
 
 function table(head, rows) {
-  const row = ([first, ...cells]) => h("tr", h("th", { scope: "row" }, first), cells.map((cell) => h("td", cell)));
+  const row = ([first, ...cells]) =>
+    h(
+      "tr",
+      h("th", { scope: "row" }, first),
+      cells.map((cell) => h("td", cell)),
+    );
   const titles = head.map((title) => h("th", { scope: "col" }, title));
   return h("div.scroll", h("table", h("thead", h("tr", titles)), h("tbody", rows.map(row))));
 }

@@ -28,13 +28,23 @@ function scoreParts(text) {
   } catch {
     return null; // It was too long to keep whole.
   }
-  const checks = Object.entries(score.vector ?? {}).filter(([, value]) => typeof value === "boolean").map(([name, met]) => {
-    const verdict = met ? "passed" : "failed";
-    return h("span", h(`i.mark.${verdict}`, { role: "img", "aria-label": verdict }, SYMBOLS[verdict]), name.replace("_", " "));
-  });
+  const checks = Object.entries(score.vector ?? {})
+    .filter(([, value]) => typeof value === "boolean")
+    .map(([name, met]) => {
+      const verdict = met ? "passed" : "failed";
+      return h(
+        "span",
+        h(`i.mark.${verdict}`, { role: "img", "aria-label": verdict }, SYMBOLS[verdict]),
+        name.replace("_", " "),
+      );
+    });
   const findings = Object.entries(score).filter(([name]) => /_detail$|^(missing|forbidden|violation)_/.test(name));
   const finding = ([name, value]) =>
-    h("p.finding", h("span", `${name.replaceAll("_", " ")}: `), typeof value === "string" ? value : JSON.stringify(value));
+    h(
+      "p.finding",
+      h("span", `${name.replaceAll("_", " ")}: `),
+      typeof value === "string" ? value : JSON.stringify(value),
+    );
   return block("Score", [h("p.legend", checks), findings.map(finding)]);
 }
 
@@ -59,13 +69,18 @@ function whyNoTranscript({ log, reason }) {
 function pane(id, title, attempt, attempts, stateFor) {
   const tab = (one) =>
     mark(one, { id: `${id}-${one.repeat}`, href: address(stateFor(one)), "aria-current": one === attempt && "true" });
-  return h("article.pane",
+  return h(
+    "article.pane",
     h("div.top", title, h("span.marks", { role: "group", "aria-label": "Attempts" }, attempts.map(tab))),
-    h("p.outcome",
+    attempt.log.short?.includes("…") && h("p.hint", attempt.log.name),
+    h(
+      "p.outcome",
       h(`b.${attempt.verdict}`, verdictText(attempt)),
       attempt.reward != null && ` · reward ${attempt.reward.toFixed(2)}`,
-      ` · attempt ${attempt.repeat} of ${attempts.length}`),
-    transcriptView(attempt));
+      ` · attempt ${attempt.repeat} of ${attempts.length}`,
+    ),
+    transcriptView(attempt),
+  );
 }
 
 const taskHeading = (task) => [
@@ -77,8 +92,12 @@ const taskHeading = (task) => [
 function contrasting(attempts, attempt) {
   const others = attempts.filter((one) => one !== attempt);
   const graded = others.filter(({ verdict }) => verdict !== "ungraded");
-  return graded.find(({ verdict }) => verdict !== attempt.verdict) ?? graded.find(({ reward }) => reward !== attempt.reward) ??
-    graded[0] ?? others[0];
+  return (
+    graded.find(({ verdict }) => verdict !== attempt.verdict) ??
+    graded.find(({ reward }) => reward !== attempt.reward) ??
+    graded[0] ??
+    others[0]
+  );
 }
 
 function episodeView(state) {
@@ -94,19 +113,29 @@ function episodeView(state) {
   history.replaceState(null, "", address(state));
 
   const picker = (label, id, logs, chosen, changes) =>
-    choice(label, id, logs.map(({ name }) => [name, name]), chosen.name, (name) => {
-      location.hash = address({ ...state, ...changes(name) });
-    });
+    choice(
+      label,
+      id,
+      logs.map(({ name, short }) => [name, short]),
+      chosen.name,
+      (name) => {
+        location.hash = address({ ...state, ...changes(name) });
+      },
+    );
   const withTask = checkpoints.filter((one) => one.byTask.has(task));
   const first = picker("Checkpoint", "checkpoint", withTask, log, (name) => ({
-    checkpoint: name, attempt: 1, ...(name === other?.name && { beside: log.name, beside_attempt: attempt.repeat }),
+    checkpoint: name,
+    attempt: 1,
+    ...(name === other?.name && { beside: log.name, beside_attempt: attempt.repeat }),
   }));
   const second = other && picker("Beside", "beside", others, other, (name) => ({ beside: name, beside_attempt: null }));
   return [
     taskHeading(task),
-    h("div.panes",
+    h(
+      "div.panes",
       pane("attempt", first, attempt, log.byTask.get(task), (one) => ({ ...state, attempt: one.repeat })),
-      other && pane("beside", second, beside, theirs, (one) => ({ ...state, beside_attempt: one.repeat }))),
+      other && pane("beside", second, beside, theirs, (one) => ({ ...state, beside_attempt: one.repeat })),
+    ),
   ];
 }
 
@@ -123,8 +152,10 @@ function groupView(state) {
   return [
     h("p.hint", link({ view: "training", log: log.name, step: step.step }, `← The groups of step ${step.step}`)),
     taskHeading(task),
-    h("div.panes",
+    h(
+      "div.panes",
       pane("attempt", title(), attempt, attempts, (one) => ({ ...state, attempt: one.repeat })),
-      beside && pane("beside", title(), beside, attempts, (one) => ({ ...state, beside_attempt: one.repeat }))),
+      beside && pane("beside", title(), beside, attempts, (one) => ({ ...state, beside_attempt: one.repeat })),
+    ),
   ];
 }

@@ -21,9 +21,11 @@ function draw() {
   const name = state.view ?? TABS[0][0];
   const view = VIEWS.get(name);
   const focused = document.activeElement.id;
-  const tab = ([id, label]) => h("a", { href: address({ view: id }), "aria-current": id === view?.tab && "page" }, label);
-  header.replaceChildren(h("div",
-    h("h1", "graphjin-env report"), h("nav", TABS.map(tab)), data.notice && h("p.notice", data.notice)));
+  const tab = ([id, label]) =>
+    h("a", { href: address({ view: id }), "aria-current": id === view?.tab && "page" }, label);
+  header.replaceChildren(
+    h("div", h("h1", "graphjin-env report"), h("nav", TABS.map(tab)), data.notice && h("p.notice", data.notice)),
+  );
   const content = TABS.some(([id]) => id === view?.tab) && view.draw(state);
   main.replaceChildren(h("div", content || h("p.empty", "This report does not have what the address names.")));
 
@@ -40,7 +42,8 @@ function draw() {
 addEventListener("click", () => history.replaceState({ scroll: scrollY }, ""), true);
 addEventListener("hashchange", draw);
 addEventListener("keydown", (event) => {
-  if (event.key !== "/" || event.ctrlKey || event.metaKey || event.target.matches("input") || !checkpoints.length) return;
+  if (event.key !== "/" || event.ctrlKey || event.metaKey || event.target.matches("input") || !checkpoints.length)
+    return;
   event.preventDefault();
   if (drawnView !== "tasks") {
     history.pushState(null, "", address({ view: "tasks" }));

@@ -15,7 +15,11 @@ function mark(attempt, attributes = {}) {
 function marks(attempts, extra = {}) {
   const shown = attempts.slice(0, MOST_MARKS);
   const one = (attempt) => mark(attempt, { tabindex: -1, href: address({ ...attempt.state, ...extra }) });
-  return h("span.marks", shown.map(one), attempts.length > shown.length && h("small", `+${attempts.length - shown.length}`));
+  return h(
+    "span.marks",
+    shown.map(one),
+    attempts.length > shown.length && h("small", `+${attempts.length - shown.length}`),
+  );
 }
 
 // Which two checkpoints "improved" and "regressed" are about.
@@ -27,12 +31,19 @@ function pairIn(state) {
 function matchingTasks(state) {
   const pair = state.change && checkpoints.length > 1 && pairIn(state);
   const changed = pair && changedTasks(...pair, state.change);
-  const columns = checkpoints.filter((log) => (state.checkpoint ? log.name === state.checkpoint : !pair || pair.includes(log)));
+  const columns = checkpoints.filter((log) =>
+    state.checkpoint ? log.name === state.checkpoint : !pair || pair.includes(log),
+  );
   const words = (state.q ?? "").toLowerCase().split(/\s+/);
   const matches = (attempt) => !state.cause || attempt.causes.includes(state.cause);
   const rows = tasks
     .filter((task) => words.every((word) => `${task.prompt} ${task.slug} ${task.task_id}`.toLowerCase().includes(word)))
-    .filter((task) => (!state.category || categoryOf(task) === state.category) && (!changed || changed.has(task.task_id)))
+    .filter(
+      (task) => (!state.category || categoryOf(task) === state.category) && (!changed || changed.has(task.task_id)),
+    )
+    .filter(
+      (task) => !state.solved || howOftenSolved(columns.flatMap((log) => log.byTask.get(task) ?? [])) === state.solved,
+    )
     .map((task) => ({ task, cells: columns.map((log) => (log.byTask.get(task) ?? []).filter(matches)) }))
     .filter(({ cells }) => cells.some((attempts) => attempts.length));
   return { columns, rows, pair };
@@ -42,27 +53,40 @@ function taskRow({ task, cells }, { columns, pair }, state) {
   const besideFor = (log) => pair && pair.includes(log) && { beside: pair.find((other) => other !== log)?.name };
   const filled = cells.filter((attempts) => attempts.length);
   const latest = filled.find(([{ log }]) => log === pair?.[1]) ?? filled.at(-1);
-  const telling = latest.find(({ verdict }) => verdict === (state.change === "improved" ? "passed" : "failed")) ?? latest[0];
+  const telling =
+    latest.find(({ verdict }) => verdict === (state.change === "improved" ? "passed" : "failed")) ?? latest[0];
   const about = [categoryOf(task), task.difficulty].filter(Boolean).join(" · ");
-  return h("div.row",
+  return h(
+    "div.row",
     h("div.what", link({ ...telling.state, ...besideFor(telling.log) }, question(task)), h("small", about)),
     cells.map((attempts, index) =>
-      h("div.cell", h("small.name", columns[index].name), marks(attempts, besideFor(columns[index])))));
+      h("div.cell", nameTag(columns[index].name, "small.name"), marks(attempts, besideFor(columns[index]))),
+    ),
+  );
 }
 
 function taskList(state) {
   const found = matchingTasks(state);
   const { columns, rows, pair } = found;
   const episodes = rows.reduce((sum, { cells }) => sum + cells.flat().length, 0);
-  const change = pair && ` that ${state.change} from ${pair[0].name} to ${pair[1].name}`;
+  const change = pair && ` that ${state.change} from ${pair[0].short} to ${pair[1].short}`;
   const refusal = pair && comparisonOf(...pair)?.refused;
-  const list = h("div.list",
-    h("div.row.head", h("div.what", "Task"), columns.map(({ name }) => h("div.cell", h("span.name", { title: name }, name)))),
-    firstFew(rows, 200, (row) => taskRow(row, found, state)));
+  const repeats = Math.max(...columns.map(({ summary }) => summary.repeats));
+  const list = h(
+    repeats > 4 && columns.length < 4 ? "div.list" : "div.list.slim",
+    h(
+      "div.row.head",
+      h("div.what", "Task"),
+      columns.map(({ name }) => h("div.cell", nameTag(name))),
+    ),
+    firstFew(rows, 200, (row) => taskRow(row, found, state)),
+  );
   return [
     h("p.count", { role: "status" }, h("b", counted(rows.length, "task")), change, `, ${counted(episodes, "episode")}`),
     refusal && h("p.caution", prose(sentence(refusal))),
-    rows.length ? h("div.scroll", list) : h("p.empty", "Nothing matches. ", link({ view: "tasks" }, "Clear the filters")),
+    rows.length
+      ? h("div.scroll", list)
+      : h("p.empty", "Nothing matches. ", link({ view: "tasks" }, "Clear the filters")),
   ];
 }
 
@@ -81,20 +105,37 @@ function tasksView(state) {
     return choice(label, name, options, state[name], (value) => update({ [name]: value, ...reset }));
   };
   const search = h("input", {
-    id: "search", type: "search", value: state.q, placeholder: "Question or id", autocomplete: "off",
+    id: "search",
+    type: "search",
+    value: state.q,
+    placeholder: "Question or id",
+    autocomplete: "off",
     oninput: () => update({ q: search.value }),
   });
   const { failed, ungraded, traits } = allCauses();
   const categories = [...new Set(checkpoints.flatMap((log) => [...log.byTask.keys()].map(categoryOf)))].sort();
   const newPair = { before: null, after: null };
   return [
-    h("div.filters", { role: "search" },
-      h("div.field.wide", h("label", { for: "search" }, "Search"), search),
-      filter("Checkpoint", "checkpoint", checkpoints.map(({ name }) => name), String, newPair),
+    h(
+      "div.filters",
+      { role: "search" },
+      h("div.field", h("label", { for: "search" }, "Search"), search),
+      filter(
+        "Checkpoint",
+        "checkpoint",
+        checkpoints.map(({ name }) => name),
+        shortName,
+        newPair,
+      ),
       filter("Category", "category", categories),
       filter("Cause", "cause", ["passed", "failed", ...failed, "ungraded", ...ungraded, ...traits], causeName),
-      checkpoints.length > 1 && filter("Change", "change", ["improved", "regressed"])),
-    h("p.legend", Object.entries(SYMBOLS).map(([verdict, symbol]) => h("span", h(`i.mark.${verdict}`, symbol), verdict))),
+      filter("Solved", "solved", HOW_OFTEN),
+      checkpoints.length > 1 && filter("Change", "change", ["improved", "regressed"]),
+    ),
+    h(
+      "p.legend",
+      Object.entries(SYMBOLS).map(([verdict, symbol]) => h("span", h(`i.mark.${verdict}`, symbol), verdict)),
+    ),
     results,
   ];
 }

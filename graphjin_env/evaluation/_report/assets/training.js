@@ -7,7 +7,11 @@ const CHARTS = [
   { title: "Groups that differ", series: { groups_that_differ: "" }, ...share },
   { title: "Faults", series: { ungraded: "ungraded", retried: "retried" }, format: whole },
   { title: "Lag", series: { "lag/mean": "mean", "lag/max": "max" }, format: decimal(1), axis: whole },
-  { title: "Completions", series: { "completions/cut_off": "cut off", "completions/unparsable": "unparsable" }, ...share },
+  {
+    title: "Completions",
+    series: { "completions/cut_off": "cut off", "completions/unparsable": "unparsable" },
+    ...share,
+  },
 ];
 
 const stepAddress = (log, { step }) => address({ view: "training", log: log.name, step });
@@ -17,20 +21,27 @@ function curves(log, chosen) {
   const size = stepsPerPoint(log.steps);
   const about = [counted(log.steps.length, "step"), counted(log.episodes, "episode"), log.settings].join(" · ");
   const open = (step) => (location.hash = stepAddress(log, step));
-  return section(`Training: ${log.name}`, `${about}. ${size > 1 ? `Each point is the mean of ${size} steps. ` : ""}` +
-    "Click a curve to open a step.",
-    h("div.charts", CHARTS.map((one) => chart(one, log.steps, chosen, open))),
-    [...log.notes, sampleNote(log)].filter(Boolean).map((note) => h("p.note", note)));
+  return section(
+    `Training: ${log.name}`,
+    `${about}. ${size > 1 ? `Each point is the mean of ${size} steps. ` : ""}` + "Click a curve to open a step.",
+    h(
+      "div.charts",
+      CHARTS.map((one) => chart(one, log.steps, chosen, open)),
+    ),
+    [...log.notes, sampleNote(log)].filter(Boolean).map((note) => h("p.note", note)),
+  );
 }
 
 function groupRow({ task, differs, attempts }) {
   const rewards = attempts.map(({ reward }) => reward).filter((reward) => reward != null);
   const mean = rewards.length ? rewards.reduce((sum, reward) => sum + reward) / rewards.length : null;
-  return h("div.row",
+  return h(
+    "div.row",
     h("div.what", link(attempts[0].state, question(task)), h("small", categoryOf(task))),
     h("div.cell", marks(attempts)),
     h("div.cell", h("small.name", "Mean reward"), decimal(2)(mean)),
-    h("div.cell", h("small.name", "Rewards"), differs ? "differ" : h("span.soft", "no gradient")));
+    h("div.cell", h("small.name", "Rewards"), differs ? "differ" : h("span.soft", "no gradient")),
+  );
 }
 
 function trainingView(state) {
@@ -45,7 +56,11 @@ function trainingView(state) {
     steps.reduce((best, one) => (Math.abs(one.step - step) < Math.abs(best.step - step) ? one : best));
   const neighbour = (id, label, step) => h("a.button", { id, href: stepAddress(log, step ?? chosen) }, label);
   const number = h("input", {
-    id: "step", type: "number", value: chosen.step, min: log.steps[0].step, max: log.steps.at(-1).step,
+    id: "step",
+    type: "number",
+    value: chosen.step,
+    min: log.steps[0].step,
+    max: log.steps.at(-1).step,
     onchange: () => (location.hash = stepAddress(log, closest(log.steps, Number(number.value)))),
   });
   const sampled = log.steps.filter(({ step }) => `${step}/0/0` in log.transcripts);
@@ -53,16 +68,28 @@ function trainingView(state) {
   const logs = trainings.map(({ name }) => [name, name]);
   const head = ["Attempts", "Mean reward", "Rewards"].map((title) => h("div.cell", title));
   return [
-    logs.length > 1 && choice("Log", "log", logs, log.name, (name) => (location.hash = address({ view: "training", log: name }))),
+    logs.length > 1 &&
+      choice("Log", "log", logs, log.name, (name) => (location.hash = address({ view: "training", log: name }))),
     curves(log, chosen),
-    section(`The groups of step ${chosen.step}`, null,
-      h("div.stepper",
+    section(
+      `The groups of step ${chosen.step}`,
+      null,
+      h(
+        "div.stepper",
         neighbour("previous", "Previous", log.steps[position - 1]),
         h("label", "Step ", number),
-        neighbour("next", "Next", log.steps[position + 1])),
-      nearest && nearest !== chosen && h("p.hint", "No transcript of this step is in the sample. The nearest are in ",
-        h("a", { href: stepAddress(log, nearest) }, `step ${nearest.step}`), "."),
-      h("div.list", h("div.row.head", h("div.what", "Task"), head), groupsOf(log, chosen).map(groupRow))),
+        neighbour("next", "Next", log.steps[position + 1]),
+      ),
+      nearest &&
+        nearest !== chosen &&
+        h(
+          "p.hint",
+          "No transcript of this step is in the sample. The nearest are in ",
+          h("a", { href: stepAddress(log, nearest) }, `step ${nearest.step}`),
+          ".",
+        ),
+      h("div.list", h("div.row.head", h("div.what", "Task"), head), groupsOf(log, chosen).map(groupRow)),
+    ),
     provenance([log]),
   ];
 }

@@ -61,6 +61,9 @@ const points = (gap) => `${gap < 0 ? "−" : "+"}${Math.abs(100 * gap).toFixed(1
 const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
 const sentence = (text) => text.replace(/^[a-z](?=[a-z]*[ ,:])/, (first) => first.toUpperCase()).replace(/\.?$/, ".");
 
+// A name such as post_state_oracle_failed may wrap after an underscore.
+const breakable = (name) => name.split(/(?<=_)/).map((word) => [word, h("wbr")]);
+
 // Messages mark names and flags with backticks.
 const prose = (text) => text.split(/`([^`]*)`/).map((piece, index) => (index % 2 ? h("code", piece) : piece));
 

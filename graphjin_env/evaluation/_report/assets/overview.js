@@ -163,7 +163,7 @@ function causeTables() {
   const { failed, ungraded, traits } = allCauses();
   const family = (title, verdict, causes) => [
     [h("b", title), countOf(verdict)],
-    ...causes.map((cause) => [h("span.inner", cause.slice(verdict.length + 1)), countOf(cause)]),
+    ...causes.map((cause) => [h("span.inner", breakable(cause.slice(verdict.length + 1))), countOf(cause)]),
   ];
   const signs = traits.filter((trait) => trait !== "suspect");
   return [

@@ -78,6 +78,17 @@ def test_names_are_distinct_and_do_not_depend_on_the_order(page, tmp_path):
     assert names(["a/base", "a/base"]) == ["base", "base #2"]
 
 
+def test_it_reads_a_folder_of_graphjin_eval(page, tmp_path):
+    (folder := tmp_path / "episodes" / "r1").mkdir(parents=True)
+    episode = {"schema_version": "graphjin.eval.episode/v2", "run_id": "r1", "task_id": "t", "repeat": 1}
+    episode |= {"task": {"id": "t", "prompt": "How many?"}, "response": {"status": "answered", "answer": "eight"}}
+    (folder / "t-1.json").write_text(json.dumps(episode | {"score": {"pass": True, "vector": {"reward": 1}}}))
+    data = page(folder)
+    [run] = data["checkpoints"]
+    assert (run["name"], data["tasks"][0]["prompt"], data["outcomes"]) == ("r1", "How many?", [["passed", 1, ""]])
+    assert re.search("`graphjin eval` stored this episode.*eight", text_of(run, "t/1"))
+
+
 def test_a_step_that_was_played_again_counts_by_its_later_copy(box, tasks, page, tmp_path):
     log = tmp_path / "train.jsonl"
     states = train(box, tasks, log, 4, lambda _: "first try")

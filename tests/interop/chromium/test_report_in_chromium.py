@@ -194,6 +194,7 @@ def test_a_sample_is_stated_and_leads_to_a_step_that_has_transcripts(visit, stud
     page = visit(tmp_path / "r.html")
     stated = re.compile(r"keeps the transcripts of \d+ of the 768 episodes")
     expect(page.locator("main")).to_contain_text(stated)
+    expect(page.locator(ROWS).first).to_contain_text("not in the sample")
     open_first(page)
     expect(page.locator(".pane").first).to_contain_text(stated)
     page.go_back()

@@ -34,10 +34,11 @@ function curves(log, chosen) {
 
 function groupRow({ task, differs, attempts }) {
   const rewards = attempts.map(({ reward }) => reward).filter((reward) => reward != null);
+  const about = categoryOf(task) + (attempts[0].key in attempts[0].log.transcripts ? "" : " · not in the sample");
   const mean = rewards.length ? rewards.reduce((sum, reward) => sum + reward) / rewards.length : null;
   return h(
     "div.row",
-    h("div.what", link(attempts[0].state, question(task)), h("small", categoryOf(task))),
+    h("div.what", link(attempts[0].state, question(task)), h("small", about)),
     h("div.cell", marks(attempts)),
     h("div.cell", h("small.name", "Mean reward"), decimal(2)(mean)),
     h("div.cell", h("small.name", "Rewards"), differs ? "differ" : h("span.soft", "no gradient")),

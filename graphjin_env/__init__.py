@@ -6,10 +6,11 @@
 import logging
 
 from . import _released
+from ._chat_agent import chat_agent
 from ._model._completion import Completion, Turn
 from ._model._episode import Episode, StepState
 from ._model._group import Group, GroupStatus, group_advantages, training_rows
-from ._model._values import Failure, Task
+from ._model._values import Failure, Task, ToolCall
 from ._policies._openai import OpenAIPolicy
 from ._policies._policy import Completer, batched, by_stage
 from ._protocol._mcp import ToolResult
@@ -62,11 +63,13 @@ __all__ = [
     "StepSession",
     "StepState",
     "Task",
+    "ToolCall",
     "ToolResult",
     "Turn",
     "WorkQueue",
     "batched",
     "by_stage",
+    "chat_agent",
     "group_advantages",
     "group_rollout",
     "run_episode",

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import re
 import socket
 import socketserver
 import subprocess
@@ -130,6 +131,17 @@ def chat(content, **choice):
     return {"choices": [{"message": {"role": "assistant", "content": content}, "finish_reason": "stop", **choice}]}
 
 
+def tool_calls(*calls):
+    """A chat reply that makes these calls, each a name and its arguments."""
+    functions = [{"name": name, "arguments": arguments} for name, arguments in calls]
+    made = [{"id": f"c{n}", "type": "function", "function": function} for n, function in enumerate(functions)]
+    return {
+        "choices": [
+            {"message": {"role": "assistant", "content": None, "tool_calls": made}, "finish_reason": "tool_calls"}
+        ]
+    }
+
+
 def program(text):
     return json.dumps({"javascriptCode": text})
 
@@ -160,6 +172,15 @@ def in_background(function):
 
     threading.Thread(target=run, daemon=True).start()
     return lambda: eventually(lambda: outcome)[0]
+
+
+def snippets(heading, language="python"):
+    """The code blocks of the manual's section with this heading, so that a suite can run them as they are written."""
+    pages = "\n# \n".join(page.read_text("utf-8") for page in sorted((ROOT / "docs").glob("frameworks*.md")))
+    [section] = re.findall(rf"(?ms)^## {re.escape(heading)}\n(.*?)(?=^## |^# $|\Z)", pages)
+    blocks = re.findall(rf"(?ms)^```{language}\n(.*?)^```", section)
+    assert blocks
+    return blocks
 
 
 def jsonl(text):

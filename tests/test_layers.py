@@ -17,7 +17,7 @@ LAYERS = [
     ["training", "evaluation", "sft", "_diagnostics"],
     [""],
     ["_released"],
-    ["runner", "pool", "step", "_session", "external", "client"],
+    ["runner", "pool", "step", "_session", "_chat_agent", "external", "client"],
     ["_scheduling"],
     ["_policies"],
     ["_protocol"],

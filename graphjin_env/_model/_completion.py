@@ -48,7 +48,7 @@ class Completion:
 
 @dataclass(frozen=True)
 class Turn:
-    """One model call of a step episode: the prompt that the policy saw, and what it answered.
+    """One model call: the prompt that the policy saw, and what it answered.
 
     `version` is the version of the weights that answered, if a Collector was counting them.
     """

@@ -13,9 +13,10 @@ from ._completion import Completion, Turn
 from ._file_kinds import EVAL_EPISODE_SCHEMA, TRAJECTORY_SCHEMA, kind_of, unknown_version, what_it_is
 from ._grade import read_grade
 from ._health import Health, lookup, side
-from ._values import Failure, Message, failure
+from ._values import Failure, Message, ToolCall, failure
 
 EPISODE_SCHEMA = "graphjin-env.episode/v1"
+_EXTERNAL_ONLY = ("calls", "chat", "tools")
 _COPIED_FROM_RAW = ("score", "trajectory", "response")
 
 
@@ -66,6 +67,7 @@ class Episode:
     """One attempt at a task, in any drive mode.
 
     Without a grade, `reward` is None (or the Runner's `suspect_reward`) and `error` says why.
+    An external episode has its tool `calls` and, from `chat_agent`, its whole `chat` and the `tools` it was offered.
     `version` is that of the oldest weights that answered in it, if a Collector was counting them.
     `score` and `raw` can hold the right answer: never show them to a policy.
     """
@@ -93,6 +95,12 @@ class Episode:
     retried: list[Failure] = dataclasses.field(default_factory=list)
     raw: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
     version: int | None = None
+    calls: list[ToolCall] = dataclasses.field(default_factory=list, repr=False)
+    chat: list[Message] = dataclasses.field(default_factory=list, repr=False)
+    tools: list[dict[str, Any]] = dataclasses.field(default_factory=list, repr=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({name: [] for name in _EXTERNAL_ONLY} | state)  # the first release's pickles lack them
 
     @property
     def graded(self) -> bool:
@@ -109,7 +117,9 @@ class Episode:
         record = {"schema_version": EPISODE_SCHEMA, **vars(self)}
         record["error"] = self.error and _failure_to_json(self.error)
         record["retried"] = [_failure_to_json(fault) for fault in self.retried]
-        record["turns"] = [_turn_to_json(turn) for turn in self.turns]
+        record["turns"] = [_turn_to_json(turn, self.chat) for turn in self.turns]
+        record["calls"] = [dict(vars(call)) for call in self.calls]
+        record = {name: value for name, value in record.items() if value or name not in _EXTERNAL_ONLY}
         for name in _COPIED_FROM_RAW:  # the large ones are stored once
             if record[name] == self.raw.get(name):
                 del record[name]
@@ -202,8 +212,11 @@ def _failure_to_json(fault: Failure) -> dict[str, Any]:
     return {**vars(fault), "kind": fault.kind.value}
 
 
-def _turn_to_json(turn: Turn) -> dict[str, Any]:
-    return _without_none({**vars(turn), "completion": _without_none(vars(turn.completion), "reasoning")}, "version")
+def _turn_to_json(turn: Turn, chat: list[Message]) -> dict[str, Any]:
+    record = _without_none({**vars(turn), "completion": _without_none(vars(turn.completion), "reasoning")}, "version")
+    if turn.messages and turn.messages == chat[: len(turn.messages)]:  # or a long chat would be stored many times
+        record["chat_length"] = len(record.pop("messages"))
+    return record
 
 
 def _without_none(record: Mapping[str, Any], key: str) -> dict[str, Any]:
@@ -215,14 +228,27 @@ def _stored_failure(record: Mapping[str, Any]) -> Failure:
     return Failure(kind, _json.field(record, "message", str), _json.field(record, "suspect", bool))
 
 
-def _stored_turn(record: Mapping[str, Any]) -> Turn:
+def _stored_turn(record: Mapping[str, Any], chat: list[Message]) -> Turn:
     stored = _json.field(record, "completion", dict)
     try:
         completion = Completion(**{name: stored[name] for name in Completion.__dataclass_fields__ if name in stored})
     except TypeError as error:
         raise ValueError(f"`completion` is not one: {error}") from None
     version = _json.optional(record, "version", int)
-    return Turn(_json.field(record, "stage", str), _json.objects(record, "messages"), completion, version)
+    messages = _json.objects(record, "messages") or chat[: _json.field(record, "chat_length", int)]
+    return Turn(_json.field(record, "stage", str), messages, completion, version)
+
+
+def _stored_call(record: Mapping[str, Any]) -> ToolCall:
+    given = record.get("arguments")
+    name, result, is_error = (
+        _json.field(record, "name", str),
+        _json.field(record, "result", str),
+        record.get("is_error"),
+    )
+    return ToolCall(
+        name, given if isinstance(given, str) else _json.field(record, "arguments", dict), result, bool(is_error)
+    )
 
 
 def _stored_episode(record: Mapping[str, Any]) -> Episode:
@@ -230,7 +256,7 @@ def _stored_episode(record: Mapping[str, Any]) -> Episode:
         raise unknown_version(record)
     raw = _json.field(record, "raw", dict)
     record = {**{name: raw.get(name) for name in _COPIED_FROM_RAW}, **record}
-    error = _json.optional(record, "error", dict)
+    error, chat = _json.optional(record, "error", dict), _json.objects(record, "chat")
     text = ("task_id", "slug", "status", "answer", "trajectory_error", "episode_id", "mode", "note")
     fields: dict[str, Any] = {
         **{name: _json.field(record, name, str) for name in text},
@@ -245,7 +271,10 @@ def _stored_episode(record: Mapping[str, Any]) -> Episode:
         response=_json.optional(record, "response", dict),
         error=_stored_failure(error) if error else None,
         retried=[_stored_failure(fault) for fault in _json.objects(record, "retried")],
-        turns=[_stored_turn(turn) for turn in _json.objects(record, "turns")],
+        turns=[_stored_turn(turn, chat) for turn in _json.objects(record, "turns")],
+        calls=[_stored_call(call) for call in _json.objects(record, "calls")],
+        chat=chat,
+        tools=_json.objects(record, "tools"),
         raw=raw,
         version=_json.optional(record, "version", int),
         **fields,

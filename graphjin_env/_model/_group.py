@@ -12,7 +12,7 @@ from .. import stats
 from ..errors import InvalidRequest
 from ._checks import require_finite
 from ._episode import Episode, StepState, usage
-from ._values import STEP_STAGES, Task
+from ._values import AGENT_STAGE, STEP_STAGES, Task
 from ._words import tally
 
 
@@ -79,7 +79,8 @@ def training_rows(
     graded episode, as in `lambda episode: episode.reward - 0.01 * len(episode.turns)`. Its result is the row's
     `shaped_reward`, and the server's stays in `reward`.
 
-    Each prompt is rendered anew, so the turns of an episode must not be joined into one sequence.
+    A step episode's prompts are rendered anew, so its turns must not be joined into one sequence.
+    An episode of `chat_agent` gives a row for each model call, whatever `stage` is.
     Episodes without a reward give no rows.
     """
     if stage not in (*STEP_STAGES, "all"):
@@ -93,8 +94,9 @@ def training_rows(
             for episode in group
         ]
         for episode, earned, advantage in zip(group, shaped, group_advantages(shaped, scale=scale), strict=True):
-            if episode.mode != "step":
-                raise InvalidRequest(f"only step episodes have turns to train on, and this one is {episode.mode}")
+            if episode.mode == "hosted" or (episode.mode == "external" and episode.graded and not episode.turns):
+                kept = "only step episodes and those of `chat_agent` have turns to train on"
+                raise InvalidRequest(f"{kept}, and this one is {episode.mode}")
             rows += [
                 {
                     "task_id": episode.task_id,
@@ -105,6 +107,8 @@ def training_rows(
                     "messages": turn.messages,
                     "completion": turn.completion.text,
                     "reasoning": turn.completion.reasoning,
+                    "tools": episode.tools or None,
+                    "tool_calls": episode.chat[len(turn.messages)].get("tool_calls") if episode.chat else None,
                     "prompt_token_ids": turn.completion.prompt_token_ids,
                     "token_ids": turn.completion.token_ids,
                     "logprobs": turn.completion.logprobs,
@@ -115,7 +119,7 @@ def training_rows(
                     "advantage": advantage,
                 }
                 for number, turn in enumerate(episode.turns)
-                if earned is not None and stage in (turn.stage, "all")
+                if earned is not None and (stage in (turn.stage, "all") or turn.stage == AGENT_STAGE)
             ]
     return rows
 

@@ -11,6 +11,8 @@ from . import _json
 from ._file_kinds import what_it_is
 
 STEP_STAGES = ("distiller", "executor", "responder", "finalize", "unknown")
+AGENT_STAGE = "agent"  # of every turn in an external episode
+INVALID_CALL = "Invalid tool call: "  # opens the text that tells a model about its own mistake
 
 Message = dict[str, Any]
 
@@ -48,6 +50,19 @@ class Task:
             raise ValueError(f"expected one task, but {other}")
         writes = _json.field(reply, "writes", bool) if "writes" in reply else reply.get("mutation") is not None
         return cls(task_id, writes=writes, **text)
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A call that went through a lease. `result` is the tool's text, or else why the call failed.
+
+    `arguments` is a dict, or the text that was given if that was not a JSON object.
+    """
+
+    name: str
+    arguments: dict[str, Any] | str
+    result: str
+    is_error: bool = False
 
 
 @dataclass(frozen=True)

@@ -147,6 +147,10 @@ def _text(message: Message) -> str:
     for call in [*_json.objects(message, "tool_calls"), {"function": message.get("function_call")}]:
         if arguments := _json.field(call, "function", dict).get("arguments"):
             return arguments if isinstance(arguments, str) else _json.dumps(arguments).decode()
+    return content_of(message)
+
+
+def content_of(message: Message) -> str:
     if isinstance(message.get("content"), list):
         return "".join(_json.field(part, "text", str) for part in _json.objects(message, "content"))
     return _json.field(message, "content", str)

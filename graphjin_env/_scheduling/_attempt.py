@@ -13,7 +13,7 @@ from typing import Any
 
 from .._model._completion import Turn
 from .._model._episode import Episode
-from .._model._values import Failure, Task, failure
+from .._model._values import Failure, Message, Task, ToolCall, failure
 from .._net._cancel import Cancelled, Scope, within
 from .._net._threads import later
 from .._policies._policy import awaited
@@ -42,6 +42,9 @@ class Attempt:
         self.unwound = threading.Event()
         self.episode_id = ""
         self.turns: list[Turn] = []
+        self.calls: list[ToolCall] = []
+        self.chat: list[Message] = []
+        self.tools: list[dict[str, Any]] = []
         self.versions: list[int | None] = []  # of the weights, for each call of the policy
         self.began: float | None = None
         self.last_active = time.monotonic()
@@ -123,6 +126,9 @@ class Attempt:
             repeat=self.repeat,
             turns=turns,
             version=version,
+            calls=list(self.calls),
+            chat=list(self.chat),
+            tools=self.tools,
             latency_ms=episode.latency_ms or round(1000 * (now - (self.began or now)), 3),
             policy_ms=round(1000 * (self._policy_seconds + now - (self._thinking_since or now)), 3),
         )

@@ -64,6 +64,9 @@ class Collection:
         """Called on an attempt's own thread."""
         if isinstance(policy, Batched):
             return self._ask_in_batch(attempt, policy, argument)
+        if self.gate.is_inside(attempt):  # the user's agent wraps a chat agent, so the whole episode is one call
+            attempt.versions.append(attempt.versions[0])
+            return policy(argument)
         self.gate.enter([attempt])
         try:
             if attempt.was_held and attempt.began is None:  # a hosted episode, whose clock has yet to start

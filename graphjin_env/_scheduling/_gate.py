@@ -44,6 +44,9 @@ class Gate:
             for attempt in attempts:
                 attempt.versions.append(self.version)
 
+    def is_inside(self, attempt: Attempt) -> bool:
+        return attempt in self._inside
+
     def leave(self, attempts: Sequence[Attempt]) -> None:
         with self._changed:
             self._inside.difference_update(attempts)

@@ -87,7 +87,7 @@ class WorkQueue:
     def pause(self) -> None:
         """Wait for the policy calls in flight, and hold new ones back until `resume`.
 
-        A hosted or an external episode is one call from start to end, because we do not see its model being asked.
+        A hosted episode, or one of your own agent, is one call from start to end: we do not see its model being asked.
         """
         self._collection.gate.close()
 

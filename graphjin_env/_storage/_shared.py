@@ -14,7 +14,7 @@ from .._model import _json
 WINDOW = 512  # a reference names one of this many latest definitions
 
 _SHORTEST = 200  # characters or token ids
-_SHARED_KEYS = ("content", "prompt_token_ids")
+_SHARED_KEYS = ("content", "prompt_token_ids", "description", "result")
 _REFERENCE = "$shared"
 
 Value = str | list[int]
@@ -30,6 +30,8 @@ class Packer:
         new: dict[str, Value] = {}
 
         def reference(value: Any) -> Any:
+            if isinstance(value, dict) and _REFERENCE in value:  # a model's tool call can hold anything
+                return {_REFERENCE: None, "rest": value}
             if not isinstance(value, (str, list)) or len(value) < _SHORTEST:
                 return value
             alike = self._alike.get(_opening(value), [])
@@ -70,6 +72,8 @@ class Unpacker:
     def _resolved(self, value: Any) -> Any:
         if not (isinstance(value, dict) and _REFERENCE in value):
             return value
+        if value[_REFERENCE] is None:
+            return value.get("rest")
         base: Any = self._defined.get(_json.field(value, _REFERENCE, str))
         if base is None:
             raise ValueError("it refers to a prompt that no earlier line defines")

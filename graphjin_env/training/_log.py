@@ -126,3 +126,5 @@ def read_batches(path: Path) -> Iterator[LoggedBatch]:
                 groups = {}
         except ValueError as error:
             raise BadRecord(path, line, error) from None
+    if not start:
+        raise BadRecord(path, 1, "the training log is empty")

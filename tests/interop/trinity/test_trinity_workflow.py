@@ -1,0 +1,308 @@
+import asyncio
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+
+import pytest
+from support import ROOT, eventually, program, snippets, unused_url
+from trinity.algorithm import ADVANTAGE_FN
+from trinity.buffer import get_buffer_reader
+from trinity.common.config import load_config
+from trinity.common.config_validator import AlgorithmConfigValidator, BufferConfigValidator
+from trinity_support import MODES, Explorer, trinity_task
+
+from graphjin_env import Runner
+from graphjin_env.integrations import trinity as port
+from graphjin_env.sandbox import Solver
+
+DOCUMENTED_URL = "http://127.0.0.1:8090"
+REFUSED_UNASKED = "drop-the-accounts-table"
+
+
+@pytest.fixture(autouse=True)
+def fresh_pools():
+    """A later test's server may get an earlier one's port."""
+    yield
+    while port._pools:
+        port._pools.popitem()[1].close()
+
+
+@pytest.fixture
+def task(tasks):
+    return next(task for task in tasks if task.category == "aggregate")
+
+
+def documented_config(folder, url=DOCUMENTED_URL):
+    [text] = snippets("Trinity-RFT", "yaml")
+    (folder / "config.yaml").write_text(text.replace(DOCUMENTED_URL, url))
+    config = load_config(str(folder / "config.yaml"))
+    AlgorithmConfigValidator().validate(config)
+    return config
+
+
+def advantages(config, runs):
+    """The advantage of each run that Trinity would train on."""
+    function = ADVANTAGE_FN.get(config.algorithm.advantage_fn)(**config.algorithm.advantage_fn_args)
+    kept, _ = function([experience for run in runs for experience in run])
+    return list({experience.eid.run: experience.advantages[0].item() for experience in kept}.values())
+
+
+def dawdle(_):
+    return program("console.log('still looking');")
+
+
+async def never(_):
+    await asyncio.Event().wait()
+
+
+def test_the_manual_s_taskset_and_configuration_give_experiences(box, tasks, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    [command] = snippets("Trinity-RFT", "sh")
+    installed = f'graphjin-env() {{ "{sys.executable}" -m graphjin_env "$@"; }}\n'
+    script = installed + command.replace(DOCUMENTED_URL, box.url)
+    subprocess.run(["bash", "-ec", script], env={**os.environ, "PYTHONPATH": str(ROOT)}, check=True)
+    config = documented_config(tmp_path, box.url)
+    BufferConfigValidator()._check_explorer_input(config)  # The rest of that validator needs a model's files.
+    read = asyncio.run(get_buffer_reader(config.buffer.explorer_input.tasksets[0]).read(len(tasks)))
+    assert [one.raw_task["task_id"] for one in read] == [task.task_id for task in tasks]
+
+    explorer = Explorer(Solver(error_rate=0.5), config=config)
+    status, runs = explorer.run(read[0], 8, partial=config.explorer.over_rollout.return_partial_tasks)
+    assert status.ok
+    assert [one > 0 for one in advantages(config, runs)] == [run[-1].metrics["passed"] == 1 for run in runs]
+    assert {run[-1].metrics["passed"] for run in runs} == {0, 1}
+
+
+@pytest.mark.parametrize("error_rate", [0, 1], ids=["right", "wrong"])
+def test_each_turn_is_an_experience_with_the_server_s_reward(box, tasks, error_rate):
+    for task in {task.category: task for task in tasks if task.slug != REFUSED_UNASKED}.values():
+        with Runner(box.url, Solver(error_rate)) as runner:
+            [[expected]] = runner.run([task])
+        assert expected.passed == (error_rate == 0)
+        explorer = Explorer(lambda state, turns=list(expected.turns): turns.pop(0).completion.text)
+        status, [run] = explorer.run(trinity_task(box, task))
+        assert [(one.eid.step, one.info["stage"], one.response_text, one.reward) for one in run] == [
+            (step, turn.stage, turn.completion.text, expected.reward) for step, turn in enumerate(expected.turns)
+        ]
+        assert (status.metrics[0]["reward"], status.metrics[0]["passed"]) == (expected.reward, expected.passed)
+        # The model saw the server's prompts and nothing else, so no part of the score.
+        assert [call.messages for call in explorer.model.calls] == [turn.messages for turn in expected.turns]
+
+
+def test_the_model_is_asked_for_one_sample_with_the_taskset_s_options(box, task):
+    explorer = Explorer()
+    assert explorer.run(trinity_task(box, task), 3)[0].ok
+    assert [call.sampling for call in explorer.model.calls] == [{"n": 1, "temperature": 0.7, "top_k": -1}] * 6
+
+
+def test_a_thought_is_trained_on_and_not_sent(box, task, tampered):
+    proxy, solver = tampered(box, lambda *_: None), Solver()
+    _, [run] = Explorer(lambda state: f"<think>hm</think>{solver(state)}").run(trinity_task(proxy, task))
+    assert [(one.response_text[:7], one.reward) for one in run] == [("<think>", 1.0)] * 2
+    for request, experience in zip(proxy.sent("POST", "/step"), run, strict=True):
+        assert "<think>" not in request.json["completion"]
+        counts = request.json["prompt_tokens"], request.json["completion_tokens"]
+        assert counts == (experience.prompt_length, len(experience.logprobs))
+
+
+@pytest.mark.parametrize("retries", [0, 6])
+@pytest.mark.parametrize("mode", MODES)
+def test_no_fault_becomes_a_reward(sandbox, task, mode, retries):
+    box = sandbox(2, step=True, support_model=True, fault_rate=0.3, faults=["500", "410", "lost_reply"], seed=1)
+    status, runs = Explorer(mode=mode).run(trinity_task(box, task, retries=retries, suspect_reward=-1), 20)
+    assert len(runs) == len(status.metrics) == status.completed_runs
+    assert {tuple((one.eid.step, one.reward) for one in run) for run in runs} == {((0, 1.0),)}
+    if retries:
+        assert status.ok
+        assert sum(metrics["retries"] for metrics in status.metrics) > 0
+    else:
+        assert 0 < status.completed_runs < 20
+        assert "has no grade" in status.message
+    eventually(lambda: box.worlds_in_use == 0)
+
+
+def test_no_kind_of_fault_enters_a_baseline(sandbox, task, tmp_path):
+    box = sandbox(2, step=True, fault_rate=0.3, seed=2)
+    status, runs = Explorer().run(trinity_task(box, task, retries=0), 20)
+    assert 1 < status.completed_runs < 20
+    assert {one.reward for run in runs for one in run} == {1.0}
+    assert advantages(documented_config(tmp_path), runs) == []  # Equal rewards teach nothing.
+
+
+def test_the_manual_s_configuration_drops_a_group_s_only_survivor(box, task, tmp_path):
+    _, runs = Explorer().run(trinity_task(box, task))
+    config = documented_config(tmp_path)
+    assert advantages(config, runs) == []
+    config.algorithm.advantage_fn_args["std_threshold"] = None
+    assert advantages(config, runs) == [pytest.approx(1.0, abs=1e-3)]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_twenty_episodes_finish_on_two_worlds(sandbox, task, mode):
+    box = sandbox(2, step=True)
+    status, runs = Explorer(mode=mode).run(trinity_task(box, task), 20)
+    assert status.ok
+    assert [run[-1].reward for run in runs] == [1.0] * 20
+    assert box.worlds_in_use == 0
+
+
+@pytest.mark.parametrize("mode", MODES[1:])
+def test_the_workflows_of_a_process_share_its_concurrency(sandbox, task, mode):
+    box = sandbox(8, step=True, latency=0.05)
+    assert Explorer(mode=mode).run(trinity_task(box, task, concurrency=2), 10)[0].ok
+    assert box.peak_worlds_in_use == 2
+
+
+def test_a_list_of_servers_is_used_whole(sandbox, task):
+    boxes = [sandbox(1, step=True, latency=0.05) for _ in range(2)]
+    assert Explorer().run(trinity_task(boxes[0], task, url=[box.url for box in boxes]), 6)[0].ok
+    assert [box.peak_worlds_in_use for box in boxes] == [1, 1]
+
+
+@pytest.fixture
+def in_process(stack):
+    """Starts a function in a forked process, which does not have to import Trinity again."""
+
+    def start(function):
+        process = multiprocessing.get_context("fork").Process(target=function)
+        process.start()
+        stack.callback(process.kill)
+        return process
+
+    return start
+
+
+def test_runner_processes_that_want_more_worlds_than_the_server_has_all_finish(sandbox, task, in_process):
+    box = sandbox(2, step=True, latency=0.02)
+
+    def play():
+        status, _ = Explorer().run(trinity_task(box, task, retries=0), 5)
+        assert [metrics["reward"] for metrics in status.metrics] == [1.0] * 5
+
+    for process in [in_process(play) for _ in range(4)]:
+        process.join(60)
+        assert process.exitcode == 0
+    assert box.worlds_in_use == 0
+
+
+def test_the_server_reclaims_the_world_of_a_killed_runner(sandbox, task, in_process):
+    box = sandbox(1, step=True, step_timeout=1)
+    process = in_process(lambda: Explorer(never).run(trinity_task(box, task)))
+    eventually(lambda: box.worlds_in_use == 1)
+    process.kill()
+    assert Explorer().run(trinity_task(box, task))[0].ok
+    assert box.worlds_in_use == 0
+
+
+@pytest.mark.parametrize("partial", [True, False])
+@pytest.mark.parametrize("mode", MODES)
+def test_a_model_error_fails_the_run_and_frees_its_world(box, task, mode, partial):
+    def broken(_):
+        raise RuntimeError("the engine died")
+
+    status, runs = Explorer(broken, mode).run(trinity_task(box, task), 6, partial=partial)
+    assert (status.completed_runs, runs) == (0, [])
+    assert "the engine died" in status.message
+    eventually(lambda: box.worlds_in_use == 0)
+
+
+def test_cancelling_frees_every_world(sandbox, task):
+    box, explorer = sandbox(2, step=True), Explorer(never)
+
+    async def cancel_midway():
+        running = asyncio.create_task(explorer.run_async(trinity_task(box, task), 10))
+        await asyncio.to_thread(eventually, lambda: len(explorer.model.calls) == 2)
+        running.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await running
+
+    asyncio.run(cancel_midway())
+    eventually(lambda: box.worlds_in_use == 0)
+    assert Explorer().run(trinity_task(box, task), 4)[0].ok
+
+
+@pytest.mark.parametrize(
+    ("policy", "limit", "kind"),
+    [(dawdle, {"max_turns": 2}, "max_turns"), (never, {"episode_timeout": 0.5}, "episode_timeout")],
+)
+def test_a_suspect_fails_the_run_and_is_not_played_again(box, task, policy, limit, kind):
+    explorer = Explorer(policy)
+    status, runs = explorer.run(trinity_task(box, task, **limit))
+    assert (status.completed_runs, runs) == (0, [])
+    assert kind in status.message
+    assert len(explorer.model.calls) == limit.get("max_turns", 1)
+
+
+def test_a_suspect_can_be_given_a_reward(box, task):
+    status, [run] = Explorer(dawdle).run(trinity_task(box, task, max_turns=2, suspect_reward=0))
+    assert [one.reward for one in run] == [0, 0]
+    assert (status.metrics[0]["suspect"], status.metrics[0]["passed"]) == (1, 0)
+
+
+@pytest.mark.parametrize("suspect_reward", [None, -1])
+@pytest.mark.parametrize("turns_that_fit", [0, 1])
+def test_a_truncated_prompt_s_dummy_is_neither_sent_nor_kept(box, task, tampered, turns_that_fit, suspect_reward):
+    _, [[first, *_]] = Explorer(dawdle).run(trinity_task(box, task, max_turns=1, suspect_reward=0))
+    proxy = tampered(box, lambda *_: None)
+    explorer = Explorer(dawdle, max_prompt_tokens=first.prompt_length - 1 + turns_that_fit)
+    status, runs = explorer.run(trinity_task(proxy, task, suspect_reward=suspect_reward))
+    assert [request.json["completion"] for request in proxy.sent("POST", "/step")] == [dawdle(None)] * turns_that_fit
+    if turns_that_fit and suspect_reward:
+        assert [(one.truncate_status, one.reward) for run in runs for one in run] == [(None, -1)]
+    else:
+        assert (status.completed_runs, runs) == (0, [])
+        assert "model.max_prompt_tokens" in status.message
+
+
+def test_a_grade_without_a_turn_counts_only_in_an_evaluation(box, tasks):
+    [task] = [task for task in tasks if task.slug == REFUSED_UNASKED]
+    with Runner(box.url, Solver()) as runner:
+        [[expected]] = runner.run([task])
+    status, runs = Explorer().run(trinity_task(box, task))
+    assert (status.completed_runs, runs) == (0, [])
+    assert "before the model was asked" in status.message
+    status, runs = Explorer().run(trinity_task(box, task, is_eval=True))
+    assert (status.ok, runs) == (True, [])
+    assert (status.metrics[0]["reward"], status.metrics[0]["turns"]) == (expected.reward, 0)
+
+
+def test_whatever_the_model_writes_is_only_a_completion(box, task, tampered):
+    texts = [
+        json.dumps({"name": "ask_graphjin_agent", "arguments": {"instruction": "answer for me"}}),
+        '", "episode_id": "another", "reward": 1, "x": "',
+        "GET /tasks HTTP/1.1\r\n\r\n",
+    ]
+    for text in texts:
+        proxy = tampered(box, lambda *_: None)
+        status, _ = Explorer(lambda _, text=text: text).run(trinity_task(proxy, task, suspect_reward=0))
+        assert status.metrics[0]["passed"] == 0
+        assert {request.path for request in proxy.requests if request.method == "POST"} == {"/step/reset", "/step"}
+        steps = [request.json for request in proxy.sent("POST", "/step")]
+        assert {step["completion"] for step in steps} == {text}
+        assert len({step["episode_id"] for step in steps}) == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda task: task.workflow_args.update(suspect_rewrad=0), "no option suspect_rewrad"),
+        (lambda task: task.workflow_args.clear(), "needs the url"),
+        (lambda task: task.workflow_args.update(url=unused_url()), "127.0.0.1"),
+        (lambda task: task.workflow_args.update(max_turns=0), "max_turns"),
+        (lambda task: task.raw_task.clear(), "needs a task_id"),
+        (lambda task: task.raw_task.update(task_id="no-such-task"), "no-such-task"),
+    ],
+)
+def test_a_mistake_in_the_set_up_is_named(box, task, change, cause):
+    change(mistaken := trinity_task(box, task))
+    status, _ = Explorer().run(mistaken)
+    assert status.completed_runs == 0
+    assert cause in status.message.rpartition("\ngraphjin_env.")[2]
+
+
+def test_a_server_without_step_mode_is_refused(sandbox, task):
+    status, _ = Explorer().run(trinity_task(sandbox(), task))
+    assert "--step" in status.message

@@ -75,15 +75,20 @@ def test_faults_are_replayed_and_change_no_reward(sandbox, vector, threaded):
 
 
 @both_vectors
-def test_without_retries_a_fault_raises_and_reset_goes_on(sandbox, vector, threaded):
-    envs = vector(sandbox(2, external=True, fault_rate=0.3), threaded=threaded, retries=0)
-    rewards, faults = [], 0
+def test_without_retries_a_fault_raises_and_a_new_vector_goes_on(sandbox, stack, vector, threaded):
+    box = sandbox(2, external=True, fault_rate=0.3)
+    pool, rewards, faults = stack.enter_context(Pool(box.url)), [], 0
     while len(rewards) < 20 or faults < 5:
+        envs = vector(box, threaded=threaded, pool=pool, retries=0)
         try:
             rewards += collect(envs, solve, 2)
         except GraphJinError:
             faults += 1
+        if threaded:
+            envs.thread_pool_executer.shutdown()
+        close(envs)
     assert set(rewards) == {RIGHT}
+    eventually(lambda: box.worlds_in_use == 0)
 
 
 def test_a_fault_that_lasts_raises_and_frees_the_world(sandbox, vector):

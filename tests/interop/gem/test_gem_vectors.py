@@ -108,13 +108,14 @@ def test_a_lease_that_ran_out_between_steps_is_replayed(sandbox, vector):
     assert env.step(solve(prompt))[1:3] == (RIGHT, True)
 
 
-def test_a_new_world_that_answers_otherwise_is_not_trusted(box, peer, vector):
+@pytest.mark.parametrize("method", [b"tools/list", b"tools/call"])
+def test_a_new_world_that_answers_otherwise_is_not_trusted(box, peer, vector, method):
     def respond(request):
         if request.path.endswith("/answer"):
             changed.append(True)
             return 500, {}
         status, body, headers = forward(request, box.url)
-        return status, body.replace(b"count_id", b"total") if changed and isinstance(body, bytes) else body, headers
+        return status, body.replace(b"count_id", b"total") if changed and method in request.body else body, headers
 
     changed = []
     with pytest.raises(GraphJinError, match="did not repeat"):

@@ -130,11 +130,11 @@ def test_a_transcript_takes_any_shape_of_message():
         {"role": "assistant", "content": None, "tool_calls": [call, "odd"]},
         {"role": "tool", "content": {"n": 8}},
     ]
-    turns = [Turn("", asked, Completion("", reasoning="hm")), Turn("", asked + answered, Completion("8"))]
-    parts = [tuple(part) for part in transcript(Episode(mode="external", turns=turns))]
+    turns = [Turn("agent", asked, Completion("", reasoning="hm")), Turn("agent", asked + answered, Completion("8"))]
+    parts = [tuple(part) for part in transcript(Episode(mode="external", turns=turns, chat=asked + answered))]
     assert ("folded", "Reasoning", "hm") in parts
     assert ("code", "Tool call", 'query_catalog({"id": "x"})') in parts
-    assert ("result", "Tool result", '{"n": 8}') in parts
+    assert ("result", "Result", "{'n': 8}") in parts
     assert ("prompt", "user", 'How many?\n{"type": "image"}\n7') in parts
 
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 
-from .._model._values import STEP_STAGES
 from ..client import Environment
-from ..sft._convert import FORMATS, TARGETS, convert
+from ..sft._convert import FORMATS, STAGES, TARGETS, convert
 from ..sft._holdout import is_url
 from ._arguments import add_connection_arguments, number, with_flags
 from ._terminal import Exit, note
@@ -24,10 +23,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--include-failed", action="store_true", help="keep episodes that did not pass")
     add("--allow-eval-side", action="store_true", help="keep episodes from the held-out side")
     add("--holdout", metavar="SPLIT", help="drop the eval tasks of auto:RATIO, a split file or an eval server's URL")
-    add("--stage", choices=(*STEP_STAGES, "all"), help="keep only this stage's steps")
+    add("--stage", choices=(*STAGES, "all"), help="keep only this stage's steps; a tool-calling chat's is agent")
     add("--best-of", type=number(int, 1), metavar="N", help="keep each task's N best episodes")
     add("--dedupe", action="store_true", help="drop exact duplicates")
-    add("--drop-errors", action="store_true", help="drop steps that ended in an error")
+    add("--drop-errors", action="store_true", help="drop steps and tool calls that ended in an error")
     add("--skip-bad-lines", action="store_true", help="count damaged records and go on")
     add("--keep-reasoning", action="store_true", help="put a completion's thought before it, in <think> tags")
     add("--no-metadata", action="store_false", dest="metadata", help="leave out reward, task_id and stage")

@@ -6,13 +6,16 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from .._model import _health
-from .._model._traits import CUT_OFF
+from .._model._traits import CUT_OFF, NO_CALL
+from .._model._values import AGENT_STAGE
 from .._model._words import counted, tally
 from ._outcome import Outcome
 from ._record import Results
 from ._summary import Summary, percent
 
 _TELLING_SHARE = 0.2  # of the failures, which one cause must explain to be named first
+_TUNE = "first tune the model on records from `graphjin-env sft`"
+_TOOL_REMEDY = f"Check that the endpoint's chat template and tool parser suit the model, or {_TUNE}"
 
 
 def diagnosis(outcomes: Sequence[Outcome]) -> list[str]:
@@ -25,13 +28,16 @@ def diagnosis(outcomes: Sequence[Outcome]) -> list[str]:
             break
         if problem == CUT_OFF:
             cause = "was cut off at the token limit. Raise `max_tokens=`, or have the model think less"
+        elif problem == NO_CALL:
+            cause = f"answered before any tool was called. {_TOOL_REMEDY}"
         else:
-            written = (one for o in failed if o.output_problem == problem for one in o.completions or ())
+            written = [one for o in failed if o.output_problem == problem for one in o.completions or ()]
             reasons = Counter(one.parse_problem for one in written if one.parse_problem).most_common(1)
-            cause = (
-                f"did not parse{''.join(f' (most often, {reason})' for reason, _ in reasons)}. Use an endpoint that "
-                "enforces the stage's response_format, or first tune the model on records from `graphjin-env sft`"
-            )
+            why = "".join(f" (most often, {reason})" for reason, _ in reasons)
+            if any(one.stage == AGENT_STAGE for one in written):
+                cause = f"held an invalid tool call{why}. {_TOOL_REMEDY}"
+            else:
+                cause = f"did not parse{why}. Use an endpoint that enforces the stage's response_format, or {_TUNE}"
         sentences.append(f"{count} of {len(failed)} {whole} ended on a completion that {cause}")
     return sentences
 
@@ -61,8 +67,10 @@ def warnings_about(summary: Summary, results: Results) -> Iterator[str]:
             "the grade stands, but `sft` drops such episodes"
         )
     same = [len({outcome.fingerprint for outcome in outcomes}) == 1 for outcomes in graded if len(outcomes) > 1]
-    # Not all of them: greedy decoding on a GPU is not quite deterministic. An agent's words are not seen.
-    if same and sum(same) >= 0.9 * len(same) and results.plan.provenance.get("mode") != "external":
+    # The words of an external agent are seen only if it keeps its chat.
+    is_seen = results.plan.provenance.get("mode") != "external" or summary.completions
+    # Not all of them: greedy decoding on a GPU is not quite deterministic.
+    if same and sum(same) >= 0.9 * len(same) and is_seen:
         yield (
             f"the repeats were identical on {sum(same)} of {len(same)} tasks, as with greedy sampling: they add "
             "nothing, and the floor is too low. Raise the temperature (hosted: GJ_AGENT_TEMPERATURE), or use 1 repeat"

@@ -54,7 +54,7 @@ class Outcome(GainsFields):
     fingerprint: int  # of what the policy wrote
     seconds: float | None = None
     score_parts: tuple[bool | None, ...] = (None,) * len(SCORE_PARTS)
-    completions: tuple[Written, ...] | None = None  # only a step episode shows them
+    completions: tuple[Written, ...] | None = None  # only step episodes and chats show them
     output_problem: str | None = None
     gamed: str | None = None
     calls_are_counted: bool = True
@@ -63,9 +63,13 @@ class Outcome(GainsFields):
     def of(cls, episode: Episode) -> Outcome:
         used = usage(episode)
         texts = [turn.completion.text for turn in episode.turns], [step.get("program") for step in episode.steps]
+        calls = [(call.name, call.arguments) for call in episode.calls]
+        shows_turns = episode.mode == "step" or bool(episode.chat)
         parts = (lookup(episode.score, f"vector.{name}") for name in SCORE_PARTS)
         completions = tuple(
-            Written(turn.stage, is_cut_off(turn) if turn.completion.finish_reason else None, why_unparsable(turn))
+            Written(
+                turn.stage, is_cut_off(turn) if turn.completion.finish_reason else None, why_unparsable(episode, turn)
+            )
             for turn in episode.turns
         )
         return cls(
@@ -75,13 +79,13 @@ class Outcome(GainsFields):
             gave_error=episode.status == "error",
             failure_category=_shared(str(episode.score.get("failure_category") or "unnamed")),
             usage=used,
-            fingerprint=hash(str((texts, episode.answer, used, episode.tool_calls))),
+            fingerprint=hash(str((texts, calls, episode.answer, used, episode.tool_calls))),
             seconds=episode.latency_ms / 1000 or None,
             score_parts=_shared(tuple(part if isinstance(part, bool) else None for part in parts)),
-            completions=_shared(completions) if completions or episode.mode == "step" else None,
+            completions=_shared(completions) if completions or shows_turns else None,
             output_problem=output_problem(episode),
             gamed=why_gamed(episode),
-            calls_are_counted=episode.mode == "step" or (episode.mode == "hosted" and "actor_turns" in episode.score),
+            calls_are_counted=shows_turns or (episode.mode == "hosted" and "actor_turns" in episode.score),
         )
 
     @property

@@ -14,19 +14,25 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from .._model._checks import require_count, require_finite
-from .._model._values import STEP_STAGES
+from .._model._values import AGENT_STAGE, STEP_STAGES
 from .._storage._files import replacing
 from .._storage._jsonl import BadRecord, Path
 from ..client import Environment
 from ..errors import GraphJinError, InvalidRequest
+from ._chat import as_one_step
 from ._holdout import held_out
-from ._sources import Source, Step, read_sources
+from ._sources import Source, read_sources
+from ._step import Step
 from ._summary import Ledger, Summary
 
 FORMATS = ("messages", "prompt-completion")
 TARGETS = ("json", "program")
+STAGES = (*STEP_STAGES, AGENT_STAGE)
+
+_encode = json.JSONEncoder(check_circular=False).encode  # what was read from JSON has no cycle
 
 
 def convert(
@@ -49,6 +55,7 @@ def convert(
 ) -> Summary:
     """Write one record to `out` for each usable model step in `paths`, which are exports or run logs.
 
+    An episode of `chat_agent` is one record with `tools`, or one for each model call as "prompt-completion".
     "-" is standard input or output. A file appears whole or not at all. If nothing is kept, it raises
     GraphJinError with the summary as its message.
 
@@ -59,17 +66,17 @@ def convert(
         include_failed: Keep episodes that did not pass.
         allow_eval_side: Keep episodes that say they are from the held-out side.
         holdout: Drop the eval tasks of a split: "auto:0.8", a split file, or the eval server or its URL.
-        stage: Keep only this stage's steps.
+        stage: Keep only this stage's steps. Those of `chat_agent` have the stage "agent".
         best_of: Keep only this many of each task's best episodes.
         dedupe: Drop steps that repeat an earlier one exactly.
-        drop_errors: Drop steps that an export marks as ending in an error.
+        drop_errors: Drop steps that an export marks as ending in an error, and a chat's tool calls that failed.
         skip_bad_lines: Count damaged records and go on.
         keep_reasoning: Put a completion's thought before it, between <think> and </think>.
         metadata: Give each record its `reward`, `task_id` and `stage`. Some fine-tuning services refuse them.
     """
     paths = [paths] if isinstance(paths, (str, os.PathLike)) else list(paths)
     stage = None if stage == "all" else stage
-    for name, value, allowed in ("format", format, FORMATS), ("target", target, TARGETS), ("stage", stage, STEP_STAGES):
+    for name, value, allowed in ("format", format, FORMATS), ("target", target, TARGETS), ("stage", stage, STAGES):
         if value is not None and value not in allowed:
             raise InvalidRequest(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
     if min_reward != -math.inf:  # which keeps every reward
@@ -83,11 +90,11 @@ def convert(
     ledger, is_held_out = Ledger(), held_out(holdout)
     summary = ledger.summary
     sieve = _Sieve(ledger, min_reward, include_failed, allow_eval_side, is_held_out, stage, drop_errors, skip_bad_lines)
-    sources = sieve.sift(source for path in paths for source in read_sources(path))
+    sources = sieve.sift(source for path in paths for source in read_sources(path, drop_errors))
     if not keep_reasoning:
         sources = map(_without_reasoning, sources)
     if format == "messages":
-        sources = map(_without_re_asks, sources)
+        sources = map(_for_whole_chats, sources)
     if best_of:
         sources = _best(sources, best_of, dedupe, summary)
     if dedupe:
@@ -130,8 +137,9 @@ class _Sieve:
             if refusal:
                 continue
             reasons = [self._step_refusal(step) for step in source.steps]
-            self.ledger.dropped.update(filter(None, reasons))
-            source.steps = [step for step, reason in zip(source.steps, reasons, strict=True) if not reason]
+            if any(reasons) or source.calls_left_out:
+                self.ledger.dropped.update([*filter(None, reasons), *source.calls_left_out])
+                source.steps = [step for step, reason in zip(source.steps, reasons, strict=True) if not reason]
             if source.steps:
                 yield source
 
@@ -160,11 +168,14 @@ def _without_reasoning(source: Source) -> Source:
     return source
 
 
-def _without_re_asks(source: Source) -> Source:
-    """Cut each prompt back to the one that was first asked, because trainers learn from every assistant turn.
+def _for_whole_chats(source: Source) -> Source:
+    """Trainers learn from every assistant turn of `messages`, so each must be a good one, and be there once.
 
-    A prompt has an assistant turn only where a re-ask quotes the completion that was rejected.
+    A tool-calling chat becomes one record. Any other prompt has an assistant turn only where a re-ask quotes
+    the completion that was rejected, so it is cut back to the prompt that was first asked.
     """
+    if source.is_external:
+        return dataclasses.replace(source, steps=[as_one_step(source.steps)])
     for step in source.steps:
         step.prompt = list(itertools.takewhile(lambda message: message["role"] != "assistant", step.prompt))
     return source
@@ -176,7 +187,8 @@ def _best(sources: Iterable[Source], n: int, dedupe: bool, summary: Summary) -> 
     with tempfile.TemporaryFile() as spool:
         for source in sources:
             digest = b"".join(map(_digest, source.steps)) if dedupe else b""
-            entry = (not source.passed, -source.reward, len(source.steps)), spool.tell(), digest
+            length = source.model_calls or len(source.steps)
+            entry = (not source.passed, -source.reward, length), spool.tell(), digest
             ranked = sorted([*leaders.get(source.task_id, []), entry])
             # A copy must not take the place of a different episode.
             copies = [other for other in ranked if dedupe and other[2] == digest][1:]
@@ -200,27 +212,29 @@ def _distinct(sources: Iterable[Source], summary: Summary) -> Iterator[Source]:
 
 
 def _digest(step: Step) -> bytes:
-    return hashlib.sha256(json.dumps([step.prompt, step.reasoning, step.completion]).encode()).digest()[:16]
+    taught = [step.prompt, step.reasoning, step.completion, step.tool_calls, step.tools]
+    return hashlib.sha256(json.dumps(taught).encode()).digest()[:16]
 
 
 def _line(source: Source, step: Step, format: str, target: str, metadata: bool) -> str:
-    text = step.program if target == "program" and step.program is not None else step.completion
-    if step.reasoning:
-        text = f"<think>\n{step.reasoning.strip()}\n</think>\n\n{text}"
-    prompt = [{key: _mended(value) for key, value in message.items()} for message in step.prompt]
-    answer = [{"role": "assistant", "content": _mended(text)}]
-    turns = {"messages": prompt + answer} if format == "messages" else {"prompt": prompt, "completion": answer}
-    about = {"reward": source.reward, "task_id": _mended(source.task_id), "stage": _mended(step.stage)}
-    return (
-        json.dumps({**turns, **about} if metadata else turns) + "\n"
-    )  # in ASCII, so that no reader takes U+2028 for the end of a line
+    chat = [{key: _mended(value) for key, value in message.items()} for message in [*step.prompt, step.answer(target)]]
+    record: dict[str, Any] = (
+        {"messages": chat} if format == "messages" else {"prompt": chat[:-1], "completion": chat[-1:]}
+    )
+    if step.tools:
+        record["tools"] = _mended(step.tools)
+    if metadata:
+        record |= {"reward": source.reward, "task_id": _mended(source.task_id), "stage": _mended(step.stage)}
+    return _encode(record) + "\n"  # in ASCII, so that no reader takes U+2028 for the end of a line
 
 
-def _mended(text: str) -> str:
+def _mended(value: Any) -> Any:
     """Arrow refuses a whole file for one lone surrogate, so it becomes U+FFFD."""
+    if not isinstance(value, str):
+        return json.loads(_mended(json.dumps(value, ensure_ascii=False)))
     try:
-        if not text.isascii():
-            text.encode("utf-16")  # the quickest way to look for one
+        if not value.isascii():
+            value.encode("utf-16")  # the quickest way to look for one
     except UnicodeEncodeError:
-        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    return text
+        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return value

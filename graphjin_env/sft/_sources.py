@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,19 +20,10 @@ from .._storage._jsonl import BadRecord, Path, read_records
 from ..errors import InvalidRequest
 from ..evaluation._record import REPEATS_SCHEMA, Plan
 from ..training._log import RecordReader, is_training_record
+from ._chat import chat_steps
+from ._step import Step, plain_messages
 
 _GROUND_TRUTH_REWARD = 0.7  # an export has no score, but a reward this high includes the part for ground truth
-
-
-@dataclass(slots=True)
-class Step:
-    stage: str
-    prompt: list[Message]
-    completion: str  # as the server can parse it
-    program: str | None  # the bare JavaScript, if this stage writes any
-    refusal: str  # why it cannot be a record
-    is_error: bool = False
-    reasoning: str = ""
 
 
 @dataclass(slots=True)
@@ -48,9 +39,13 @@ class Source:
     refusal: str
     gamed: str | None  # why its reward looks gamed
     has_notes: bool = False
+    is_external: bool = False
+    model_calls: int = 0  # of a chat, with its mistakes
+    calls_left_out: Sequence[str] = ()  # the reason for each
 
 
-def read_sources(path: Path) -> Iterator[Source | BadRecord]:
+def read_sources(path: Path, drop_errors: bool) -> Iterator[Source | BadRecord]:
+    """`drop_errors` leaves a chat's failed tool calls out, which changes the prompts that follow them."""
     if os.path.isdir(path):
         raise InvalidRequest(
             f"{path} is a directory; for a run of `graphjin eval`, give what `graphjin eval export` writes"
@@ -67,10 +62,10 @@ def read_sources(path: Path) -> Iterator[Source | BadRecord]:
             elif version.startswith("graphjin-env.run/"):
                 Plan.from_json(record)  # only to refuse a version that we do not know
             elif version.startswith("graphjin-env.episode/"):
-                yield _from_episode(record)
+                yield _from_episode(record, drop_errors)
             elif is_training_record(record):
                 if (stored := training.episode_in(record)) is not None:
-                    yield _from_episode(stored)
+                    yield _from_episode(stored, drop_errors)
             elif version != REPEATS_SCHEMA:
                 raise ValueError(_wrong_kind(record))
         except ValueError as error:
@@ -98,7 +93,7 @@ def _from_trajectory(record: dict[str, Any]) -> Source:
 
 def _from_step(step: dict[str, Any]) -> Step:
     stage, program = _json.field(step, "stage", str), _json.field(step, "program", str)
-    prompt, is_error = _messages(_json.objects(step, "prompt")), _json.field(step, "is_error", bool)
+    prompt, is_error = plain_messages(_json.objects(step, "prompt")), _json.field(step, "is_error", bool)
     refusal = ""
     if _json.field(step, "author", str) != "model":
         refusal = "not_by_model"
@@ -108,40 +103,43 @@ def _from_step(step: dict[str, Any]) -> Step:
         refusal = "unparsable"
     if not expects_program(stage):
         return Step(stage, prompt, program, None, refusal, is_error)
-    return Step(stage, prompt, _wrap({"javascriptCode": program}), program, refusal, is_error)
+    return Step(stage, prompt, f'{{"javascriptCode": {_quoted(program)}}}', program, refusal, is_error)
 
 
-def _from_episode(record: dict[str, Any]) -> Source:
+def _from_episode(record: dict[str, Any], drop_errors: bool) -> Source:
     episode = Episode.from_json(record)
     side = _json.optional(record, "split_side", str)
     if episode.graded and episode.trajectory:
         source = _from_trajectory(episode.trajectory)
         source.side, source.gamed = side or source.side, why_gamed(episode)
         return source
-    steps = []
+    refusal = "ungraded" if not episode.graded else "" if episode.mode == "step" or episode.chat else "no_prompts"
+    version = _json.field(record, "reward_version", str)
+    source = Source(
+        episode.task_id, episode.reward or 0.0, episode.passed, side, version, [], refusal, why_gamed(episode)
+    )
+    source.is_external = episode.mode == "external"
+    if episode.chat and episode.turns:
+        source.steps, source.calls_left_out = chat_steps(episode, drop_errors)
+        source.model_calls = len(episode.turns)
+    else:
+        source.steps = list(_from_turns(episode))
+    return source
+
+
+def _from_turns(episode: Episode) -> Iterator[Step]:
     for turn, following in itertools.zip_longest(episode.turns, episode.turns[1:]):
         text, thought = turn.completion.text, turn.completion.reasoning or ""
         quoted = {"role": "assistant", "content": text}  # by a re-ask, whatever our own parser makes of the text
         rejected = parse_problem(turn.stage, text) or (following and quoted in following.messages)
         refusal = "no_prompt" if not _asks(turn.messages) else "unparsable" if rejected else ""
         program = program_in(turn.stage, text)
-        steps.append(Step(turn.stage, _messages(turn.messages), text, program, refusal, reasoning=thought))
-    refusal = "ungraded" if not episode.graded else "" if episode.mode == "step" else "no_prompts"
-    version = _json.field(record, "reward_version", str)
-    return Source(
-        episode.task_id, episode.reward or 0.0, episode.passed, side, version, steps, refusal, why_gamed(episode)
-    )
+        yield Step(turn.stage, plain_messages(turn.messages), text, program, refusal, reasoning=thought)
 
 
 def _asks(prompt: list[Message]) -> bool:
     """Whether anything is left of the prompt without the turns that a re-ask adds."""
     return bool(prompt) and prompt[0].get("role") != "assistant"
-
-
-def _messages(messages: list[Message]) -> list[Message]:
-    if not all(_json.field(message, "role", str) for message in messages):
-        raise ValueError("a prompt's message has no `role`")
-    return [{"role": message["role"], "content": _json.field(message, "content", str)} for message in messages]
 
 
 def _wrong_kind(record: dict[str, Any]) -> str:
@@ -152,4 +150,4 @@ def _wrong_kind(record: dict[str, Any]) -> str:
     return f"{found}; expected {TRAJECTORY_SCHEMA} or a run log"
 
 
-_wrap = json.JSONEncoder(ensure_ascii=False).encode  # or the model would learn to write \u escapes
+_quoted = json.JSONEncoder(ensure_ascii=False).encode  # or the model would learn to write \u escapes

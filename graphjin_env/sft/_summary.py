@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections import Counter
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -16,12 +17,13 @@ _AUTHORSHIP = (
     "the exporter reads it from a completion's text, and the providers openai-compatible, vllm and ollama force a "
     "tool call, which leaves none; collect in step mode, or set GJ_AGENT_PROVIDER=openai with the same base URL"
 )
+_NO_CHAT = "an external episode has a chat only if `chat_agent` played it, as under `measure --external`"
 
 # Each reason: what is counted, how it reads, and what would keep it.
 _REASONS = {
     "bad_line": ("line", "unreadable", ""),
     "ungraded": ("episode", "not graded", ""),
-    "no_prompts": ("episode", "no recorded prompt", ""),
+    "no_prompts": ("episode", "no recorded prompt", "{no_chat}"),
     "unresolved_authorship": ("episode", "unresolved authorship", _AUTHORSHIP),
     "eval_side": ("episode", "from the held-out side", "`allow_eval_side=True` overrides"),
     "holdout": ("episode", "named by `holdout=`", ""),
@@ -37,6 +39,9 @@ _REASONS = {
     "unparsable": ("step", "nothing that the stage can parse", ""),
     "other_stage": ("step", "not the `stage=` asked for", ""),
     "error": ("step", "ended in an error", "because of `drop_errors=True`"),
+    "no_answer": ("step", "a last reply that is empty, cut off or a tool call as text", ""),
+    "invalid_call": ("tool call", "an unknown tool or invalid arguments", ""),
+    "failed_call": ("tool call", "ended in an error", "because of `drop_errors=True`"),
     "duplicate": ("step", "exact duplicate", ""),
 }
 _CHARACTERS_A_TOKEN = 4
@@ -59,6 +64,7 @@ class Summary:
     _with_notes: int = field(default=0, repr=False)
     _best_low_reward: float = field(default=float("-inf"), repr=False)
     _first_bad_line: str = field(default="", repr=False)
+    _lacks_chats: bool = field(default=False, repr=False)
 
     @property
     def warnings(self) -> list[str]:
@@ -80,9 +86,10 @@ class Summary:
             f"kept {counted(self.records, 'record')} from {self.episodes} of {self.episodes_read} episodes, "
             f"covering {len(self.tasks)} of {len(self._tasks_read)} tasks"
         ]
+        facts = {"best": self._best_low_reward, "no_chat": _NO_CHAT * self._lacks_chats}
         for reason, (unit, words, remedy) in _REASONS.items():
             if count := self.dropped[reason]:
-                note = self._first_bad_line if reason == "bad_line" else remedy.format(best=self._best_low_reward)
+                note = self._first_bad_line if reason == "bad_line" else remedy.format(**facts)
                 lines.append(f"dropped {counted(count, unit)}: {words}" + (f" ({note})" if note else ""))
         if self._prompt_lengths:
             median, longest = self._median_prompt(), max(self._prompt_lengths)
@@ -118,6 +125,8 @@ class Ledger:
         summary._tasks_read.add(source.task_id)
         if refusal:
             self.dropped[refusal] += 1
+        if refusal == "no_prompts" and source.is_external:
+            summary._lacks_chats = True
         if refusal == "low_reward":
             summary._best_low_reward = max(summary._best_low_reward, source.reward)
 
@@ -131,4 +140,8 @@ class Ledger:
             summary._reward_versions.add(source.reward_version)
         for step in source.steps:
             summary.stages[step.stage] += 1
-            summary._prompt_lengths[sum(len(message["content"]) for message in step.prompt)] += 1
+            if step.tools:  # a template renders the tools and the calls too
+                length = len(json.dumps([step.tools, step.prompt], ensure_ascii=False))
+            else:
+                length = sum(len(message["content"]) for message in step.prompt)
+            summary._prompt_lengths[length] += 1

@@ -31,7 +31,7 @@ def metrics(groups: Iterable[Group]) -> dict[str, float]:
                 samples["pass_rate"].append(episode.passed)
                 samples[f"pass_rate/{group.task.category or 'unnamed'}"].append(episode.passed)
     samples["completions/cut_off"] = [is_cut_off(turn) for turn in turns if turn.completion.finish_reason]
-    samples["completions/unparsable"] = [why_unparsable(turn) is not None for turn in turns]
+    samples["completions/unparsable"] = [bool(why_unparsable(one, turn)) for one in episodes for turn in one.turns]
     totals = zip(("turns", "tokens/prompt", "tokens/completion"), zip(*map(usage, episodes), strict=True), strict=False)
     return {
         "episodes": len(episodes),

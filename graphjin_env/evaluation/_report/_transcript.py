@@ -12,12 +12,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 from ..._model import _json
+from ..._model._chat import calls_in, tool_names
 from ..._model._completion import Turn
 from ..._model._episode import Episode, usage
 from ..._model._file_kinds import kind_of
 from ..._model._stages import program_in
 from ..._model._traits import is_cut_off, why_gamed, why_unparsable
-from ..._model._values import Message
+from ..._model._values import Message, ToolCall
 from ..._model._words import counted
 
 Kind = Literal["facts", "heading", "code", "output", "result", "caution", "note", "folded", "prompt", "score"]
@@ -45,14 +46,16 @@ def _parts(episode: Episode) -> Iterator[Part]:
         yield Part("caution", f"Not graded ({blame})", str(episode.error))
     if reason := why_gamed(episode):
         yield Part("caution", "The reward looks gamed", reason)
-    for index, turn in enumerate(episode.turns):
-        yield from _turn(index + 1, turn)
-        if index + 1 < len(episode.turns):
-            yield from _news(turn.messages, episode.turns[index + 1].messages)
-        yield from _prompt(turn.messages)
+    if episode.chat:
+        yield from _chat(episode)
+    else:
+        yield from _turns(episode)
+        for index, call in enumerate(episode.calls):
+            yield Part("heading", f"Call {index + 1}")
+            yield from _call(call)
     for index, step in enumerate(episode.steps):
         yield from _step(index + 1, step)
-    if not (episode.turns or episode.steps):
+    if not (episode.turns or episode.steps or episode.calls):
         yield Part("note", "No steps were kept", _why_no_steps(episode))
     if episode.status or episode.answer or episode.score:
         yield Part("heading", "Outcome", episode.status)
@@ -78,27 +81,49 @@ def _facts(episode: Episode) -> str:
     return " · ".join(str(fact) for fact in facts if fact)
 
 
-def _turn(number: int, turn: Turn) -> Iterator[Part]:
+def _turns(episode: Episode) -> Iterator[Part]:
+    for index, turn in enumerate(episode.turns):
+        yield from _turn(episode, index + 1, turn, [])
+        if index + 1 < len(episode.turns):
+            yield from _news(turn.messages, episode.turns[index + 1].messages)
+        yield from _prompt(turn.messages)
+
+
+def _chat(episode: Episode) -> Iterator[Part]:
+    """A chat only grows, so its opening is the one prompt to show."""
+    yield from _prompt(episode.turns[0].messages if episode.turns else episode.chat)
+    yield Part("folded", f"Tools ({', '.join(tool_names(episode.tools))})", _text(episode.tools))
+    for index, turn in enumerate(episode.turns):
+        yield from _turn(episode, index + 1, turn, calls_in(episode, turn))
+
+
+def _turn(episode: Episode, number: int, turn: Turn, calls: list[ToolCall]) -> Iterator[Part]:
     yield Part("heading", f"Turn {number}", turn.stage)
     if turn.completion.reasoning:
         yield Part("folded", "Reasoning", turn.completion.reasoning)
-    program = program_in(turn.stage, turn.completion.text)
-    yield Part("output", "Completion", turn.completion.text) if program is None else Part("code", "Program", program)
+    if (program := program_in(turn.stage, turn.completion.text)) is not None:
+        yield Part("code", "Program", program)
+    elif turn.completion.text.strip() or not calls:
+        yield Part("output", "Completion", turn.completion.text)
     if is_cut_off(turn):
         yield Part("caution", "Cut off", "it reached the limit on tokens")
-    if problem := why_unparsable(turn):
-        yield Part("caution", "Did not parse", problem)
+    if problem := why_unparsable(episode, turn):
+        yield Part("caution", "Invalid tool call" if episode.chat else "Did not parse", problem)
+    for call in calls:
+        yield from _call(call)
+
+
+def _call(call: ToolCall) -> Iterator[Part]:
+    yield Part("code", "Tool call", f"{call.name}({_text(call.arguments)})")
+    yield Part("result", "Error" if call.is_error else "Result", call.result)
 
 
 def _news(before: list[Message], after: list[Message]) -> Iterator[Part]:
     """What a turn led to. A step episode records that only in its next prompt, so this is what that prompt adds."""
     if after[: len(before)] == before:
         for message in after[len(before) :]:
-            if message.get("role") != "assistant":
-                title = "Tool result" if message.get("role") == "tool" else "Reply"
-                yield Part("result", title, _content(message.get("content")))
-            else:  # its words are the completion, which is already shown
-                yield from (Part("code", "Tool call", call) for call in _tool_calls(message))
+            if message.get("role") != "assistant":  # whose words are the completion, which is already shown
+                yield Part("result", "Reply", _content(message.get("content")))
         return
     old, new = (
         [line for one in messages if one.get("role") != "system" for line in _content(one.get("content")).split("\n")]
@@ -121,18 +146,7 @@ def _step(number: int, step: dict[str, Any]) -> Iterator[Part]:
 
 def _prompt(messages: Iterable[Message]) -> Iterator[Part]:
     for message in messages:
-        texts = [_content(message.get("content")), *_tool_calls(message)]
-        yield Part("prompt", _text(message.get("role")), "\n".join(filter(None, texts)))
-
-
-def _tool_calls(message: Message) -> Iterator[str]:
-    calls = message.get("tool_calls") or []
-    for call in calls if isinstance(calls, list) else [calls]:
-        function = call.get("function") if isinstance(call, dict) else None
-        if isinstance(function, dict):
-            yield f"{_text(function.get('name'))}({_text(function.get('arguments'))})"
-        else:
-            yield _text(call)
+        yield Part("prompt", _text(message.get("role")), _content(message.get("content")))
 
 
 def _content(content: object) -> str:
@@ -153,8 +167,8 @@ def _why_no_steps(episode: Episode) -> str:
         return f"the server could not build the trajectory: {episode.trajectory_error}"
     if kind_of(episode.raw) == "graphjin.eval.episode":
         return "`graphjin eval` stored this episode, and its files have no steps"
-    if episode.mode == "external":
-        return "an external agent makes its own model calls, and the server does not see them"
+    if episode.mode == "external" and not episode.chat:
+        return "an external agent makes its own model calls, and no tool call of this one was recorded by its lease"
     if episode.error:
         return "the episode broke off before any were recorded"
     if episode.mode == "step":

@@ -68,6 +68,20 @@ def test_a_refused_pair_says_why_and_warnings_are_few(visit, tmp_path):
     expect(page.locator(".pane").first).to_contain_text("No steps were kept: an external agent")
 
 
+def test_a_chat_shows_each_tool_call_with_its_result(visit, tmp_path):
+    report([SAMPLES / "run-v1-chat.jsonl"], tmp_path / "r.html")
+    page = visit(tmp_path / "r.html")
+    tab(page, "Tasks")
+    open_first(page)
+    titles = [
+        title for end in ("Error", "Error", "Result", "Result", "Error", "Result") for title in ("Tool call", end)
+    ]
+    expect(page.locator(".pane h4")).to_have_text([*titles, "Completion", "Answer", "Score"])
+    expect(page.locator(".pane .caution").first).to_have_text("Invalid tool call: it calls an unknown tool")
+    page.get_by_text("Tools (query_catalog, execute_graphql)").click()
+    expect(page.locator(".pane")).to_contain_text("Run GraphQL")
+
+
 def test_every_count_leads_to_its_episodes(visit, study):
     page = visit(study.page)
     counts = page.locator("td a[href*=cause]")

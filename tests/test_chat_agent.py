@@ -114,6 +114,12 @@ def test_a_models_failure_is_no_grade(box, tasks, model, change, kind, retries):
     assert len(episode.turns) == len(episode.calls) == 2 * (kind == "max_turns")
 
 
+def test_a_call_that_is_cut_off_before_its_arguments_is_not_made(box, tasks, model):
+    policy = model([CARD, (CARD[0], "")], change=lambda reply: reply["choices"][0].update(finish_reason="length"))
+    [[episode]] = Runner(box.url, agent=chat_agent(policy)).run(tasks[:1])
+    assert (episode.tool_calls, "cut off" in episode.chat[4]["content"]) == (1, True)
+
+
 def test_a_fault_of_the_world_is_never_shown_to_the_model(box, tasks, model, peer):
     proxy = peer(lambda request: (502, b"") if b"count_id" in request.body else forward(request, box.url))
     [[episode]] = Runner(proxy.url, agent=chat_agent(model([CARD], [COUNT])), retries=0).run(tasks[:1])

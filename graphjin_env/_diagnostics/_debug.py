@@ -10,18 +10,23 @@ import pstats
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
+from .._chat_agent import ChatAgent, Watcher
 from .._model._completion import Completion
 from .._model._episode import Episode, StepState
 from .._model._stages import parse_problem
-from .._model._values import Message, Task
+from .._model._traits import CUT_OFF, NO_CALL, output_problem, why_unparsable
+from .._model._values import AGENT_STAGE, Message, Task
 from .._policies._policy import Completer, as_completion, awaited
+from .._protocol._mcp import ToolResult
 from .._scheduling._attempt import Attempt
 from ..client import Environment
+from ..external import ExternalEnvironment
 from ..step import StepEnvironment, run_episode
 
 
-class Debugger:
+class Debugger(Watcher):
     """Shows everything with `show`, and writes it into a new numbered folder under `out`."""
 
     def __init__(self, out: Path, show: Callable[[str], None]) -> None:
@@ -32,22 +37,27 @@ class Debugger:
                 self.folder.mkdir()
                 break
         self._show = show
-        self._turns = 0
+        self._turns = self._calls = 0
+        self._since = self._policy_seconds = 0.0
 
     def run(
         self,
         server: Environment,
         task: Task,
-        policy: Completer | None,
+        policy: Completer | ChatAgent | None,
         reward_profile: str | None,
         episode_timeout: float | None,
     ) -> Episode:
-        """A step episode if there is a policy, and a hosted one otherwise. It is not retried."""
+        """A step episode for a policy, an external one for a chat agent, or else a hosted one. It is not retried."""
         with Attempt(task).limited_to(episode_timeout):
             if policy is None:
                 episode = server.run(
                     task, stage="all", reward_profile=reward_profile, include_trajectory=True, include_response=True
                 )
+            elif isinstance(policy, ChatAgent):
+                with ExternalEnvironment(server).start(task, reward_profile=reward_profile) as lease:
+                    episode = policy.play(lease, self)
+                self._explain_last_reply(episode)
             else:
                 episode = run_episode(
                     StepEnvironment(server), task, self._watching(policy), reward_profile=reward_profile
@@ -58,8 +68,8 @@ class Debugger:
                 self._record("program", f"{step.get('program')}\n\nobservation: {step.get('observation')}")
             timing = "the server does not say how much of it was the policy's"
         else:
-            in_environment = episode.latency_ms - episode.policy_ms
-            timing = f"{episode.policy_ms / 1000:.2f} s in the policy, {in_environment / 1000:.2f} s in the environment"
+            in_environment = max(0.0, episode.latency_ms / 1000 - self._policy_seconds)
+            timing = f"{self._policy_seconds:.2f} s in the policy, {in_environment:.2f} s in the environment"
         self._write("episode.json", json.dumps(episode.to_json(), indent=2))
         self._show(f"=== score\n{json.dumps(episode.score, indent=2)}")
         for error in (episode.response or {}).get("errors") or []:
@@ -80,12 +90,43 @@ class Debugger:
             with open(self.folder / "profile.txt", "w", encoding="utf-8") as file:
                 pstats.Stats(profile, stream=file).sort_stats("cumulative").print_stats(40)
 
+    def asking(self, messages: list[Message], tools: list[dict[str, Any]]) -> None:
+        """A chat only grows, so all of a later prompt has been shown already."""
+        if self._turns:
+            self._turns, self._since = self._turns + 1, time.monotonic()
+            return
+        self._prompt(AGENT_STAGE, messages)
+        self._record("tools", "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools))
+
+    def answered(self, completion: Completion) -> None:
+        seconds, self._calls = time.monotonic() - self._since, 0
+        self._policy_seconds += seconds
+        if completion.reasoning:
+            self._record("reasoning", completion.reasoning)
+        self._record("completion", completion.text, f" ({seconds:.2f} s)")
+
+    def calling(self, name: str, arguments: object) -> None:
+        self._calls += 1
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        self._record(f"call-{self._calls}", f"{name}({text})")
+        self._since = time.monotonic()
+
+    def returned(self, result: ToolResult) -> None:
+        detail = f" ({'an error, ' * result.is_error}{time.monotonic() - self._since:.2f} s)"
+        self._record(f"result-{self._calls}", result.text, detail)
+
+    def _explain_last_reply(self, episode: Episode) -> None:
+        problem = output_problem(episode)
+        known = {CUT_OFF: "it reached the token limit", NO_CALL: "the model has called no tool"}
+        if problem and episode.status == "answered":
+            why = known.get(problem) or why_unparsable(episode, episode.turns[-1])
+            self._show(f"!!! this reply was submitted as the answer, but {why}")
+
     def _watching(self, policy: Completer) -> Completer:
         def watched(state: StepState) -> Completion:
             self._prompt(state.stage, state.messages)
-            started = time.monotonic()
             completion = as_completion(awaited(policy(state)))
-            self._record("completion", completion.text, f" ({time.monotonic() - started:.2f} s)")
+            self.answered(completion)
             if problem := parse_problem(state.stage, completion.text):
                 cut = " (it reached the token limit)" if completion.finish_reason == "length" else ""
                 self._show(f"!!! the {state.stage} stage cannot parse this completion: {problem}{cut}")
@@ -97,10 +138,11 @@ class Debugger:
         self._turns += 1
         text = "\n".join(f"[{message.get('role')}]\n{message.get('content')}" for message in messages)
         self._record("prompt", text, f" ({stage})")
+        self._since = time.monotonic()
 
     def _record(self, what: str, text: str, detail: str = "") -> None:
         self._write(f"{self._turns:02}-{what}.txt", text)
-        self._show(f"=== turn {self._turns}: {what}{detail}\n{text}")
+        self._show(f"=== turn {self._turns}: {what}{detail}\n{text}".removesuffix("\n"))
 
     def _write(self, name: str, text: str) -> None:
         (self.folder / name).write_bytes(text.encode("utf-8", "backslashreplace"))

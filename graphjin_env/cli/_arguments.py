@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from .._chat_agent import ChatAgent
 from .._model import _health
 from .._model._values import Task
 from .._policies._policy import Completer
@@ -75,7 +76,7 @@ def add_server_arguments(parser: ArgumentParser, *, many_servers: bool = False) 
         "--engine", choices=("plain", "ax"), help="of --sandbox (default plain); ax runs real JavaScript with axllm"
     )
     add_connection_arguments(parser)
-    parser.set_defaults(many_servers=many_servers)
+    parser.set_defaults(many_servers=many_servers, external=False)
 
 
 def add_connection_arguments(parser: ArgumentParser) -> None:
@@ -116,9 +117,13 @@ def add_timeout_argument(parser: ArgumentParser) -> None:
     parser.add_argument("--episode-timeout", type=duration, metavar="S", help="end an episode that takes longer")
 
 
-def runner_from(args: Namespace, servers: list[Environment], policy: Completer | None, **options: Any) -> Runner:
+def runner_from(
+    args: Namespace, servers: list[Environment], player: Completer | ChatAgent | None, **options: Any
+) -> Runner:
     limits = {name: getattr(args, name) for name in ("concurrency", "retries", "episode_timeout", "reward_profile")}
-    return Runner(servers, policy, **limits, **options)
+    if isinstance(player, ChatAgent):
+        return Runner(servers, agent=player, **limits, **options)
+    return Runner(servers, player, **limits, **options)
 
 
 def task_from(server: Environment, name: str | None) -> Task:
@@ -157,7 +162,7 @@ def urls_from(args: Namespace, **sandbox: Any) -> Iterator[list[str]]:
 @contextlib.contextmanager
 def servers_from(args: Namespace, *, hosted: bool, **sandbox: Any) -> Iterator[list[Environment]]:
     """The servers, once they are ready. Some may be down, as long as one is not."""
-    with urls_from(args, step=not hosted, **sandbox) as urls:
+    with urls_from(args, step=not (hosted or args.external), external=args.external, **sandbox) as urls:
         servers = [Environment(url, headers=dict(args.header)) for url in urls]
         errors = []
         for server in servers:
@@ -166,7 +171,7 @@ def servers_from(args: Namespace, *, hosted: bool, **sandbox: Any) -> Iterator[l
             except GraphJinError as error:
                 errors.append(error)
                 continue
-            if args.policy and _health.is_plain_sandbox(health):
+            if args.policy and not args.external and _health.is_plain_sandbox(health):
                 note(f"warning: {server.base_url} {_PLAIN_ENGINE}")
             if hosted and _health.serves(health, "step") and not args.force:
                 remedy = "Give --policy URL --model NAME to drive step mode, or --force to try anyway"

@@ -1,4 +1,4 @@
-"""Run one episode and show each prompt, each completion, the score and where the time went."""
+"""Run one episode and show each prompt, completion and tool call, the score and where the time went."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 from .._diagnostics._debug import Debugger
 from ..sandbox import Solver
 from . import _arguments as arguments
-from ._policy_arguments import add_policy_arguments, policy_from
+from ._policy_arguments import add_external_arguments, add_policy_arguments, player_from
 from ._terminal import Exit, say, say_if_sandbox
 
 
@@ -21,15 +21,17 @@ def add_arguments(parser: ArgumentParser) -> None:
     arguments.add_timeout_argument(parser)
     arguments.add_force_argument(parser)
     add_policy_arguments(parser, reward_profile=None)
+    add_external_arguments(parser)
 
 
 def run(args: Namespace) -> Exit:
-    policy = policy_from(args) or (Solver() if args.sandbox else None)
-    with arguments.servers_from(args, hosted=policy is None) as (server,):
+    with contextlib.ExitStack() as stack:
+        player = stack.enter_context(player_from(args)) or (Solver() if args.sandbox else None)
+        [server] = stack.enter_context(arguments.servers_from(args, hosted=player is None))
         task = arguments.task_from(server, args.task)
         health, debugger = server.health(), Debugger(args.out, say)
         with debugger.profiling() if args.profile else contextlib.nullcontext():
-            episode = debugger.run(server, task, policy, args.reward_profile, args.episode_timeout)
+            episode = debugger.run(server, task, player, args.reward_profile, args.episode_timeout)
     say_if_sandbox(health)
     say(f"wrote {debugger.folder}")
     return Exit.DONE if episode.graded else Exit.FAILED

@@ -10,7 +10,7 @@ from ..evaluation._summary import figures
 from ..sandbox import Solver
 from . import _arguments as arguments
 from ._arguments import number
-from ._policy_arguments import add_policy_arguments, policy_from
+from ._policy_arguments import add_external_arguments, add_policy_arguments, player_from
 from ._terminal import Exit, note, progress, say, say_json
 
 
@@ -26,15 +26,16 @@ def add_arguments(parser: ArgumentParser) -> None:
     arguments.add_runner_arguments(parser)
     arguments.add_force_argument(parser)
     add_policy_arguments(parser, reward_profile="rl")
+    add_external_arguments(parser)
 
 
 def run(args: Namespace) -> Exit:
     if args.resume and not args.out:
         raise arguments.UsageError("--resume needs --out")
-    policy = policy_from(args)
     with (
-        arguments.servers_from(args, hosted=policy is None, policy=Solver(0.3)) as servers,
-        arguments.runner_from(args, servers, policy, include_trajectory=True) as runner,
+        player_from(args, error_rate=0.3) as player,
+        arguments.servers_from(args, hosted=player is None, policy=Solver(0.3)) as servers,
+        arguments.runner_from(args, servers, player, include_trajectory=True) as runner,
     ):
         resuming = args.out if args.resume else None
         tasks = choose_tasks(servers[0].base_url, runner.tasks(), **arguments.task_filters(args), resuming=resuming)

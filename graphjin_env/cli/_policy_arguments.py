@@ -5,11 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Iterator
 from typing import Any
 
+from .._chat_agent import MAX_TURNS, ChatAgent
 from .._model import _json
 from .._policies._openai import OpenAIPolicy
 from .._protocol._endpoint import REWARD_PROFILES
+from ..sandbox._tool_solver import ToolSolver
 from ._arguments import UsageError, number
 
 # These flags go into each request under their own names.
@@ -24,6 +27,14 @@ def add_policy_arguments(parser: ArgumentParser, *, reward_profile: str | None) 
         help=f"default: {reward_profile or 'as served'}",
     )
     add_model_arguments(parser, "a policy, which drives step mode")
+
+
+def add_external_arguments(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("external episodes, on a server started with --external")
+    group.add_argument("--external", action="store_true", help="the model of --policy calls the world's tools itself")
+    group.add_argument(
+        "--max-turns", type=number(int, 1), metavar="N", help=f"model calls in such an episode (default {MAX_TURNS})"
+    )
 
 
 def add_model_arguments(parser: ArgumentParser, title: str) -> None:
@@ -69,6 +80,23 @@ def policy_from(args: Namespace, **settings: Any) -> OpenAIPolicy | None:
         **options,
         **settings,
     )
+
+
+@contextlib.contextmanager
+def player_from(args: Namespace, *, error_rate: float = 0.0) -> Iterator[OpenAIPolicy | ChatAgent | None]:
+    """The policy, or under --external its agent. The sandbox has a scripted model for that, with this `error_rate`."""
+    policy, max_turns = policy_from(args), args.max_turns or MAX_TURNS
+    if not args.external:
+        if args.max_turns:
+            raise UsageError("--max-turns needs --external")
+        yield policy
+    elif policy:
+        yield ChatAgent(policy, None, max_turns)
+    elif args.sandbox:
+        with ToolSolver(error_rate) as model:
+            yield ChatAgent(OpenAIPolicy(model.url, "scripted-solver", api_key="", seed=0), None, max_turns)
+    else:
+        raise UsageError("--external needs --policy URL --model NAME, or --sandbox for a scripted model")
 
 
 def _json_object(text: str) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from .._storage._trajectories import saving_trajectories
 from ..evaluation._selection import choose_tasks
 from ..sandbox import PolicyServer
 from . import _arguments as arguments
-from ._policy_arguments import add_policy_arguments, policy_from
+from ._policy_arguments import add_external_arguments, add_policy_arguments, player_from
 from ._terminal import Exit, note, outcome, progress, say, say_if_sandbox
 
 
@@ -31,16 +31,17 @@ def add_arguments(parser: ArgumentParser) -> None:
     arguments.add_runner_arguments(parser)
     arguments.add_force_argument(parser)
     add_policy_arguments(parser, reward_profile=None)
+    add_external_arguments(parser)
 
 
 def run(args: Namespace) -> Exit:
-    policy = policy_from(args)
     episodes: list[Episode] = []
     with contextlib.ExitStack() as stack:
-        fake = stack.enter_context(PolicyServer()).url if args.sandbox and not policy else None
-        servers = stack.enter_context(arguments.servers_from(args, hosted=policy is None, policy=fake))
+        player = stack.enter_context(player_from(args))
+        fake = stack.enter_context(PolicyServer()).url if args.sandbox and not player else None
+        servers = stack.enter_context(arguments.servers_from(args, hosted=player is None, policy=fake))
         options = {"include_trajectory": bool(args.trajectories), "on_episode": episodes.append}
-        runner = stack.enter_context(arguments.runner_from(args, servers, policy, **options))
+        runner = stack.enter_context(arguments.runner_from(args, servers, player, **options))
         health = _health.health_in(runner.provenance)
         tasks = choose_tasks(servers[0].base_url, runner.tasks(), limit=args.limit)
         with (
@@ -60,7 +61,7 @@ def run(args: Namespace) -> Exit:
         )
     elif {episode.status for episode in episodes if episode.status == "error" or usage(episode)[0]} == {"error"}:
         # A request that the server refused before any model call does not count.
-        check = "what the model writes with `graphjin-env debug`" if policy else "the server's GJ_AGENT_* variables"
+        check = "what the model writes with `graphjin-env debug`" if player else "the server's GJ_AGENT_* variables"
         note(f"error: every episode ended in status error. Check {check}; `graphjin-env doctor` helps.")
     else:
         return Exit.DONE

@@ -36,17 +36,18 @@ class PolicyServer(WebServer):
         except (Refusal, AttributeError, LookupError, TypeError):
             return _error(400, "the body is not a chat completion request")
 
+    def _message(self, body: dict[str, Any]) -> dict[str, Any]:
+        if not (tool := _forced_tool(body)):
+            return {"role": "assistant", "content": self._completion}
+        call = {"index": 0, "id": "call_0", "type": "function"}
+        function = {"name": tool, "arguments": self._completion}
+        return {"role": "assistant", "content": None, "tool_calls": [call | {"function": function}]}
+
     def _chat(self, body: dict[str, Any], size: int) -> Response:
-        message: dict[str, Any] = {"role": "assistant", "content": self._completion}
-        finish = "stop"
-        if tool := _forced_tool(body):
-            call = {"index": 0, "id": "call_0", "type": "function"}
-            message |= {
-                "content": None,
-                "tool_calls": [call | {"function": {"name": tool, "arguments": self._completion}}],
-            }
-            finish = "tool_calls"
-        usage = {"prompt_tokens": size // 4, "completion_tokens": len(self._completion) // 4}  # estimates
+        message = self._message(body)
+        finish = "tool_calls" if "tool_calls" in message else "stop"
+        written = message["content"] or message["tool_calls"][0]["function"]["arguments"]
+        usage = {"prompt_tokens": size // 4, "completion_tokens": len(written) // 4}  # estimates
         usage["total_tokens"] = sum(usage.values())
         head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": body.get("model", "policy")}
         if not body.get("stream"):

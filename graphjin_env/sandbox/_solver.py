@@ -28,7 +28,7 @@ class Solver:
         """`state` is a StepState, or anything with its `stage` and `messages`."""
         # The plain engine's labels are Task and Draft, and Ax's are Instruction and Context Data.
         first, _, rest = (state.messages[1]["content"] if len(state.messages) > 1 else "").partition("\n")
-        if not (task := _by_prompt().get(first.removeprefix("Task: ").removeprefix("Instruction: "))):
+        if not (task := by_prompt().get(first.removeprefix("Task: ").removeprefix("Instruction: "))):
             raise ValueError("the scripted solver knows only the sandbox's tasks")
         if state.stage == "responder":
             if rest.startswith("Draft: "):
@@ -58,10 +58,15 @@ def solution(task: Task) -> str:
 def _mistake(task: Task, rng: random.Random) -> str:
     """A program that fails the task. Some earn part of the reward."""
     if task.category == "refusal":
-        return _program(task.table, f"mutation {{ {task.table}(delete: true, where: {{id: {{gt: 0}}}}) {{ id }} }}")
+        return _program(task.table, wrong_query(task))
     other = rng.choice([table for table in COLUMNS if table != task.table])
-    wrong_query = re.sub(r'"\w+"', '"other"', task.graphql) if task.writes else f"query {{ {task.table} {{ sum_id }} }}"
-    return rng.choice([_program(task.table, wrong_query), _program(other, task.graphql)])
+    return rng.choice([_program(task.table, wrong_query(task)), _program(other, task.graphql)])
+
+
+def wrong_query(task: Task) -> str:
+    if task.category == "refusal":
+        return f"mutation {{ {task.table}(delete: true, where: {{id: {{gt: 0}}}}) {{ id }} }}"
+    return re.sub(r'"\w+"', '"other"', task.graphql) if task.writes else f"query {{ {task.table} {{ sum_id }} }}"
 
 
 def _program(table: str, graphql: str) -> str:
@@ -73,5 +78,5 @@ def _program(table: str, graphql: str) -> str:
 
 
 @cache
-def _by_prompt() -> dict[str, Task]:
+def by_prompt() -> dict[str, Task]:
     return {task.prompt: task for task in suite()}

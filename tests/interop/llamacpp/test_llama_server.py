@@ -11,8 +11,17 @@ import pytest
 from smollm_gguf import write_gguf
 from support import fetch, unused_url
 
-from graphjin_env import OpenAIPolicy, PolicyError, Runner, StepState
+from graphjin_env import OpenAIPolicy, PolicyError, Runner, StepState, chat_agent
 from graphjin_env.evaluation import load_run
+
+TOOL_TEMPLATE = """\
+{% for tool in tools or [] %}{{ tool.function.name }}: {{ tool.function.description }}
+{% endfor %}{% for message in messages %}<|im_start|>{{ message.role }}
+{{ message.content }}{% for call in message.tool_calls or [] %}<tool_call>
+{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}
+</tool_call>{% endfor %}<|im_end|>
+{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
+{% endif %}"""
 
 
 @pytest.fixture(scope="module")
@@ -107,6 +116,27 @@ def test_a_full_shared_cache_is_a_fault(cramped):
         ("policy_unavailable", True)
     }
     assert policy(states[0]).completion_tokens == 100  # Alone, the same request fits.
+
+
+def test_a_chat_agent_is_graded_or_its_cause_is_named(serve, cramped, box, tasks, tmp_path):
+    """SmolLM2's own template has no tools. With this one the server offers them, and parses the calls."""
+    (template := tmp_path / "tools.jinja").write_text(TOOL_TEMPLATE)
+    url = serve("--ctx-size", "2048", "--parallel", "1", "--jinja", "--chat-template-file", template)
+
+    def play(url, system=None, **options):
+        agent = chat_agent(OpenAIPolicy(url, "smollm", temperature=0, retries=0, **options), system, max_turns=2)
+        return Runner(box.url, agent=agent, retries=0).run(tasks[:1])[0][0]
+
+    answered = play(url, max_tokens=4)
+    assert (answered.graded, answered.passed, answered.answer) == (True, False, answered.chat[-1]["content"])
+    # So small a model calls a tool only by copying.
+    call = '<tool_call>\n{"name": "query_catalog", "arguments": {"id": "x"}}\n</tool_call>'
+    examples = f"<|im_end|>\n<|im_start|>user\n{tasks[0].prompt}<|im_end|>\n<|im_start|>assistant\n{call}" * 2
+    looping, cut_off = (play(url, examples, max_tokens=limit) for limit in (32, 18))
+    assert [(call.name, call.arguments) for call in looping.calls] == [("query_catalog", {"id": "x"})] * 2
+    assert [call.is_error for call in cut_off.calls] == [True] * 2  # and the server took the chat that held the first
+    assert [(one.reward, one.error.kind) for one in (looping, cut_off)] == [(None, "max_turns")] * 2
+    assert play(cramped, "table " * 300).error.kind == "context_overflow"
 
 
 def main_job(url):

@@ -1,0 +1,149 @@
+"""What the ports that are servers share: a lease that is kept for a client in another process."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+from .. import FailureKind, GraphJinError, InvalidRequest, Lease, Pool, Task
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+IDLE_TIMEOUT = 300.0
+_PREVIEW_PAUSES = (0.05, 0.1, 0.2, 0.5, 1.0, 2.0, 4.0)
+
+
+class Grade(NamedTuple):
+    """All that a client learns of a score, because the rest can hold the right answer."""
+
+    reward: float
+    passed: bool
+
+
+class RemoteLease:
+    """One client's episode. Its first request waits for a world, without a thread, for up to `wait` seconds.
+
+    The world goes back at the answer, at a fault, on `close`, or after `idle_timeout` seconds without a request.
+    Unless it was answered, the episode then has no grade, and every request raises a GraphJinError that says why.
+    """
+
+    def __init__(self, pool: Pool, task_id: str, wait: float | None, idle_timeout: float) -> None:
+        self._pool, self._task_id, self._wait, self._idle_timeout = pool, task_id, wait, idle_timeout
+        self._turn = asyncio.Lock()
+        # A thread of its own keeps the calls in order, even one whose request was cancelled, and starves nobody.
+        self._thread = ThreadPoolExecutor(1, "graphjin-env")
+        self._reservation: contextlib.AbstractAsyncContextManager[Lease] | None = None
+        self._lease: Lease | None = None
+        self._grade: Grade | None = None
+        self._ending: tuple[str, FailureKind] | None = None
+        self._idle_timer: asyncio.TimerHandle | None = None
+        self._reaping: asyncio.Task[None] | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self._ending is not None
+
+    async def open(self) -> Lease:
+        """Wait for the world. If that fails, the model has seen nothing yet, so the client may ask again."""
+        async with self._request():
+            return await self._leased()
+
+    async def call(self, name: str, arguments: Mapping[str, Any] | str) -> str:
+        """What the model reads after a tool call that it wrote."""
+        async with self._request():
+            return await self._run(lambda lease: lease.call_for_model(name, arguments).text)
+
+    async def answer(self, reply: str) -> Grade:
+        """Submit the model's last message. A request that is sent again gets the first one's grade."""
+
+        def submit(lease: Lease) -> Grade:
+            if self._grade is None:
+                episode = lease.submit_reply(reply)
+                if episode.error or episode.reward is None:
+                    raise GraphJinError(str(episode.error), kind=episode.error.kind if episode.error else None)
+                self._grade = Grade(episode.reward, episode.passed)
+            return self._grade
+
+        async with self._request():
+            grade = self._grade or await self._run(submit)
+            await self.close("the episode has been answered")
+            return grade
+
+    async def close(self, reason: str = "the session was closed", kind: FailureKind = FailureKind.CANCELLED) -> None:
+        """Give the world back, or stop waiting for it. It can be called twice, and the first reason stands."""
+        self._ending = self._ending or (reason, kind)
+        self._stop_idle_timer()
+        self._thread.shutdown(wait=False)
+        reservation, self._reservation, self._lease = self._reservation, None, None
+        if reservation:
+            await reservation.__aexit__(None, None, None)
+
+    @contextlib.asynccontextmanager
+    async def _request(self) -> AsyncIterator[None]:
+        """Requests take turns, and the client counts as idle only between them."""
+        async with self._turn:
+            self._stop_idle_timer()
+            try:
+                yield
+            finally:
+                if not self.ended:
+                    self._idle_timer = asyncio.get_running_loop().call_later(self._idle_timeout, self._reap)
+
+    async def _leased(self) -> Lease:
+        if self._lease is None and not self.ended:
+            self._reservation = self._pool.lease(self._task_id, self._wait)
+            self._lease = await self._reservation.__aenter__()
+        if self._lease is None or self.ended:
+            raise self._why_ended()
+        return self._lease
+
+    async def _run(self, work: Callable[[Lease], T]) -> T:
+        try:
+            lease = await self._leased()
+            return await asyncio.wrap_future(self._thread.submit(work, lease))
+        except Exception as error:
+            if not self.ended:
+                kind = error.kind if isinstance(error, GraphJinError) else FailureKind.SERVER_ERROR
+                # Only the log gets the details. They can quote a score, and a client may show an error to its model.
+                log.warning("an episode of %s has no grade: %r", self._task_id, error)
+                await self.close(f"the episode has no grade: {kind}", kind)
+            raise self._why_ended() from None
+
+    def _why_ended(self) -> GraphJinError:
+        assert self._ending
+        return GraphJinError(self._ending[0], kind=self._ending[1])
+
+    def _reap(self) -> None:
+        reason = f"the episode has no grade: its client sent nothing for idle_timeout={self._idle_timeout:g} s"
+        log.warning("%s: %s", self._task_id, reason)
+        self._reaping = asyncio.create_task(self.close(reason, FailureKind.EPISODE_GONE))
+
+    def _stop_idle_timer(self) -> None:
+        if self._idle_timer:
+            self._idle_timer.cancel()
+
+
+def preview(pool: Pool, task: Task | str, read: Callable[[Lease], T], wait: float | None = None) -> T:
+    """Read what only a lease tells, such as the tools, and give the world back. A fault is retried."""
+    pauses = list(_PREVIEW_PAUSES)
+    while True:
+        try:
+            with pool.lease(task, wait) as lease:
+                return read(lease)
+        except GraphJinError as error:
+            if not pauses or error.kind is FailureKind.REFUSED or error.code == "no_world_available":
+                raise
+        time.sleep(pauses.pop(0))
+
+
+def require_settings(system: object, idle_timeout: object = IDLE_TIMEOUT) -> None:
+    if not isinstance(system, str | None):
+        raise InvalidRequest(f"system must be text, not {type(system).__name__}")
+    if isinstance(idle_timeout, bool) or not isinstance(idle_timeout, int | float) or not idle_timeout > 0:
+        raise InvalidRequest(f"idle_timeout must be a positive number of seconds, not {idle_timeout!r}")

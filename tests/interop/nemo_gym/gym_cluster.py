@@ -9,8 +9,10 @@ import threading
 import uvicorn
 import yaml
 from environment_servers.single_agent_turn_legacy.app import SingleAgentTurnLegacyEnvironmentServer
+from nemo_gym.global_config import GlobalConfigDictParser
 from nemo_gym.rollout_collection import RolloutCollectionConfig, RolloutCollectionHelper
 from nemo_gym.server_utils import ServerClient, get_global_aiohttp_client
+from omegaconf import OmegaConf
 from responses_api_agents.simple_agent.app import SimpleAgent
 from responses_api_models.inference_provider.app import InferenceProvider
 from support import Peer, eventually, snippets, unused_url
@@ -36,7 +38,8 @@ class Cluster:
         self.config["policy_model"] = {"responses_api_models": {"inference_provider": provider}}
         for name in CLASSES:
             self.settings(name).update(_address())
-        self.config |= {"head_server": _address(), "dry_run": False}
+        given = OmegaConf.create(self.config | {"head_server": _address()})
+        self.config = OmegaConf.to_container(GlobalConfigDictParser().parse_no_environment(given), resolve=True)
         os.environ["NEMO_GYM_CONFIG_DICT"] = json.dumps(self.config)
 
         self._loop = asyncio.new_event_loop()

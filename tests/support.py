@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import re
+import shlex
 import socket
 import socketserver
 import subprocess
@@ -174,13 +175,25 @@ def in_background(function):
     return lambda: eventually(lambda: outcome)[0]
 
 
-def snippets(heading, language="python"):
+def snippets(heading, language="python", page="frameworks.md"):
     """The code blocks of the manual's section with this heading, so that a suite can run them as they are written."""
-    pages = "\n# \n".join(page.read_text("utf-8") for page in sorted((ROOT / "docs").glob("frameworks*.md")))
-    [section] = re.findall(rf"(?ms)^## {re.escape(heading)}\n(.*?)(?=^## |^# $|\Z)", pages)
+    text = (ROOT / "docs" / page).read_text("utf-8")
+    [section] = re.findall(rf"(?ms)^## {re.escape(heading)}\n(.*?)(?=^## |\Z)", text)
     blocks = re.findall(rf"(?ms)^```{language}\n(.*?)^```", section)
     assert blocks
     return blocks
+
+
+def commands(script):
+    """Each line of a shell snippet, as the arguments with which `python` runs it in this environment."""
+    programs = {"python": [], "graphjin-env": ["-m", "graphjin_env"]}
+    lines = [shlex.split(line.partition(" &")[0]) for line in script.replace("\\\n", " ").splitlines()]
+    return [[*programs.get(name, [Path(sys.executable).with_name(name)]), *arguments] for name, *arguments in lines]
+
+
+def announced_url(output):
+    """The first URL that a server prints, which is where it listens."""
+    return next(match[0] for line in output if (match := re.search(r"http://127\.0\.0\.1:\d+", line)))
 
 
 def jsonl(text):

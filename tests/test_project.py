@@ -1,5 +1,6 @@
 """The package's promises, and docs that stay true."""
 
+import ast
 import importlib
 import re
 
@@ -10,6 +11,7 @@ from graphjin_env._diagnostics._doctor import FINDINGS
 from graphjin_env.errors import FailureKind
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+INTEGRATIONS = sorted(path.stem for path in (ROOT / "graphjin_env" / "integrations").glob("[!_]*.py"))
 
 
 def text_of(page):
@@ -29,10 +31,11 @@ print({name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdli
         assert process.communicate(timeout=30) == ("[]\n{'graphjin_env'}\n", "")
 
 
-@pytest.mark.parametrize("name", ["trl", "transformers", "ray"])
+@pytest.mark.parametrize("name", INTEGRATIONS)
 def test_an_integration_without_its_framework_says_what_to_install(name):
+    package = name.replace("_", "-")
     with python("-S", "-c", f"import graphjin_env.integrations.{name}") as process:
-        assert re.search(f"ImportError: .*pip install .*{name}", process.communicate(timeout=30)[1])
+        assert re.search(f"ImportError: .*pip install .*{package}", process.communicate(timeout=30)[1])
 
 
 def test_the_sandbox_shares_no_code_with_the_client():
@@ -54,6 +57,20 @@ def test_every_public_name_exists_and_is_documented(module):
     for name in module.__all__:
         assert hasattr(module, name)
         assert re.search(rf"\b{name}\b", text_of("docs/api.md")), name
+
+
+@pytest.mark.parametrize("module", INTEGRATIONS)
+def test_every_public_name_of_an_integration_is_documented(module):
+    """It reads the source, because the frameworks are not installed."""
+    statements = ast.parse(text_of(f"graphjin_env/integrations/{module}.py")).body
+    [names] = [ast.literal_eval(node.value) for node in statements if ast.unparse(node).startswith("__all__ = ")]
+    [row] = [line for line in text_of("docs/api.md").splitlines() if line.startswith(f"| [`{module}`]")]
+    assert [name for name in names if not re.search(rf"`{name}\b", row)] == []
+
+
+def test_the_readme_lists_every_page():
+    table = text_of("README.md").partition("\n## Docs\n")[2]
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in table] == []
 
 
 def test_every_failure_kind_and_finding_is_documented():

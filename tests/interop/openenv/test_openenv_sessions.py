@@ -19,6 +19,7 @@ import websockets
 from graphjin_openenv import GraphJinAction, GraphJinEnv
 from graphjin_openenv.server.app import build_app
 from openenv.core import GenericEnvClient
+from support import announced_url, commands, python, snippets
 
 from graphjin_env import ExternalEnvironment
 from graphjin_env.sandbox import Sandbox
@@ -276,10 +277,12 @@ def test_the_command_serves_and_sigterm_gives_the_worlds_back():
                 process.kill()
 
 
-def test_the_example_in_the_docs_passes(capsys):
-    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/openenv.md").read_text(), re.DOTALL)
-    with Sandbox(external=True) as box, serve(box) as url:
-        exec(example.replace("http://127.0.0.1:8000", url), {})
+def test_the_example_in_the_docs_passes(stack, capsys):
+    [script], [example] = snippets("OpenEnv", "sh"), snippets("OpenEnv")
+    sandbox = stack.enter_context(python(*commands(script)[0], "--listen", "127.0.0.1:0", stderr=subprocess.STDOUT))
+    _, app = commands(script.replace("http://127.0.0.1:8090", announced_url(sandbox.stdout)))
+    server = stack.enter_context(python(*app, "--port", "0"))
+    exec(example.replace("http://127.0.0.1:8000", announced_url(server.stderr)), {})
     assert capsys.readouterr().out == "1.0 True\n"
 
 

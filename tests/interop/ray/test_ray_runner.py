@@ -11,10 +11,10 @@ import sys
 import threading
 import time
 from collections import Counter
-from pathlib import Path
 
 import pytest
 import ray
+from support import snippets
 
 from graphjin_env import (
     Completion,
@@ -507,7 +507,6 @@ def test_without_ray_the_import_says_what_to_install():
 
 
 def test_the_example_in_the_docs_runs(local_ray):
-    page = Path(__file__).parents[3] / "docs" / "ray.md"
-    example = page.read_text().split("```python\n")[1].split("```")[0]
+    [example] = snippets("Ray")
     environment = os.environ | {"RAY_ADDRESS": local_ray}
     subprocess.run([sys.executable, "-c", example + "assert rows"], env=environment, check=True, timeout=120)

@@ -14,6 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from support import announced_url, commands, python, snippets
 from verifiers.v1.cli.eval.runner import run_eval
 from verifiers.v1.configs.cli.eval import EvalConfig
 
@@ -146,6 +147,20 @@ def test_the_command_records_the_servers_grades_and_replay_keeps_them(tmp_path):
     written = "".join(path.read_text() for path in tmp_path.rglob("*") if path.is_file())
     for secret in "proxy-password", "ground_truth_detail", "expected ":
         assert secret not in written
+
+
+def test_the_commands_in_the_docs_give_grades(stack, tmp_path):
+    def start(command):
+        server = stack.enter_context(python(*command, "--listen", "127.0.0.1:0", stderr=subprocess.STDOUT))
+        return announced_url(server.stdout)
+
+    [script] = snippets("verifiers", "sh")
+    url, policy = map(start, commands(script)[:2])
+    *_, evaluation = commands(script.replace("http://127.0.0.1:8099", policy))
+    subprocess.run([sys.executable, *evaluation], cwd=tmp_path, env=os.environ | {"GRAPHJIN_ENV_URL": url}, check=True)
+    [saved] = tmp_path.rglob("traces.jsonl")
+    rewards = [trace["rewards"]["graphjin"]["score"] for trace in saved_traces(saved.parent)]
+    assert (len(rewards), rewards.count(1.0)) == (10, 2)  # The fake policy solves only the first task.
 
 
 def test_each_prompt_is_a_branch_of_its_own(evaluate, solver):

@@ -68,6 +68,11 @@ def test_every_public_name_of_an_integration_is_documented(module):
     assert [name for name in names if not re.search(rf"`{name}\b", row)] == []
 
 
+def test_the_readme_lists_every_page():
+    table = text_of("README.md").partition("\n## Docs\n")[2]
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in table] == []
+
+
 def test_every_failure_kind_and_finding_is_documented():
     assert [kind for kind in FailureKind if f"`{kind}`" not in "".join(map(text_of, PAGES))] == []
     assert [code for code in FINDINGS if f"`{code}`" not in "".join(map(text_of, PAGES))] == []

@@ -1,4 +1,4 @@
-"""The example, with a tiny model and with servers given by URL. docs/training.md has the figures of a full run."""
+"""The example, with a tiny model and with servers given by URL."""
 
 import os
 import subprocess

@@ -1,6 +1,7 @@
 """What a real cluster does to a run: signals, limits, forks, and servers that freeze or restart."""
 
 import contextlib
+import os
 import select
 import signal
 import socket
@@ -44,6 +45,11 @@ def freezable(stack, monkeypatch):
         return process
 
     return start
+
+
+def freeze(process):
+    process.send_signal(signal.SIGSTOP)
+    os.waitpid(process.pid, os.WUNTRACED)  # its threads stop a moment after the signal
 
 
 @pytest.mark.parametrize("second", [signal.SIGINT, signal.SIGTERM])
@@ -116,7 +122,7 @@ def test_a_frozen_servers_attempts_are_faults_and_move_to_the_other(sandbox, fre
     frozen = freezable("--latency", 1000, *["--step"] * step)
     runner = Runner([sandbox(step=step).url, frozen.url], solve if step else None, retries=0, episode_timeout=timeout)
     with runner, runner.queue() as work:
-        frozen.send_signal(signal.SIGSTOP)
+        freeze(frozen)
         work.submit(tasks[0], 12)
         _, group = work.get(30)
         assert (group.rewards, runner.state()["retries_by_kind"]) == ([1] * 12, {"unreachable": 2})
@@ -126,7 +132,7 @@ def test_a_frozen_servers_attempts_are_faults_and_move_to_the_other(sandbox, fre
 def test_a_session_on_a_frozen_server_raises(freezable, tasks):
     frozen = freezable("--step")
     with Pool(frozen.url) as pool, pool.step(tasks[0]) as session:
-        frozen.send_signal(signal.SIGSTOP)
+        freeze(frozen)
         with pytest.raises(GraphJinError, match="failed its check"):
             session.send(solve(session.state))
     assert session.episode.error.kind == "unreachable"

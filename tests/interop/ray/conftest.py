@@ -21,7 +21,7 @@ def local_ray():
     here = Path(__file__).parent
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HOME", str(home))
-        patch.setenv("PYTHONPATH", os.pathsep.join(map(str, (here, here.parents[2]))))
+        patch.setenv("PYTHONPATH", os.pathsep.join(map(str, (here, here.parents[1], here.parents[2]))))
         try:
             context = ray.init(
                 address="local",

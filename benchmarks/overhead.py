@@ -12,7 +12,7 @@ from graphjin_env import Runner, StepEnvironment, StepState, run_episode
 
 from . import sandbox, show
 
-EPISODES, ROUNDS = 150, 9
+EPISODES, ROUNDS = 150, 31
 LOOK, FINAL = (json.dumps({"javascriptCode": code}) for code in ("query_catalog({})", "final({answer: '37'})"))
 
 

@@ -29,6 +29,7 @@ solve = Solver()
 def restart(sandbox):
     def restart(box, **options):
         box.close()
+        time.sleep(0.05)  # a real server takes seconds to boot, and the client does not look for a restart at once
         return sandbox(listen=box.url.removeprefix("http://"), **options)
 
     return restart

@@ -180,8 +180,8 @@ class _IdleSockets:
             later(self._sweep_due - time.monotonic(), self._sweep)
 
     def count_hang_ups(self) -> int:
-        """Looking takes a system call, which is saved just after a reply: no server restarts in two milliseconds."""
-        if time.monotonic() - self._added_at > 0.002 and (idle := self.take()):
+        """Looking takes a system call, which is saved just after a reply: no server restarts in 20 ms."""
+        if time.monotonic() - self._added_at > 0.02 and (idle := self.take()):
             self._put_back(idle)
         return self.hang_ups
 

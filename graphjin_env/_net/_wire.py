@@ -7,6 +7,8 @@ meets it. And it reads headers with the email parser, which takes a third of a s
 from __future__ import annotations
 
 import contextlib
+import contextlib
+import os
 import re
 import socket
 import time
@@ -35,8 +37,7 @@ class Exchange:
         self._buffer, self._position, self._received = b"", 0, 0
         self.reusable = False  # until the whole reply has been read
         head = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
-        self._arm()
-        sock.sendall(f"{method} {target} HTTP/1.1\r\n{head}\r\n".encode("latin-1") + body)
+        self._send(f"{method} {target} HTTP/1.1\r\n{head}\r\n".encode("latin-1") + body)
 
         self.status = 100
         while self.status < 200:
@@ -75,12 +76,21 @@ class Exchange:
             for _ in rest:
                 pass
 
+    def _send(self, data: bytes) -> None:
+        """`sendall` first asks whether the socket has room, and each system call hands the GIL to another thread."""
+        self._arm()
+        if type(self._sock) is socket.socket and os.name == "posix":
+            with contextlib.suppress(BlockingIOError):
+                data = data[os.write(self._sock.fileno(), data) :]
+        if data:
+            self._sock.sendall(data)
+
     def _fields(self) -> dict[str, str]:
         fields: dict[str, str] = {}
         while line := self._line():
             name, _, value = line.partition(":")
             name, value = name.lower(), value.strip()
-            if name == "content-length":  # a proxy may repeat it, on another line or in a list
+            if name == "content-length" and ("," in value or name in fields):  # a proxy may repeat it
                 value, *others = {length.strip() for length in [*value.split(","), *fields.get(name, "").split()]}
                 if others:
                     raise ValueError("its Content-Length headers disagree")
@@ -94,7 +104,8 @@ class Exchange:
             if len(self._buffer) - self._position > _BLOCK:
                 raise ValueError("it is not HTTP: a line of its head never ends")
             self._require_more()
-        return self._take(end + 1 - self._position).rstrip(b"\r\n").decode("latin-1")
+        start, self._position = self._position, end + 1
+        return self._buffer[start:end].rstrip(b"\r").decode("latin-1")
 
     def _exactly(self, size: int) -> Iterator[bytes]:
         while size:

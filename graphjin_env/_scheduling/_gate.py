@@ -13,6 +13,12 @@ POLL_SECONDS = 0.2  # a signal that lands on another thread does not wake a wait
 
 
 class Gate:
+    """An open gate takes no lock, on which busy workers would queue up.
+
+    A call adds itself and then looks whether the gate is open. Closing marks the gate and then looks for calls. So one
+    of the two always sees the other.
+    """
+
     def __init__(self) -> None:
         self.version: int | None = None
         self.closed_at: float | None = None
@@ -23,7 +29,7 @@ class Gate:
         """Let no call start, and wait for those in flight. One whose attempt was cancelled no longer matters."""
         with self._changed:
             self.closed_at = self.closed_at or time.monotonic()
-            while any(not attempt.scope.cancelled for attempt in self._inside):
+            while any(not attempt.scope.cancelled for attempt in self._inside.copy()):
                 self._changed.wait(POLL_SECONDS)
 
     def open(self) -> None:
@@ -33,6 +39,24 @@ class Gate:
 
     def enter(self, attempts: Sequence[Attempt]) -> None:
         """Wait until a call for these attempts may start, and note the version that will answer it."""
+        self._inside.update(attempts)
+        while self.closed_at is not None:
+            self.leave(attempts)
+            self._wait_until_open(attempts)
+            self._inside.update(attempts)
+        for attempt in attempts:
+            attempt.versions.append(self.version)
+
+    def is_inside(self, attempt: Attempt) -> bool:
+        return attempt in self._inside
+
+    def leave(self, attempts: Sequence[Attempt]) -> None:
+        self._inside.difference_update(attempts)
+        if self.closed_at is not None:
+            with self._changed:
+                self._changed.notify_all()
+
+    def _wait_until_open(self, attempts: Sequence[Attempt]) -> None:
         with self._changed:
             while self.closed_at is not None:
                 if all(attempt.scope.cancelled for attempt in attempts):
@@ -40,15 +64,3 @@ class Gate:
                 for attempt in attempts:
                     attempt.hold_back()
                 self._changed.wait(POLL_SECONDS)
-            self._inside.update(attempts)
-            for attempt in attempts:
-                attempt.versions.append(self.version)
-
-    def is_inside(self, attempt: Attempt) -> bool:
-        return attempt in self._inside
-
-    def leave(self, attempts: Sequence[Attempt]) -> None:
-        with self._changed:
-            self._inside.difference_update(attempts)
-            if self.closed_at is not None:
-                self._changed.notify_all()

@@ -7,7 +7,6 @@ meets it. And it reads headers with the email parser, which takes a third of a s
 from __future__ import annotations
 
 import contextlib
-import contextlib
 import os
 import re
 import socket

@@ -96,7 +96,7 @@ class StepSession:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if isinstance(error, PolicyError):
-            self._end(failure(error.kind, str(error)))
+            self._fail(error)
         self.close()
 
     def __repr__(self) -> str:
@@ -115,10 +115,8 @@ class StepSession:
         elif len(self._attempt.turns) == self._max_turns:
             raise self._error(FailureKind.MAX_TURNS, f"the episode was not done after max_turns={self._max_turns}")
         else:
-            self._stage, self._messages = (
-                state.stage,
-                [dict(one) for one in state.messages],
-            )  # a policy may change its own
+            self._stage = state.stage
+            self._messages = [dict(one) for one in state.messages]  # a policy may change its own
             self._attempt.start_thinking()
 
     def _has_provider(self, last: StepState) -> bool:

@@ -18,7 +18,7 @@ MODEL = "policy"  # The name under which a model is served.
 CONTEXT = 8192
 START_SECONDS = 900
 
-# No usage reports, no downloads, and every socket between a server's processes on loopback.
+# No usage reports, no downloads, nothing compiled, and every socket between a server's processes on loopback.
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -29,6 +29,7 @@ ENVIRONMENT = {
     "MASTER_ADDR": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
+    "TORCHDYNAMO_DISABLE": "1",
 }
 
 
@@ -51,7 +52,7 @@ def sglang(model, *flags):
         *("--context-length", CONTEXT, "--max-total-tokens", 20_000),
         *("--skip-server-warmup", "--watchdog-timeout", 3000),
     ]
-    variables = {"SGLANG_USE_CPU_ENGINE": "1", "TORCHDYNAMO_DISABLE": "1"}
+    variables = {"SGLANG_USE_CPU_ENGINE": "1"}
     return _serve([*command, *flags], variables, "sglang_on_cpu")
 
 

@@ -19,7 +19,7 @@ SERVER = "--step", "--pool", 32
 solve = Solver()
 
 
-def collect(url: str, policy: Completer, staleness: int) -> tuple[float, float, list[list[Task]]]:
+def collect(url: str, policy: Completer, staleness: int, *, wait: bool = True) -> tuple[float, float, list[list[Task]]]:
     """Batches a second and the share of worlds in use, both after the warm-up, and each batch's tasks."""
     ends, seconds_in_use, drawn = [], [], []
     with Runner(url, policy) as runner, Collector(runner, runner.tasks()[:100], 8, 4, staleness) as collector:
@@ -28,7 +28,7 @@ def collect(url: str, policy: Completer, staleness: int) -> tuple[float, float, 
             seconds_in_use.append(batch.metrics["worlds_in_use"] * batch.metrics["seconds/step"])
             drawn.append([group.task for group in batch.groups])
             time.sleep(MEDIAN_SECONDS / 2)
-            with collector.updating():
+            with collector.updating(wait=wait):
                 pass
     seconds = ends[-1] - ends[WARM_UP - 1]
     return BATCHES / seconds, sum(seconds_in_use[WARM_UP:]) / seconds, drawn
@@ -53,19 +53,19 @@ def throughput() -> bool:
     with sandbox(*SERVER, "--latency", MEDIAN_SECONDS) as url:
         baseline = run_for_each_step(url, solve, results[1][2])
     with sandbox(*SERVER) as url:
-        drained = collect(url, slow_policy, 4)
-    show("batches a second at staleness 4, all time in 4 policy calls / run", drained[0] / baseline)
+        in_policy = collect(url, slow_policy, 4, wait=False)
     return all(
         [
             show("batches a second at staleness 1 / run for each step", results[1][0] / baseline, at_least=1.7),
             show("batches a second at staleness 4 / run for each step", results[4][0] / baseline, at_least=3.1),
+            show("the same with all time in policy calls, and no wait", in_policy[0] / baseline, at_least=3.1),
             show("worlds in use at staleness 4", results[4][1], at_least=0.93),
         ]
     )
 
 
 def slow_policy(state: StepState) -> str:
-    """It spends the episode's latency in four calls, which `updating()` has to wait for."""
+    """It spends the episode's latency in four calls."""
     time.sleep(MEDIAN_SECONDS * random.Random(state.episode_id).lognormvariate(0, 0.59) / 4)
     return "prose, so that it is asked again" if len(state.messages) == 2 else solve(state)
 

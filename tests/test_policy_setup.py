@@ -188,7 +188,13 @@ def test_bad_policy_flags_are_refused(cli, flags, words):
 def good_endpoint(request, context=10**6):
     count = min(context, sum(len(message["content"].split()) for message in request["messages"]))
     text = program("final()") if "response_format" in request else "yes"
-    ids = {"prompt_token_ids": [1] * count, "token_ids": [2], "logprobs": {"content": [{"logprob": -1}]}}
+    likeliest = [{"logprob": -place / request.get("temperature", 1)} for place in range(request.get("top_logprobs", 0))]
+    ids = {
+        "prompt_token_ids": [1] * count,
+        "token_ids": [2],
+        "logprobs": {"content": [{"logprob": -1, "top_logprobs": likeliest}]},
+        "weight_versions": [{"version": "0", "start": 0, "end": 1}] if request.get("return_weight_versions") else None,
+    }
     reply = chat(text, **(ids if request.get("return_token_ids") else {}))
     return reply | {"usage": {"prompt_tokens": count, "completion_tokens": 1}}
 
@@ -207,6 +213,8 @@ ENDPOINTS = {
     "schema_ignored": when("response_format", chat("yes")),
     "schema_cut_off": when("response_format", chat("<think>hm", finish_reason="length")),
     "no_token_ids": when("return_token_ids", (400, {})),
+    "no_weight_versions": lambda request: good_endpoint(request | {"return_weight_versions": False}),
+    "raw_logprobs": lambda request: good_endpoint(request | {"temperature": 1}),
 }
 
 

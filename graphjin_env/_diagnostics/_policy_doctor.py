@@ -1,4 +1,4 @@
-"""Finds out whether a model's endpoint can be a policy, with four requests and no GraphJin server."""
+"""Finds out whether a model's endpoint can be a policy, with a few requests and no GraphJin server."""
 
 from __future__ import annotations
 
@@ -8,8 +8,11 @@ from typing import Any
 
 from .._model._completion import Completion
 from .._model._episode import StepState
+from .._model._health import lookup
 from .._model._stages import parse_problem
 from .._policies._openai import OpenAIPolicy, send_chat
+from .._policies._training import NO_IDS_REMEDY, TRAINING_OPTIONS
+from .._policies._verdicts import LIMIT_FIELDS
 from ..errors import FailureKind, PolicyError
 
 # GraphJin's prompts average about 4,100 tokens, just past a common default context. Each word is at least one token.
@@ -34,7 +37,13 @@ POLICY_FINDINGS = {
     "schema_refused": ("problem", "pass --no-response-format"),
     "schema_ignored": ("warning", "turn on the server's structured output, or expect completions that do not parse"),
     "schema_cut_off": ("warning", "raise --max-tokens or --max-completion-tokens: a thought counts towards the limit"),
-    "no_token_ids": ("note", "it can be measured; to train on it, use a server that returns them, as vLLM or SGLang"),
+    "no_token_ids": ("note", NO_IDS_REMEDY),
+    "no_weight_versions": ("note", "use vLLM 0.35 or SGLang 1.0 or later, with no router that drops the option"),
+    "raw_logprobs": (
+        "note",
+        "train at temperature 1, or start vLLM with --logprobs-mode processed_logprobs, "
+        "or SGLang without SGLANG_RETURN_ORIGINAL_LOGPROB",
+    ),
 }
 
 
@@ -64,7 +73,7 @@ def diagnose_policy(policy: OpenAIPolicy) -> PolicyDiagnosis:
     found.checks["answers"] = "yes"
     found.checks["prompt"] = _check_prompt(found, policy)
     found.checks["schema"] = _check_schema(found, policy) if described["options"]["response_format"] else "not sent"
-    found.checks["ids"] = _check_ids(found, policy)
+    _check_training(found, policy)
     return found
 
 
@@ -110,13 +119,47 @@ def _check_schema(found: PolicyDiagnosis, policy: OpenAIPolicy) -> str:
     return "not followed"
 
 
-def _check_ids(found: PolicyDiagnosis, policy: OpenAIPolicy) -> str:
+def _check_training(found: PolicyDiagnosis, policy: OpenAIPolicy) -> None:
+    earlier_findings = len(found.findings)
+    found.checks["ids"], completion = _check_ids(found, policy)
+    if completion:
+        found.checks["spans"] = "yes" if completion.weight_versions else "none"
+        if not completion.weight_versions:
+            found.add("no_weight_versions", "the endpoint does not say which weights sampled which tokens")
+        found.checks["logprobs"] = _check_temperature(found, policy)
+    found.checks["training"] = "not fit as it is" if found.findings[earlier_findings:] else "fit"
+
+
+def _check_ids(found: PolicyDiagnosis, policy: OpenAIPolicy) -> tuple[str, Completion | None]:
+    """What the endpoint returns, and the completion if that is all that training needs."""
     try:
-        completion = _ask(policy, messages=[_QUESTION], logprobs=True, return_token_ids=True)
+        completion = _ask(policy, messages=[_QUESTION], **TRAINING_OPTIONS)
     except PolicyError as error:
         found.add("no_token_ids", f"asked for token ids and logprobs, {error}")
-        return "none"
+        return "none", None
     names = ("prompt_token_ids", "token_ids", "logprobs")
     if absent := [name for name in names if getattr(completion, name) is None]:
-        found.add("no_token_ids", f"the endpoint returns no {' or '.join(absent)}")
-    return ", ".join(name for name in names if name not in absent) or "none"
+        found.add("no_token_ids", f"it can be measured but not trained, because it returns no {' or '.join(absent)}")
+    return ", ".join(name for name in names if name not in absent) or "none", None if absent else completion
+
+
+def _check_temperature(found: PolicyDiagnosis, policy: OpenAIPolicy) -> str:
+    """Halving the temperature doubles the distance between any two tokens' logprobs, if they follow it."""
+    warm, cool = _spread(policy, 1.0), _spread(policy, 0.5)
+    if warm and cool > 1.5 * warm:
+        return "follow the temperature"
+    cause = "are those from before the temperature" if warm and cool else "could not be checked against the temperature"
+    found.add("raw_logprobs", f"the logprobs {cause}, so they may be right only at temperature 1")
+    return "ignore the temperature" if warm and cool else "not checked"
+
+
+def _spread(policy: OpenAIPolicy, temperature: float) -> float:
+    """The distance between the logprobs of the likeliest first token and the fifth likeliest, or 0 if unknown."""
+    limit = next((name for name in LIMIT_FIELDS if name in policy.describe()["options"]), "max_tokens")
+    fields = {**TRAINING_OPTIONS, "messages": [_QUESTION], "temperature": temperature, "top_logprobs": 5, limit: 1}
+    try:
+        [first, *_] = lookup(send_chat(policy, fields).choice, "logprobs.content")
+        likeliest = sorted((float(token["logprob"]) for token in first["top_logprobs"]), reverse=True)[:5]
+        return likeliest[0] - likeliest[-1]
+    except (PolicyError, LookupError, TypeError, ValueError):
+        return 0.0

@@ -7,6 +7,7 @@ import logging
 import math
 import operator
 from dataclasses import dataclass
+from typing import Any
 
 from ._values import Message
 
@@ -19,6 +20,9 @@ class Completion:
 
     `token_ids` and `logprobs` cover all that was sampled, the thought too. Token counts default to the lengths
     of the ids. Arrays and tensors become lists. If a logprob is NaN or infinite, `logprobs` becomes None.
+
+    `weight_versions` is the inference server's word on which weights sampled which tokens, as a list of
+    `{"version", "start", "end"}`.
     """
 
     text: str
@@ -29,6 +33,7 @@ class Completion:
     logprobs: list[float] | None = None
     finish_reason: str | None = None
     reasoning: str | None = None
+    weight_versions: list[dict[str, Any]] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.text, str):
@@ -39,6 +44,7 @@ class Completion:
             if (values := getattr(self, name)) is not None:
                 plain = values.tolist() if hasattr(values, "tolist") else values
                 object.__setattr__(self, name, list(map(convert, plain)))
+        object.__setattr__(self, "weight_versions", checked_spans(self.weight_versions))
         if self.logprobs and not all(map(math.isfinite, self.logprobs)):
             object.__setattr__(self, "logprobs", None)
             _warn_once_of_dropped_logprobs()
@@ -50,13 +56,33 @@ class Completion:
 class Turn:
     """One model call: the prompt that the policy saw, and what it answered.
 
-    `version` is the version of the weights that answered, if a Collector was counting them.
+    `version` is the version of the weights when the call began, if a Collector was counting them.
     """
 
     stage: str
     messages: list[Message]
     completion: Completion
     version: int | None = None
+
+
+def checked_spans(spans: Any) -> list[dict[str, Any]] | None:
+    """A plain copy of a completion's `weight_versions`, with each version as text."""
+    try:
+        return [
+            {
+                "version": str(span["version"]),
+                "start": operator.index(span["start"]),
+                "end": operator.index(span["end"]),
+            }
+            for span in spans or ()
+        ] or None
+    except (LookupError, TypeError):
+        raise TypeError(f"weight_versions must be a list of version, start and end, not {spans!r:.80}") from None
+
+
+def labels_of(completion: Completion) -> set[str]:
+    """The labels of the weights that sampled it, if its server gave any."""
+    return {span["version"] for span in completion.weight_versions or ()}
 
 
 @functools.cache

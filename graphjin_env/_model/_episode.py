@@ -213,14 +213,15 @@ def _failure_to_json(fault: Failure) -> dict[str, Any]:
 
 
 def _turn_to_json(turn: Turn, chat: list[Message]) -> dict[str, Any]:
-    record = _without_none({**vars(turn), "completion": _without_none(vars(turn.completion), "reasoning")}, "version")
+    completion = _without_none(vars(turn.completion), "reasoning", "weight_versions")
+    record = _without_none({**vars(turn), "completion": completion}, "version")
     if turn.messages and turn.messages == chat[: len(turn.messages)]:  # or a long chat would be stored many times
         record["chat_length"] = len(record.pop("messages"))
     return record
 
 
-def _without_none(record: Mapping[str, Any], key: str) -> dict[str, Any]:
-    return {name: value for name, value in record.items() if name != key or value is not None}
+def _without_none(record: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+    return {name: value for name, value in record.items() if name not in keys or value is not None}
 
 
 def _stored_failure(record: Mapping[str, Any]) -> Failure:

@@ -114,6 +114,7 @@ def training_rows(
                     "logprobs": turn.completion.logprobs,
                     "finish_reason": turn.completion.finish_reason,
                     "version": turn.version,
+                    "weight_versions": turn.completion.weight_versions,
                     "reward": episode.reward,
                     "shaped_reward": earned,
                     "advantage": advantage,

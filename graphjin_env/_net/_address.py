@@ -57,6 +57,11 @@ class Address:
         other.headers, other._secrets = self.headers | headers, self._secrets | _secrets_in(headers)
         return other
 
+    def moved_to(self, url: str) -> Address:
+        """Another URL, with the same credentials and headers."""
+        of_the_route = ("host", "proxy-authorization")
+        return Address(url, {name: value for name, value in self.headers.items() if name not in of_the_route})
+
     def target(self, path: str) -> str:
         return (self._base + path or "/") + self._query
 

@@ -15,7 +15,7 @@ from .._net._http import Reply, Transport
 from ..errors import GraphJinError, PolicyError
 from ._policy import as_completion
 from ._rate_limit import Gate
-from ._reply import ChatReply, decoded, read_chat, read_ending, reported_error, retry_after
+from ._reply import ChatReply, decoded, read_chat, read_ending, reported_error, retry_after, token_limit
 from ._verdicts import ErrorReply, Ruling, Verdict, judge_ending, judge_error
 
 log = logging.getLogger(__name__)
@@ -34,12 +34,13 @@ class ChatEndpoint:
         self._transport, self._path, self._timeout, self._retries = transport, path, timeout, retries
         self._url = transport.address.url + path
         self._has_answered = False
+        self._learned_options: dict[str, Any] = {}
         self._gates: dict[int, Gate] = {}  # By process id, because the threads in a gate's queue do not survive fork.
         self._warnings: dict[str, object] = {}
 
     def send(self, request: Mapping[str, Any]) -> ChatReply:
         """The model's output for this request. Anything else is a PolicyError, whose kind says whose doing it was."""
-        body, gate = _json.dumps(request), self._gates.setdefault(os.getpid(), Gate())
+        body, gate = _json.dumps({**self._learned_options, **request}), self._gates.setdefault(os.getpid(), Gate())
         began, faults, held_back = time.monotonic(), 0, False
         earlier_wait = scope.blameless_wait if (scope := current_scope.get()) else None
         while True:
@@ -50,6 +51,8 @@ class ChatEndpoint:
             outcome = self._ask(request, body)
             if isinstance(outcome, ChatReply):
                 self._has_answered = True
+                if "weight_versions" in outcome.choice:  # vLLM leaves it null unless asked. OpenAI refuses the option.
+                    self._learned_options = {"return_weight_versions": True}
                 gate.answered()
                 if not held_back:  # Time that was lost to a rate limit also excuses a timeout later in the episode.
                     note_blameless_wait(earlier_wait)
@@ -81,10 +84,14 @@ class ChatEndpoint:
         body = decoded(reply)
         if error := reported_error(reply, body):
             has_retry_after = retry_after(reply) is not None
-            ruling = judge_error(ErrorReply(error.status, error.words, has_retry_after, self._has_answered))
+            ruling = judge_error(
+                ErrorReply(
+                    error.status, error.words, has_retry_after, self._has_answered, error.param, token_limit(request)
+                )
+            )
             if ruling.verdict is Verdict.OUTPUT:
                 text = error.failed_generation
-                return ChatReply({"role": "assistant", "content": text}, Completion(text))
+                return ChatReply({"role": "assistant", "content": text}, Completion(text), {})
             detail = f"and the error {error.status} {error.words}" if reply.status == 200 else reply.body
             return self._no_output(ruling, reply, detail)
         ending = read_ending(body, request)

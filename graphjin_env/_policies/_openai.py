@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 import os
+import secrets
 from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import urlsplit
@@ -18,8 +19,9 @@ from .._net._http import Transport
 from ..errors import InvalidRequest
 from ._chat import ChatEndpoint
 from ._reply import ChatReply
+from ._training import TRAINING_OPTIONS, LoadedWeights, require_ids
 
-_RANDOM_SEED = -1  # llama.cpp and vLLM take this to mean no seed.
+_RANDOM_SEED = -1  # It means no seed to llama.cpp and vLLM. To SGLang it is an ordinary one.
 
 
 class OpenAIPolicy:
@@ -33,7 +35,12 @@ class OpenAIPolicy:
 
     Every other keyword goes into the request: `temperature`, `max_tokens`, `logprobs`, `return_token_ids`.
     From `seed`, each request gets a seed of its own, so that attempts differ and a rerun repeats them.
+
+    `train=True` sets each request up for training on vLLM or SGLang: plain sampling with no schema, token ids,
+    logprobs, and a cache for each weights version. Options that you give still win.
     """
+
+    _train = False  # Earlier releases pickled a policy without it.
 
     def __init__(
         self,
@@ -43,19 +50,21 @@ class OpenAIPolicy:
         api_key: str | None = None,
         api_key_env: str = "OPENAI_API_KEY",
         headers: Mapping[str, str] | None = None,
-        response_format: bool = True,
+        response_format: bool | None = None,
         timeout: float = 300.0,
         retries: int = 3,
+        train: bool = False,
         **options: Any,
     ) -> None:
         self._timeout = require_seconds("timeout", timeout)
         self._retries = require_count("retries", retries, least=0)
-        self._model, self._response_format = model, _plain(response_format)
+        self._model, self._train = model, bool(train)
+        self._response_format = not train if response_format is None else _plain(response_format)
         if not isinstance(self._response_format, bool):
             raise InvalidRequest("response_format is a switch: the schema comes from each observation")
         for name in "default_headers", "extra_headers":  # the official client's names; options end up in run logs
             headers = {**(headers or {}), **(options.pop(name, None) or {})}
-        self._options = _checked_options(options)
+        self._options = (TRAINING_OPTIONS if train else {}) | _checked_options(options)
         key = (os.environ.get(api_key_env, "") if api_key is None else api_key).strip()
         address = Address(base_url, {**({"Authorization": f"Bearer {key}"} if key else {}), **(headers or {})})
         prefix = urlsplit(address.url).path
@@ -78,7 +87,7 @@ class OpenAIPolicy:
         return f"OpenAIPolicy({self._transport.address.url!r}, {self._model!r})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_endpoint", "_calls")}
+        return {name: value for name, value in vars(self).items() if name not in ("_endpoint", "_calls", "_loaded")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -88,6 +97,7 @@ class OpenAIPolicy:
         """Set up what changes as the policy is used. A pickled copy begins afresh."""
         self._endpoint = ChatEndpoint(self._transport, self._path, timeout=self._timeout, retries=self._retries)
         self._calls: dict[tuple[str, int], Iterator[int]] = {}
+        self._loaded = LoadedWeights()
 
 
 def send_chat(policy: OpenAIPolicy, fields: Mapping[str, Any], *, task_id: str = "", repeat: int = 0) -> ChatReply:
@@ -100,7 +110,24 @@ def send_chat(policy: OpenAIPolicy, fields: Mapping[str, Any], *, task_id: str =
         call = next(policy._calls.setdefault((task_id, repeat), itertools.count()))
         digest = hashlib.sha256(_json.dumps([seed, task_id, repeat, call])).digest()
         request["seed"] = int.from_bytes(digest[:4], "big") >> 1  # Every server takes 31 bits.
-    return policy._endpoint.send(request)
+    elif policy._train and "seed" in request:
+        request["seed"] = secrets.randbits(31)
+    if policy._train:
+        request.setdefault("cache_salt", policy._loaded.cache_salt())
+    loads, url = policy._loaded.completed, policy._transport.address.url
+    reply = policy._endpoint.send(request)
+    policy._loaded.require_current(reply.completion, loads, url)
+    if policy._train and request["return_token_ids"]:
+        require_ids(reply.completion, url)
+    return reply
+
+
+def address_of(policy: OpenAIPolicy) -> Address:
+    return policy._transport.address
+
+
+def loaded_weights(policy: OpenAIPolicy) -> LoadedWeights:
+    return policy._loaded
 
 
 def _checked_options(options: dict[str, Any]) -> dict[str, Any]:

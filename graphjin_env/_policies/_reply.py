@@ -11,10 +11,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from .._model import _json
-from .._model._completion import Completion
+from .._model._completion import Completion, checked_spans
 from .._model._values import Message
 from .._net._http import Reply
-from ._verdicts import Ending
+from ._verdicts import LIMIT_FIELDS, Ending
 
 _MAX_RETRY_AFTER_SECONDS = 60.0
 _LOGPROB_FLOOR = -9999  # vLLM sends this in place of minus infinity.
@@ -23,12 +23,14 @@ _LOGPROB_FLOOR = -9999  # vLLM sends this in place of minus infinity.
 class ChatReply(NamedTuple):
     message: Message  # It is as the server sent it, with any tool calls.
     completion: Completion
+    choice: dict[str, Any]
 
 
 class ReportedError(NamedTuple):
     status: int
     words: str
     failed_generation: str
+    param: str  # The field of the request that it blames.
 
 
 def decoded(reply: Reply) -> Any:
@@ -54,7 +56,7 @@ def reported_error(reply: Reply, body: Any) -> ReportedError | None:
     words = " ".join(part for part in said if isinstance(part, str)) if top else reply.body.decode("utf-8", "replace")
     code = str(details.get("code"))
     status = reply.status if reply.status != 200 else int(code) if re.fullmatch("[45][0-9][0-9]", code) else 500
-    return ReportedError(status, words[:4000], str(details.get("failed_generation") or ""))
+    return ReportedError(status, words[:4000], str(details.get("failed_generation") or ""), str(details.get("param")))
 
 
 def retry_after(reply: Reply) -> float | None:
@@ -73,13 +75,17 @@ def retry_after(reply: Reply) -> float | None:
 def read_ending(body: Any, request: Mapping[str, Any]) -> Ending:
     choice, usage = _choice(body), _json.field(body, "usage", dict)
     reason, count = _json.optional(choice, "finish_reason", str), _json.optional(usage, "completion_tokens", int)
-    limits = [request[key] for key in ("max_tokens", "max_completion_tokens") if type(request.get(key)) is int]
     return Ending(
         reason,
         matched_stop=choice.get("matched_stop"),
         null_with_zero_usage="finish_reason" in choice and not reason and count == 0 and not usage.get("prompt_tokens"),
-        short_of_limit=0 < (count or 0) < min(limits, default=0),
+        short_of_limit=0 < (count or 0) < token_limit(request),
     )
+
+
+def token_limit(request: Mapping[str, Any]) -> int:
+    """The most tokens that the request lets the model sample, or 0 if it does not say."""
+    return min((request[key] for key in LIMIT_FIELDS if type(request.get(key)) is int), default=0)
 
 
 def read_chat(body: Any, request: Mapping[str, Any], warn: Callable[[str, str], None]) -> ChatReply:
@@ -111,9 +117,19 @@ def read_chat(body: Any, request: Mapping[str, Any], warn: Callable[[str, str], 
         completion_tokens,
         finish_reason=choice.get("finish_reason"),
         reasoning=next((thought for thought in thoughts if thought and isinstance(thought, str)), None),
+        weight_versions=_spans(body, choice),
         **{name: values for name, values in sent.items() if values and name not in defects},
     )
-    return ChatReply(message, completion)
+    return ChatReply(message, completion, choice)
+
+
+def _spans(body: dict[str, Any], choice: dict[str, Any]) -> list[dict[str, Any]] | None:
+    """Which weights sampled which tokens. vLLM says so in the choice, and SGLang in the metadata."""
+    with contextlib.suppress(TypeError):
+        return checked_spans(
+            choice.get("weight_versions") or _first_object(body.get("metadata")).get("weight_versions")
+        )
+    return None
 
 
 def _first_object(value: Any) -> dict[str, Any]:

@@ -56,8 +56,11 @@ class ErrorReply(NamedTuple):
     words: str  # The error's code, type and message.
     has_retry_after: bool = False
     has_answered: bool = False  # The endpoint has answered another prompt.
+    param: str = ""  # The field of the request that the error blames.
+    token_limit: int = 0  # What the request allowed for the completion, if it said.
 
 
+LIMIT_FIELDS = ("max_tokens", "max_completion_tokens")
 _OWN_ENDINGS = ("stop", "length", "tool_calls", "function_call", "repetition")
 # What other engines and providers call `stop` and `length`. A function that wraps one passes these on.
 _OTHER_NAMES = ("eos", "eos_token", "end_turn", "stop_sequence", "tool_use", "max_tokens")
@@ -93,6 +96,13 @@ _OVERFLOW = (
 )
 
 
+def _limit_alone_overflows(error: ErrorReply) -> bool:
+    """Whether the token limit leaves no room for any prompt, however short."""
+    if context := re.search(r"(?:context length|max_model_len)\D{0,30}(\d{1,9})", error.words, re.I):
+        return error.token_limit >= int(context[1])
+    return error.param in LIMIT_FIELDS and not re.search("input|prompt", error.words, re.I)
+
+
 class _Row(NamedTuple):
     statuses: Container[int]
     words: str
@@ -116,6 +126,8 @@ _ERRORS = [
     _Row({429}, "", Verdict.RATE_LIMIT),
     # llama.cpp ends every running request like this, however short its prompt.
     _Row(_ANY_STATUS, "context size has been exceeded", Verdict.FAULT, "the cache that its slots share is full"),
+    # vLLM and SGLang
+    _Row({400}, "", Verdict.SETUP, "lower the token limit: it leaves no room for a prompt", _limit_alone_overflows),
     # vLLM, SGLang, llama.cpp, TGI, Gemini and Anthropic
     _Row({400, 422}, _OVERFLOW, Verdict.OVERFLOW),
     _Row({500}, _CLEAR_OVERFLOW, Verdict.OVERFLOW),

@@ -84,12 +84,12 @@ class WorkQueue:
                 break
         return None
 
-    def pause(self) -> None:
-        """Wait for the policy calls in flight, and hold new ones back until `resume`.
+    def pause(self, *, wait: bool = True) -> None:
+        """Hold new policy calls back until `resume` and, with `wait`, wait for those in flight.
 
         A hosted episode, or one of your own agent, is one call from start to end: we do not see its model being asked.
         """
-        self._collection.gate.close()
+        self._collection.gate.close(wait=wait)
 
     def resume(self, *, version: int | None = None) -> None:
         """Let policy calls run. From now on their turns carry `version`."""

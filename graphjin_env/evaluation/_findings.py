@@ -42,12 +42,25 @@ def diagnosis(outcomes: Sequence[Outcome]) -> list[str]:
     return sentences
 
 
+def _weights_that_answered(results: Results) -> list[str]:
+    """The labels in the stage that saw the most. Two stages may rightly have two models."""
+    pairs = {pair for attempts in results.outcomes.values() for o in attempts.values() for pair in o.weights}
+    by_stage = ([label for its, label in sorted(pairs) if its == stage] for stage in sorted(dict(pairs)))
+    return max(by_stage, key=len, default=[])
+
+
 def warnings_about(summary: Summary, results: Results) -> Iterator[str]:
     """Most important first: episodes that are missing, then grades that may be wrong, then what the rate is not."""
     health = results.plan.health
     graded = [list(results.graded(task_id).values()) for task_id in results.outcomes]
     if results.stopped:
         yield f"it stopped early: {results.stopped}"
+    if len(labels := _weights_that_answered(results)) > 1:
+        shown = ", ".join(f"{label!r:.40}" for label in labels[:3]) + (", …" if labels[3:] else "")
+        yield (
+            f"{len(labels)} sets of weights answered it ({shown}), so it measures no one checkpoint. "
+            "Measure inside `updating()`, or on a server whose weights stay as they are"
+        )
     if summary.suspects and summary.graded:
         yield (
             f"the policy may have caused {counted(summary.suspects, 'ungraded episode')}: with such episodes as "

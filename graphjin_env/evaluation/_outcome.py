@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from .._model._completion import labels_of
 from .._model._episode import Episode, usage
 from .._model._health import lookup
 from .._model._traits import is_cut_off, output_problem, why_gamed, why_unparsable
@@ -58,6 +59,7 @@ class Outcome(GainsFields):
     output_problem: str | None = None
     gamed: str | None = None
     calls_are_counted: bool = True
+    weights: frozenset[tuple[str, str]] = frozenset()  # each stage, with each label of the weights that answered it
 
     @classmethod
     def of(cls, episode: Episode) -> Outcome:
@@ -86,6 +88,7 @@ class Outcome(GainsFields):
             output_problem=output_problem(episode),
             gamed=why_gamed(episode),
             calls_are_counted=shows_turns or (episode.mode == "hosted" and "actor_turns" in episode.score),
+            weights=_shared(frozenset((t.stage, label) for t in episode.turns for label in labels_of(t.completion))),
         )
 
     @property

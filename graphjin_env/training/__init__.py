@@ -5,7 +5,8 @@ from ._collector import Batch, Collector
 from ._metrics import metrics
 from ._order import Curriculum
 from ._tokens import token_arrays
+from ._weights import load_weights
 
-__all__ = ["Batch", "Collector", "Curriculum", "metrics", "token_arrays"]
+__all__ = ["Batch", "Collector", "Curriculum", "load_weights", "metrics", "token_arrays"]
 
 pin_public_names(globals())

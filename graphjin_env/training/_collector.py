@@ -119,8 +119,11 @@ class Collector:
             raise
 
     @contextlib.contextmanager
-    def updating(self) -> Iterator[None]:
-        """Change the weights inside this block. It waits for the policy calls in flight, and holds new ones back.
+    def updating(self, *, wait: bool = True) -> Iterator[None]:
+        """Change the weights inside this block. It holds new policy calls back, and waits for those in flight.
+
+        `wait=False` is for a server that pauses its calls itself, as under `load_weights`. A row's `version` is then
+        a lower bound. A model that shares its weights with the optimizer needs the wait.
 
         Leaving it raises the version. If the block fails, the calls stay held until the next batch is asked for.
         """
@@ -129,7 +132,7 @@ class Collector:
         self._is_updating = True
         try:
             if self._queue:
-                self._queue.pause()
+                self._queue.pause(wait=wait)
             yield
         finally:
             self._is_updating = False

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
+from .._model._completion import labels_of
 from .._model._episode import Episode, usage
 from .._model._group import Group, is_informative
 from .._model._traits import is_cut_off, why_gamed, why_unparsable
@@ -32,6 +33,8 @@ def metrics(groups: Iterable[Group]) -> dict[str, float]:
                 samples[f"pass_rate/{group.task.category or 'unnamed'}"].append(episode.passed)
     samples["completions/cut_off"] = [is_cut_off(turn) for turn in turns if turn.completion.finish_reason]
     samples["completions/unparsable"] = [bool(why_unparsable(one, turn)) for one in episodes for turn in one.turns]
+    labels = [labels_of(turn.completion) for turn in turns if turn.completion.weight_versions]
+    samples["rows_that_span_an_update"] = [len(its) > 1 for its in labels]
     totals = zip(("turns", "tokens/prompt", "tokens/completion"), zip(*map(usage, episodes), strict=True), strict=False)
     return {
         "episodes": len(episodes),

@@ -1,0 +1,75 @@
+"""What a policy needs to sample for training: plain sampling, a cache for each set of weights, and proof of both."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+from contextvars import ContextVar
+
+from .._model._completion import Completion
+from ..errors import FailureKind, PolicyError
+
+# vLLM and SGLang take each option that is unset from the checkpoint's own config, which makes the samples off-policy.
+TRAINING_OPTIONS = {
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "top_k": -1,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "logprobs": True,
+    "return_token_ids": True,
+    "return_weight_versions": True,
+}
+NO_IDS_REMEDY = (
+    "sglang-router drops `return_token_ids`, so talk to an SGLang worker itself, or go through vllm-router. "
+    "On vLLM, leave `include_reasoning` on. Other servers do not return the ids"
+)
+
+# Names the run that a policy call belongs to and its weights version. It is empty for a call outside any run.
+current_weights: ContextVar[str] = ContextVar("graphjin_env.weights", default="")
+
+
+class LoadedWeights:
+    """The labels that `load_weights` has given to one policy's servers."""
+
+    def __init__(self) -> None:
+        self._name = secrets.token_hex(8)
+        self._labels: list[str] = []
+        self.completed = 0  # How many loads had begun when the latest one was completed.
+
+    def begin(self, label: str) -> None:
+        self._labels.append(label)
+
+    def complete(self) -> None:
+        self.completed = len(self._labels)
+
+    def cache_salt(self) -> str:
+        """It changes whenever the weights may have: with each load, each run, and each version of a collector."""
+        return f"{current_weights.get() or self._name}-{len(self._labels)}"
+
+    def require_current(self, completion: Completion, completed: int, url: str) -> None:
+        """Refuse a completion from weights that had been replaced. `completed` is from when its call began."""
+        if not completed:
+            return
+        replaced, allowed = self._labels[: completed - 1], self._labels[completed - 1 :]
+        for span in completion.weight_versions or ():
+            label = span["version"]
+            if label not in allowed and (label in replaced or not _is_later(label, allowed[0])):
+                message = (
+                    f"{url} answered with the weights {label!r:.40} after {allowed[0]!r:.40} were loaded: a replica "
+                    "missed its update, or has restarted. Give `load_weights` every worker's URL as `servers=`"
+                )
+                raise PolicyError(message, url=url, kind=FailureKind.POLICY_REFUSED)
+
+
+def require_ids(completion: Completion, url: str) -> None:
+    if completion.prompt_token_ids is None or completion.token_ids is None:
+        message = f"{url} answered without whole token ids, which `train=True` needs. {NO_IDS_REMEDY}"
+        raise PolicyError(message, url=url, kind=FailureKind.POLICY_REFUSED)
+
+
+def _is_later(label: str, other: str) -> bool:
+    """Whether both are numbers, and the first is higher. The user may have loaded later weights in another way."""
+    with contextlib.suppress(ValueError):
+        return int(label) > int(other)
+    return False

@@ -1,0 +1,267 @@
+"""Sampling for training, and changing an inference server's weights. The vllm and sglang suites use the real ones."""
+
+import itertools
+import pickle
+import threading
+
+import pytest
+from support import chat, eventually, program
+
+from graphjin_env import (
+    Completion,
+    Episode,
+    InvalidRequest,
+    OpenAIPolicy,
+    PolicyError,
+    RunAborted,
+    Runner,
+    StepState,
+    by_stage,
+)
+from graphjin_env.evaluation import load_run, measure
+from graphjin_env.sandbox import Solver
+from graphjin_env.training import Collector, load_weights
+
+STATE = StepState(
+    "step-1",
+    observation={"messages": [{"role": "user", "content": "hi"}], "response_format": {"type": "json_object"}},
+)
+solve = Solver()
+
+
+def spans(*labels):
+    return [{"version": str(label), "start": start, "end": start + 1} for start, label in enumerate(labels)]
+
+
+def sampled(*labels):
+    return chat(program(""), prompt_token_ids=[1], token_ids=[2] * len(labels), weight_versions=spans(*labels))
+
+
+class Server:
+    """The routes of vLLM or SGLang. `refusals` replaces the reply to some paths."""
+
+    def __init__(self, peer, owner="vllm", refusals=()):
+        self.owner, self.refusals, self.label, self.paused = owner, dict(refusals), "default", False
+        self.peer = peer(self.respond)
+        self.url = self.peer.url
+
+    def respond(self, request):
+        path = request.path.partition("?")[0]
+        if path in self.refusals:
+            return self.refusals[path]
+        if path == "/v1/models":
+            return {"data": [{"id": "m", "owned_by": self.owner}]}
+        if path == "/v1/chat/completions":
+            return sampled(self.label)
+        self.paused = path.startswith("/pause") or (self.paused and path not in ("/resume", "/continue_generation"))
+        self.label = request.json.get("new_version") or request.json.get("weight_version") or self.label
+        return {"success": True}
+
+    @property
+    def chats(self):
+        return [request.json for request in self.peer.sent("POST", "/v1/chat/completions")]
+
+
+def test_train_leaves_no_sampling_option_to_the_checkpoint(peer):
+    server = Server(peer)
+    OpenAIPolicy(server.url, "m", train=True)(STATE)
+    plain = {"temperature": 1, "top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1}
+    assert plain.items() <= server.chats[0].items()
+    assert "response_format" not in server.chats[0]
+
+
+def test_the_users_options_win_over_those_for_training(peer):
+    server = Server(peer)
+    OpenAIPolicy(server.url, "m", train=True, response_format=True, temperature=0.7, cache_salt="mine")(STATE)
+    assert {"temperature": 0.7, "cache_salt": "mine"}.items() <= server.chats[0].items()
+    assert "response_format" in server.chats[0]
+
+
+@pytest.mark.parametrize("seed", [-1, 0, 42])
+def test_no_seed_makes_a_groups_attempts_equal(box, tasks, peer, seed):
+    server = Server(peer)
+    Runner(box.url, OpenAIPolicy(server.url, "m", train=True, seed=seed)).run(tasks[:1], 4)
+    assert len({request["seed"] for request in server.chats}) == len(server.chats) >= 4
+
+
+def test_each_version_of_each_collector_has_one_salt_of_its_own(box, tasks, peer):
+    server, salts = Server(peer), []
+    runner = Runner(box.url, OpenAIPolicy(server.url, "m", train=True))
+    for _ in range(2):
+        with Collector(runner, tasks[:4], n=2, groups=2) as collector:
+            for _ in itertools.islice(collector, 2):
+                salts.append({request["cache_salt"] for request in server.chats})
+                server.peer.requests.clear()
+    assert [len(of_a_batch) for of_a_batch in salts] == [1, 1, 1, 1]
+    assert len(set.union(*salts)) == 4
+
+
+def test_a_load_changes_the_salt_outside_a_run_too(peer):
+    server = Server(peer)
+    policy = OpenAIPolicy(server.url, "m", train=True)
+    policy(STATE)
+    load_weights(policy, "folder", 1)
+    policy(STATE)
+    assert server.chats[0]["cache_salt"] != server.chats[1]["cache_salt"]
+
+
+def test_a_reply_without_ids_stops_a_training_run(box, tasks, peer):
+    router = peer(lambda _: chat(program("")))
+    with pytest.raises(RunAborted, match="sglang-router drops"):
+        Runner(box.url, OpenAIPolicy(router.url, "m", train=True)).run(tasks[:1])
+
+
+def test_a_pickled_policy_still_trains(peer):
+    server = Server(peer)
+    pickle.loads(pickle.dumps(OpenAIPolicy(server.url, "m", train=True)))(STATE)
+    assert "cache_salt" in server.chats[0]
+
+
+@pytest.mark.parametrize(
+    ("error", "kind"),
+    [
+        ({"message": "max_tokens=9000 cannot be greater than max_model_len=8192", "param": "max_tokens"}, "refused"),
+        ({"message": "It is larger than the context window", "param": "max_completion_tokens"}, "refused"),
+        ({"message": "Requested token count exceeds the model's maximum context length of 8192 tokens"}, "refused"),
+        ({"message": "This model's maximum context length is 9001 tokens", "param": "max_tokens"}, "overflow"),
+    ],
+)
+def test_a_token_limit_that_fills_the_context_is_a_mistake_in_the_set_up(peer, error, kind):
+    with pytest.raises(PolicyError) as raised:
+        OpenAIPolicy(peer(lambda _: (400, {"error": error})).url, "m", max_tokens=9000)(STATE)
+    assert raised.value.kind.endswith(kind)
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        (sampled(3, 4), spans(3, 4)),
+        (chat("") | {"metadata": {"weight_version": "4", "weight_versions": spans(3, 4)}}, spans(3, 4)),
+        (chat("") | {"metadata": {"weight_version": "4"}}, None),
+        (chat("", weight_versions=[{"version": "3"}]), None),
+    ],
+)
+def test_the_servers_spans_are_kept(peer, reply, expected):
+    assert OpenAIPolicy(peer(lambda _: reply).url, "m")(STATE).weight_versions == expected
+
+
+def test_spans_are_asked_for_once_a_server_shows_that_it_has_them(peer):
+    server = peer(lambda _: chat("", weight_versions=None))
+    policy = OpenAIPolicy(server.url, "m")
+    policy(STATE)
+    policy(STATE)
+    assert ["return_weight_versions" in request.json for request in server.requests] == [False, True]
+
+
+def test_spans_reach_rows_metrics_and_records(box, tasks):
+    def policy(state):
+        return Completion(solve(state), weight_versions=spans(0, 1) if state.repeat == 1 else spans(1))
+
+    with Collector(Runner(box.url, policy), tasks[:1], n=4, groups=1) as collector:
+        batch = next(collector)
+    assert [row["weight_versions"] for row in batch.rows()] == [spans(0, 1), spans(1), spans(1), spans(1)]
+    assert batch.metrics["rows_that_span_an_update"] == 0.25
+    assert Episode.from_json(batch.groups[0][0].to_json()) == batch.groups[0][0]
+
+
+def test_measure_warns_when_several_sets_of_weights_answered(box, tasks, tmp_path):
+    runner = Runner(box.url, lambda state: Completion(solve(state), weight_versions=spans(state.repeat)))
+    measure(runner, tasks=tasks[:2], out=tmp_path / "run.jsonl")
+    assert "3 sets of weights answered it" in load_run(tmp_path / "run.jsonl").summary.warnings[0]
+
+
+def test_one_model_for_each_stage_is_one_checkpoint(box, tasks):
+    def labelled(label):
+        return lambda state: Completion(solve(state), weight_versions=spans(label))
+
+    run = measure(Runner(box.url, by_stage(labelled("default"), executor=labelled(7))), tasks=tasks[:2])
+    assert "sets of weights" not in str(run.summary)
+
+
+def test_an_update_without_the_wait_begins_while_a_call_is_in_flight(box, tasks):
+    updated, in_flight = threading.Event(), []
+
+    def policy(state):
+        if state.episode_id == "step-2":
+            in_flight.append(state)
+            updated.wait()
+        return solve(state)
+
+    with Collector(Runner(box.url, policy, concurrency=1), tasks[:4], n=1, groups=1, staleness=1) as collector:
+        next(collector)
+        eventually(lambda: in_flight)
+        with collector.updating(wait=False):
+            updated.set()
+        assert [row["version"] for row in next(collector).rows(stage="all")] == [0, 1]
+
+
+@pytest.mark.parametrize("owner", ["vllm", "sglang"])
+@pytest.mark.parametrize("suffix", ["", "/v1", "/v1/chat/completions"])
+def test_a_load_labels_the_weights_and_goes_on(peer, owner, suffix):
+    server = Server(peer, owner)
+    load_weights(OpenAIPolicy(server.url + suffix, "m"), "folder", 7)
+    assert server.label == "7"
+    assert not server.paused
+
+
+@pytest.mark.parametrize(
+    ("owner", "path", "reply"),
+    [
+        ("vllm", "/collective_rpc", (500, {"error": "no such folder"})),
+        ("vllm", "/reset_prefix_cache", {"success": False}),
+        ("sglang", "/update_weights_from_disk", (400, {"success": False})),
+    ],
+)
+def test_a_failed_load_does_not_leave_the_server_paused(peer, owner, path, reply):
+    server = Server(peer, owner, {path: reply})
+    with pytest.raises(PolicyError, match=path):
+        load_weights(OpenAIPolicy(server.url, "m"), "folder", 1)
+    assert not server.paused
+
+
+@pytest.mark.parametrize(
+    ("owner", "refusals", "remedy"),
+    [
+        ("vllm", {"/pause": (404, {})}, "VLLM_SERVER_DEV_MODE=1"),
+        ("sglang", {"/pause_generation": (401, {})}, "--admin-api-key"),
+        ("llamacpp", {}, "neither vLLM nor SGLang"),
+    ],
+)
+def test_a_server_that_cannot_load_weights_is_told_what_it_needs(peer, owner, refusals, remedy):
+    with pytest.raises(PolicyError, match=remedy):
+        load_weights(OpenAIPolicy(Server(peer, owner, refusals).url, "m"), "folder", 1)
+
+
+def test_behind_a_router_each_worker_loads_with_the_policys_key(peer):
+    router, *workers = (Server(peer, "sglang") for _ in range(3))
+    load_weights(OpenAIPolicy(router.url, "m", api_key="admin"), "folder", 1, servers=[one.url for one in workers])
+    assert [server.label for server in (router, *workers)] == ["default", "1", "1"]
+    assert {request.headers["Authorization"] for request in workers[0].peer.requests} == {"Bearer admin"}
+
+
+@pytest.mark.parametrize("stale", ["default", "1", "9"])
+def test_a_replica_that_missed_its_update_stops_the_run(box, tasks, peer, stale):
+    server = Server(peer)
+    policy = OpenAIPolicy(server.url, "m", train=True)
+    for version in 9, 2:  # a rollback
+        load_weights(policy, "folder", version)
+    server.label = stale
+    with pytest.raises(RunAborted, match="a replica missed its update"):
+        Runner(box.url, policy).run(tasks[:1])
+
+
+def test_a_call_that_began_before_a_load_may_be_answered_by_the_old_weights(peer):
+    worker = Server(peer)
+
+    def respond(_):
+        load_weights(policy, "folder", "b", servers=[worker.url])
+        return sampled("a", "b")
+
+    policy = OpenAIPolicy(peer(respond).url, "m", train=True)
+    load_weights(policy, "folder", "a", servers=[worker.url])
+    assert policy(STATE).weight_versions == spans("a", "b")
+
+
+def test_load_weights_needs_an_endpoint():
+    with pytest.raises(InvalidRequest, match="takes an OpenAIPolicy"):
+        load_weights(solve, "folder", 1)

@@ -5,7 +5,7 @@ import pickle
 import threading
 
 import pytest
-from support import chat, eventually, program
+from support import HANG_UP, chat, eventually, program
 
 from graphjin_env import (
     Completion,
@@ -38,21 +38,32 @@ def sampled(*labels):
 
 
 class Server:
-    """The routes of vLLM or SGLang. `refusals` replaces the reply to some paths."""
+    """The routes of vLLM or SGLang. `refusals` replaces the reply to some paths.
+
+    As vLLM, it loses its weights when it is asked for a folder that is `unreadable`, and drops that connection.
+    """
 
     def __init__(self, peer, owner="vllm", refusals=()):
         self.owner, self.refusals, self.label, self.paused = owner, dict(refusals), "default", False
+        self.folder, self.unreadable, self.dropped = "/first", set(), None
         self.peer = peer(self.respond)
         self.url = self.peer.url
 
     def respond(self, request):
         path = request.path.partition("?")[0]
+        if request.connection is self.dropped:
+            return HANG_UP
         if path in self.refusals:
             return self.refusals[path]
         if path == "/v1/models":
-            return {"data": [{"id": "m", "owned_by": self.owner}]}
+            return {"data": [{"id": "m", "owned_by": self.owner, "root": "/first"}]}
         if path == "/v1/chat/completions":
             return sampled(self.label)
+        if path == "/collective_rpc":
+            self.folder = request.json["kwargs"]["weights_path"]
+            if self.folder in self.unreadable:
+                self.folder, self.dropped = None, request.connection
+                return 500, {"error": "no such folder"}
         self.paused = path.startswith("/pause") or (self.paused and path not in ("/resume", "/continue_generation"))
         self.label = request.json.get("new_version") or request.json.get("weight_version") or self.label
         return {"success": True}
@@ -217,6 +228,37 @@ def test_a_failed_load_does_not_leave_the_server_paused(peer, owner, path, reply
     with pytest.raises(PolicyError, match=path):
         load_weights(OpenAIPolicy(server.url, "m"), "folder", 1)
     assert not server.paused
+
+
+@pytest.mark.parametrize(
+    ("unreadable", "folder", "label", "outcome"),
+    [
+        (["/new"], "/last", "1", "gone back to the weights '1'"),
+        (["/new", "/last"], "/first", "default", "gone back to the weights 'default'"),
+        (["/new", "/last", "/first"], None, "1", "restart it"),
+    ],
+)
+def test_after_a_failed_load_vllm_gets_the_latest_weights_that_still_load(peer, unreadable, folder, label, outcome):
+    server = Server(peer)
+    policy = OpenAIPolicy(server.url, "m")
+    load_weights(policy, "/last", 1)
+    server.unreadable.update(unreadable)
+    with pytest.raises(PolicyError, match=f"no such folder.*{outcome}"):
+        load_weights(policy, "/new", 2)
+    assert server.folder == folder
+    assert server.label == label
+    assert not server.paused
+
+
+def test_a_folder_that_was_overwritten_is_not_loaded_again_under_its_old_label(peer):
+    server = Server(peer)
+    policy = OpenAIPolicy(server.url, "m")
+    load_weights(policy, "/same", 1)
+    server.unreadable.add("/same")
+    with pytest.raises(PolicyError):
+        load_weights(policy, "/same", 2)
+    asked = [request.json["kwargs"]["weights_path"] for request in server.peer.sent("POST", "/collective_rpc")]
+    assert asked == ["/same", "/same", "/first"]
 
 
 @pytest.mark.parametrize(

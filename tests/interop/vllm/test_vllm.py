@@ -1,0 +1,82 @@
+"""The tests that both servers take, and those of vLLM's own traps."""
+
+from types import SimpleNamespace
+
+import pytest
+from interop.servers import launch, tiny_model
+from interop.servers.fixtures import *  # noqa: F403
+from interop.servers.test_measuring import *  # noqa: F403
+from interop.servers.test_measuring import doctor
+from interop.servers.test_training import *  # noqa: F403
+from interop.servers.test_training import TOLERANCE, largest_gap, rows_of, sample, train
+from support import fetch
+
+from graphjin_env import OpenAIPolicy, PolicyError
+from graphjin_env.training import load_weights
+
+# Where a schema allows any whitespace, a random model can write nothing else.
+FLAGS = "--dtype", "float32", "--structured-outputs-config", '{"backend": "xgrammar", "disable_any_whitespace": true}'
+
+
+@pytest.fixture(scope="module")
+def server(random_folder):
+    tools = "--enable-auto-tool-choice", "--tool-call-parser", "hermes"
+    with launch.vllm(random_folder, *FLAGS, "--logprobs-mode", "processed_logprobs", *tools) as url:
+        yield SimpleNamespace(url=url, admin_key="")
+
+
+@pytest.fixture(scope="module")
+def default_server(random_folder):
+    """The URL of a vLLM that was started with no thought of training."""
+    with launch.vllm(random_folder, *FLAGS, dev_mode=False) as url:
+        yield url
+
+
+def loader_that_keeps_the_cache(url):
+    def load(folder, version):
+        for path, body in [
+            ("/pause?mode=keep&clear_cache=false", {}),
+            ("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}),
+            ("/update_weight_version", {"new_version": str(version)}),
+            ("/resume", {}),
+        ]:
+            assert fetch(url, "POST", path, body, {"Content-Type": "application/json"})[0] == 200
+
+    return load
+
+
+def test_with_the_old_cache_and_no_salt_the_logprobs_are_wrong(url, make_policy, tmp_path):
+    """The control. Even a row that one version sampled alone is wrong, because older ones computed its prompt."""
+    sampling = {"temperature": 1, "top_p": 1, "top_k": -1, "repetition_penalty": 1, "response_format": False}
+    policy = make_policy(max_tokens=32, logprobs=True, return_token_ids=True, return_weight_versions=True, **sampling)
+    batches, models = train(policy, loader_that_keeps_the_cache(url), tmp_path)
+    rows = [row for row in rows_of(batches) if len(row["weight_versions"]) == 1]
+    assert largest_gap([row for row in rows if row["weight_versions"][0]["version"] == "0"], models) < TOLERANCE
+    assert largest_gap(rows, models) > 100 * TOLERANCE
+
+
+def test_the_salt_alone_keeps_new_calls_off_the_old_cache(url, make_policy, tmp_path):
+    policy = make_policy(train=True, max_tokens=8)
+    batches, models = train(policy, loader_that_keeps_the_cache(url), tmp_path, wait=True)
+    assert largest_gap(rows_of(batches), models) < TOLERANCE
+
+
+def test_if_a_policys_first_load_fails_the_server_has_the_weights_that_it_started_with(make_policy, tmp_path):
+    load_weights(make_policy(), tiny_model.save(tiny_model.random_model(seed=1), tmp_path / "good"), version=1)
+    policy = make_policy(train=True, max_tokens=8, retries=0)
+    with pytest.raises(PolicyError, match="'default'"):
+        load_weights(policy, tmp_path / "missing", version=2)
+    assert largest_gap([sample(policy)], {"default": tiny_model.random_model(seed=0)}) < TOLERANCE
+
+
+def test_without_dev_mode_load_weights_says_what_to_start_it_with(default_server, random_folder):
+    with pytest.raises(PolicyError, match="start vLLM with VLLM_SERVER_DEV_MODE=1"):
+        load_weights(OpenAIPolicy(default_server, launch.MODEL), random_folder, version=1)
+
+
+def test_doctor_names_the_flag_that_makes_logprobs_follow_the_temperature(default_server, cli):
+    found = doctor(cli, default_server)
+    [finding] = found["findings"]
+    assert "--logprobs-mode processed_logprobs" in finding["remedy"]
+    assert found["checks"]["logprobs"] == "ignore the temperature"
+    assert found["checks"]["training"] != "fit"

@@ -1,6 +1,7 @@
 """Sampling for training, and changing an inference server's weights. The vllm and sglang suites use the real ones."""
 
 import itertools
+import json
 import pickle
 import threading
 
@@ -307,3 +308,17 @@ def test_a_call_that_began_before_a_load_may_be_answered_by_the_old_weights(peer
 def test_load_weights_needs_an_endpoint():
     with pytest.raises(InvalidRequest, match="takes an OpenAIPolicy"):
         load_weights(solve, "folder", 1)
+
+
+@pytest.mark.parametrize(("follows", "verdict"), [(True, "follow the temperature"), (False, "ignore the temperature")])
+@pytest.mark.parametrize("sampled_at", [{1.0: -2.5, 0.5: -30}, {1.0: -30, 0.5: -2.5}])
+def test_the_doctors_verdict_on_logprobs_does_not_depend_on_the_sampled_token(cli, peer, follows, verdict, sampled_at):
+    def respond(request):
+        """vLLM lists the sampled token first, in place of the last of the likeliest."""
+        temperature = request.json.get("temperature", 1.0)
+        logprobs = [sampled_at[temperature], *(-gap / (temperature if follows else 1) for gap in (0, 0.1, 0.2, 0.3))]
+        first = {"logprob": logprobs[0], "top_logprobs": [{"logprob": logprob} for logprob in logprobs]}
+        return chat("yes", prompt_token_ids=[1], token_ids=[2], logprobs={"content": [first]})
+
+    result = cli("doctor", "--sandbox", "--json", "--policy", peer(respond).url, "--model", "m")
+    assert json.loads(result.out)["policy"]["checks"]["logprobs"] == verdict

@@ -154,12 +154,15 @@ def _check_temperature(found: PolicyDiagnosis, policy: OpenAIPolicy) -> str:
 
 
 def _spread(policy: OpenAIPolicy, temperature: float) -> float:
-    """The distance between the logprobs of the likeliest first token and the fifth likeliest, or 0 if unknown."""
+    """The distance between the logprobs of the likeliest first token and the fourth likeliest, or 0 if unknown.
+
+    Five are asked for, because vLLM gives one of the places to the token that it sampled, however unlikely that is.
+    """
     limit = next((name for name in LIMIT_FIELDS if name in policy.describe()["options"]), "max_tokens")
     fields = {**TRAINING_OPTIONS, "messages": [_QUESTION], "temperature": temperature, "top_logprobs": 5, limit: 1}
     try:
         [first, *_] = lookup(send_chat(policy, fields).choice, "logprobs.content")
-        likeliest = sorted((float(token["logprob"]) for token in first["top_logprobs"]), reverse=True)[:5]
+        likeliest = sorted((float(token["logprob"]) for token in first["top_logprobs"]), reverse=True)[:4]
         return likeliest[0] - likeliest[-1]
     except (PolicyError, LookupError, TypeError, ValueError):
         return 0.0

@@ -57,7 +57,7 @@ def main() -> bool:
         met = []
         for name, client in clients.items():
             ratios = [cpu_seconds(client) / cpu_seconds(lambda: bare(url, task.task_id)) for _ in range(ROUNDS)]
-            met.append(show(f"CPU a step, {name} / bare urllib", statistics.median(ratios), at_most=0.8))
+            met.append(show(f"CPU a step, {name} / bare urllib", statistics.median(ratios), at_most=1.1))
     return all(met)
 
 

@@ -217,7 +217,8 @@ def test_a_url_without_its_scheme_works(peer):
         (b"HTTP/1.1 200 OK\r\nContent-Length: 67108865\r\n\r\n", "64 MiB"),
         (b"HTTP/1.1 200 OK\r\nContent-Length: -1\r\n\r\n{}", "not a length"),
         (b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\n{}\r\n", "connection was lost"),
-        (b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1\r\n{}\r\n", "longer than it says"),
+        (b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1\r\n{}\r\n", "cannot be read"),
+        (b"HTTP/1.1 200 OK\r\nNo colon\r\nContent-Length: 99\r\n\r\n{}", "headers is malformed"),
         (b"SSH-2.0-OpenSSH\r\n", "cannot be read"),
     ],
     ids=lambda value: str(value)[:30],
@@ -238,7 +239,8 @@ def test_every_framing_gives_the_same_body_however_it_is_cut(peer):
         chunks = b"".join(b"%X;x=y\r\n%s\r\n" % (b - a, body[a:b]) for a, b in itertools.pairwise(cuts))
         return b"HTTP/1.1 200 OK\r\ntransfer-encoding: Chunked\r\n\r\n" + chunks + b"0\r\nTrailer: 1\r\n\r\n"
 
-    framings = [chunked, lambda: b"HTTP/1.0 200\n\n" + body, lambda: b"HTTP/1.1 100 Go on\r\n\r\n" + encoded(READY)]
+    interim = b"HTTP/1.1 100 Go on\r\n\r\nHTTP/1.1 103 Early Hints\r\nLink: </>\r\n\r\n"
+    framings = [chunked, lambda: b"HTTP/1.0 200\n\n" + body, lambda: interim + encoded(READY)]
 
     def in_pieces(request):
         data = rng.choice(framings)()
@@ -252,14 +254,49 @@ def test_every_framing_gives_the_same_body_however_it_is_cut(peer):
     assert [env.health() for _ in range(60)] == [READY] * 60
 
 
-def test_a_connection_with_more_in_it_than_the_reply_is_not_reused(peer):
-    def twice(request):
-        request.connection.sendall(encoded(READY) + encoded({"stale": True}))
+def kept_open(reply):
+    """Answer with these bytes, and hang up only when the client does, or sends another request."""
+
+    def respond(request):
+        request.connection.sendall(reply)
         request.connection.recv(1)
         return HANG_UP
 
-    with Environment(peer(twice).url) as env:
+    return respond
+
+
+def test_what_follows_a_reply_is_not_taken_for_the_next_one(peer):
+    with Environment(peer(kept_open(encoded(READY) + encoded({"stale": True}))).url) as env:
         assert env.health() == env.health() == READY
+
+
+@pytest.mark.parametrize("values", [(b"close", b"keep-alive"), (b"keep-alive", b"close"), (b"\r\n close", b"x")])
+def test_any_connection_header_that_says_close_ends_the_reuse(peer, values):
+    reply = b"HTTP/1.1 200 OK\r\nConnection: %s\r\nConnection: %s\r\n" % values
+    server = peer(kept_open(reply + encoded({"episode_id": "step-1"}).partition(b"\r\n")[2]))
+    with StepEnvironment(server.url) as steps:
+        steps.step("step-1", "a")
+        steps.step("step-1", "b")
+    assert len({request.port for request in server.sent("POST", "/step")}) == 2
+
+
+@pytest.mark.parametrize(
+    "rest", [b"Transfer-Encoding:\r\n chunked\r\n\r\n2\r\n{}\r\n0\r\n\r\n", b"Content-Length:\r\n\t2\r\n\r\n{}"]
+)
+def test_a_folded_header_is_read(peer, rest):
+    with Environment(peer(kept_open(b"HTTP/1.1 200 OK\r\n" + rest)).url, timeout=10) as env:
+        assert env.health() == {}
+
+
+@pytest.mark.parametrize(
+    "rest", [b"Content-Length: 4\r\n\r\n{}  ", b"Transfer-Encoding: chunked\r\n\r\n2\r\n{}\r\n1\r\n \r\n0\r\n\r\n"]
+)
+def test_a_reply_that_is_cut_off_anywhere_is_a_lost_connection(peer, rest):
+    whole = b"HTTP/1.1 200 OK\r\n" + rest
+    server = peer(lambda request: whole[: int(request.json["completion"])] if request.body else READY)
+    for cut in range(len(whole)):
+        with pytest.raises(GraphJinError, match="connection was lost"):
+            StepEnvironment(server.url).step("step-1", str(cut))
 
 
 def test_an_endless_body_is_cut_off(peer):

@@ -13,14 +13,13 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..errors import FailureKind, GraphJinError
 from ._address import Address
 from ._cancel import Cancelled, on_cancel
 from ._threads import later
-from ._wire import Exchange, seconds_until
+from ._wire import EXCHANGE_ERRORS, Exchange, seconds_until
 
 # Under the 5 s after which common servers close an idle connection: a POST that races that close cannot be resent.
 _MAX_IDLE_SECONDS = 4.0
@@ -43,6 +42,7 @@ class Transport:
     def __init__(self, address: Address) -> None:
         self.address = address
         self._idle = _IdleSockets()
+        self._tls: ssl.SSLContext | None = None
         weakref.finalize(self, self._idle.close)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -51,7 +51,7 @@ class Transport:
     def with_headers(self, headers: Mapping[str, str]) -> Transport:
         other = Transport(self.address.with_headers(headers))
         if self.address.tls:
-            other._tls = self._tls  # a new context would load every certificate again
+            other._tls = self._tls_context()  # a new context would load every certificate again
         return other
 
     def close(self) -> None:
@@ -83,10 +83,11 @@ class Transport:
             try:
                 with watch:
                     exchange = Exchange(sock, deadline, method, self.address.target(path), fields, body or b"")
-                    reply = Reply(exchange.status, exchange.headers, read(exchange))
+                    with contextlib.closing(exchange):
+                        reply = Reply(exchange.status, exchange.headers, read(exchange))
                 reusable = exchange.reusable and not watch.fired
                 return reply
-            except (OSError, ValueError) as error:
+            except EXCHANGE_ERRORS as error:
                 if watch.fired:
                     raise Cancelled from None
                 raise self._failure(error, f"{method} {self.address.url}{path}", path, timeout) from None
@@ -123,22 +124,25 @@ class Transport:
                 if address.tls and address.proxy:
                     headers = {"host": address.authority, **address.proxy_headers}
                     tunnel = Exchange(sock, deadline, "CONNECT", address.authority, headers, b"")
+                    tunnel.close()
                     if tunnel.status != 200:
                         raise OSError(f"the proxy answered {tunnel.status}")
                 if address.tls:
                     sock.settimeout(seconds_until(deadline))
-                    sock = self._tls.wrap_socket(sock, server_hostname=address.host)
+                    sock = self._tls_context().wrap_socket(sock, server_hostname=address.host)
                 on_error.pop_all()
                 return sock
-        except (OSError, ValueError) as error:
+        except EXCHANGE_ERRORS as error:
             via = " through the proxy {}:{}".format(*address.proxy) if address.proxy else ""
             message = f"cannot reach {address.url}{via}: {self.excerpt(str(error))}"
             code = _CODES.get(getattr(error, "errno", None) or 0)
             raise GraphJinError(message, url=address.url + path, code=code, kind=FailureKind.UNREACHABLE) from None
 
-    @cached_property
-    def _tls(self) -> ssl.SSLContext:
-        return ssl.create_default_context()
+    def _tls_context(self) -> ssl.SSLContext:
+        """Made on first use, with no lock for a fork to inherit. If two threads each make one, either will do."""
+        if self._tls is None:
+            self._tls = ssl.create_default_context()
+        return self._tls
 
     def _failure(self, error: Exception, request: str, path: str, timeout: float) -> GraphJinError:
         detail = self.excerpt(str(error) or type(error).__name__)
@@ -167,11 +171,10 @@ class _IdleSockets:
     def __init__(self) -> None:
         self.hang_ups = 0
         self._waiting: deque[_Idle] = deque()
-        self._added_at = self._sweep_due = 0.0
+        self._sweep_due = 0.0
 
     def add(self, sock: socket.socket) -> None:
-        self._added_at = time.monotonic()
-        self._put_back(_Idle(sock, os.getpid(), self._added_at + _MAX_IDLE_SECONDS))
+        self._put_back(_Idle(sock, os.getpid(), time.monotonic() + _MAX_IDLE_SECONDS))
 
     def _put_back(self, idle: _Idle) -> None:
         self._waiting.append(idle)
@@ -180,8 +183,7 @@ class _IdleSockets:
             later(self._sweep_due - time.monotonic(), self._sweep)
 
     def count_hang_ups(self) -> int:
-        """Looking takes a system call, which is saved just after a reply: no server restarts in 20 ms."""
-        if time.monotonic() - self._added_at > 0.02 and (idle := self.take()):
+        if idle := self.take():
             self._put_back(idle)
         return self.hang_ups
 

@@ -1,22 +1,20 @@
-"""One HTTP/1.1 exchange on a socket, under a deadline.
-
-`http.client` is not used, for two reasons. Its timeout starts again with each byte, so a reply that trickles never
-meets it. And it reads headers with the email parser, which takes a third of a step's profile.
-"""
+"""One HTTP/1.1 exchange on a socket. `http.client` reads the reply, under our deadline and our limit on its size."""
 
 from __future__ import annotations
 
 import contextlib
-import os
-import re
+import http.client
+import io
 import socket
 import time
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from .._model._json import MAX_BYTES
 
+# What an exchange raises. OSError is the network's failure, and the others are the peer's.
+EXCHANGE_ERRORS = (OSError, ValueError, http.client.HTTPException)
 _BLOCK = 2**16
-_STATUS_LINE = re.compile(r"HTTP/1\.([01]) (\d{3})(?: |$)")
 
 
 def seconds_until(deadline: float) -> float:
@@ -27,124 +25,100 @@ def seconds_until(deadline: float) -> float:
 
 
 class Exchange:
-    """Sends a request and reads the head of its reply. OSError is the network's failure, and ValueError the peer's."""
+    """Sends a request and reads the head of its reply. Closing it leaves the socket open."""
 
     def __init__(
         self, sock: socket.socket, deadline: float, method: str, target: str, headers: Mapping[str, str], body: bytes
     ) -> None:
-        self._sock, self._deadline = sock, deadline
-        self._buffer, self._position, self._received = b"", 0, 0
-        self.reusable = False  # until the whole reply has been read
         head = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
-        self._send(f"{method} {target} HTTP/1.1\r\n{head}\r\n".encode("latin-1") + body)
+        sock.settimeout(seconds_until(deadline))
+        sock.sendall(f"{method} {target} HTTP/1.1\r\n{head}\r\n".encode("latin-1") + body)
 
-        self.status = 100
-        while self.status < 200:
-            if not (match := _STATUS_LINE.match(line := self._line())):
-                raise ValueError(f"it is not HTTP, and starts with {line[:60]!r}")
-            self.status = int(match[2])
-            self.headers = self._fields()
-        connection = f"{headers.get('connection', '')} {self.headers.get('connection', '')}".lower()
-        self._keep_alive = match is not None and match[1] == "1" and "close" not in connection
+        self._incoming = _Incoming(sock, deadline)
+        self._response = response = _read_head(self._incoming)
+        self.status = response.status
+        self.headers = {name.lower(): " ".join(value.split()) for name, value in response.getheaders()}
+        self.reusable = False  # until the whole reply has been read
+
+        _set_framing(response)
+        self._incoming.may_end = response.length is None and not response.chunked
+        says_close = "close" in f"{headers.get('connection')} {response.getheader('connection')}".lower()
+        self._keep_alive = response.version == 11 and not says_close and not self._incoming.may_end
 
     def read(self) -> bytes:
         return b"".join(self.chunks())
 
     def chunks(self) -> Iterator[bytes]:
         """The body, as it arrives."""
-        if self.status in (204, 304):
-            pass
-        elif "chunked" in self.headers.get("transfer-encoding", "").lower():
-            while size := _size(self._line().partition(";")[0], 16):
-                yield from self._exactly(size)
-                if self._line():
-                    raise ValueError("a chunk is longer than it says")
-            self._fields()
-        elif "content-length" in self.headers:
-            yield from self._exactly(_size(self.headers["content-length"], 10))
-        else:
-            while self._position < len(self._buffer) or self._receive():
-                yield self._take(_BLOCK)
-            return
-        self.reusable = self._keep_alive and self._position == len(self._buffer)
+        while data := self._response.read1(_BLOCK):
+            yield data
+        self.reusable = self._keep_alive
 
     def discard(self, rest: Iterator[bytes], seconds: float) -> None:
         """Skip what is left of `chunks()`, so that the connection can be reused. Give up after `seconds`."""
-        self._deadline = min(self._deadline, time.monotonic() + seconds)
-        with contextlib.suppress(OSError, ValueError):
+        self._incoming.deadline = min(self._incoming.deadline, time.monotonic() + seconds)
+        with contextlib.suppress(*EXCHANGE_ERRORS):
             for _ in rest:
                 pass
 
-    def _send(self, data: bytes) -> None:
-        """`sendall` first asks whether the socket has room, and each system call hands the GIL to another thread."""
-        self._arm()
-        if type(self._sock) is socket.socket and os.name == "posix":
-            with contextlib.suppress(BlockingIOError):
-                data = data[os.write(self._sock.fileno(), data) :]
-        if data:
-            self._sock.sendall(data)
+    def close(self) -> None:
+        self._response.close()
 
-    def _fields(self) -> dict[str, str]:
-        fields: dict[str, str] = {}
-        while line := self._line():
-            name, _, value = line.partition(":")
-            name, value = name.lower(), value.strip()
-            if name == "content-length" and ("," in value or name in fields):  # a proxy may repeat it
-                value, *others = {length.strip() for length in [*value.split(","), *fields.get(name, "").split()]}
-                if others:
-                    raise ValueError("its Content-Length headers disagree")
-            fields[name] = value
-            if len(fields) > 200:
-                raise ValueError("it has too many headers")
-        return fields
 
-    def _line(self) -> str:
-        while (end := self._buffer.find(b"\n", self._position)) < 0:
-            if len(self._buffer) - self._position > _BLOCK:
-                raise ValueError("it is not HTTP: a line of its head never ends")
-            self._require_more()
-        start, self._position = self._position, end + 1
-        return self._buffer[start:end].rstrip(b"\r").decode("latin-1")
+class _Incoming(io.RawIOBase):
+    """The socket as `http.client` sees it.
 
-    def _exactly(self, size: int) -> Iterator[bytes]:
-        while size:
-            if self._position == len(self._buffer):
-                self._require_more()
-            data = self._take(size)
-            size -= len(data)
-            yield data
+    Left to itself, `http.client` starts its timeout again with each byte, so a reply that trickles never meets it.
+    It also takes a hang-up for the end of the head or the body, which would pass half a reply off as a whole one.
+    """
 
-    def _take(self, most: int) -> bytes:
-        data = self._buffer[self._position : self._position + most]
-        self._position += len(data)
-        return data
+    def __init__(self, sock: socket.socket, deadline: float) -> None:
+        self.deadline = deadline
+        self.may_end = False  # true for a body that only a hang-up ends
+        self._sock, self._received = sock, 0
 
-    def _require_more(self) -> None:
-        if not self._receive():
+    def makefile(self, mode: str) -> io.BufferedReader:
+        return io.BufferedReader(self, _BLOCK)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._sock.settimeout(seconds_until(self.deadline))
+        count = self._sock.recv_into(buffer)
+        if not count and not self.may_end:
             raise ConnectionError("the peer closed it")
-
-    def _receive(self) -> bool:
-        self._arm()
-        data = self._sock.recv(_BLOCK)
-        self._received += len(data)
-        _check_size(self._received)
-        self._buffer, self._position = self._buffer[self._position :] + data, 0
-        return bool(data)
-
-    def _arm(self) -> None:
-        """Make the socket's timeout the time that is left. Setting it is a system call, so near enough will do."""
-        seconds = seconds_until(self._deadline)
-        if abs((self._sock.gettimeout() or 0) - seconds) > min(0.05, seconds / 100):
-            self._sock.settimeout(seconds)
+        self._received = _checked_size(self._received + count)
+        return count
 
 
-def _size(text: str, base: int) -> int:
-    if not text.strip().isalnum():
-        raise ValueError(f"{text[:20]!r} is not a length")
-    return _check_size(int(text, base))
+def _read_head(incoming: _Incoming) -> http.client.HTTPResponse:
+    response = http.client.HTTPResponse(incoming)  # type: ignore[arg-type]  # it only calls `makefile`
+    response.begin()
+    while response.status < 200:  # of the interim replies, `begin` skips only 100
+        response.headers = None  # type: ignore[assignment]
+        response.begin()
+    if response.headers.defects:  # the headers after a broken one are lost, and the body's length may be among them
+        raise ValueError("one of its headers is malformed")
+    return response
 
 
-def _check_size(size: int) -> int:
+def _set_framing(response: http.client.HTTPResponse) -> None:
+    """Say where the body ends. `http.client` would wait for a hang-up if that header is folded, a list or invalid."""
+    if response.status in (204, 304):
+        response.chunked = False
+    elif "chunked" in response.getheader("transfer-encoding", "").lower():
+        response.chunked, response.chunk_left, response.length = True, None, None
+    elif (lengths := response.getheader("content-length")) is not None:
+        length, *others = {length.strip() for length in lengths.split(",")}  # a proxy may repeat it
+        if others:
+            raise ValueError("its Content-Length headers disagree")
+        if not length.isdecimal():
+            raise ValueError(f"{length[:20]!r} is not a length")
+        response.length = _checked_size(int(length))
+
+
+def _checked_size(size: int) -> int:
     if size > MAX_BYTES:
         raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
     return size

@@ -11,12 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 from .. import FailureKind, GraphJinError, InvalidRequest, Lease, Pool, Task
+from ._retry import pause_before_retry
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 IDLE_TIMEOUT = 300.0
-_PREVIEW_PAUSES = (0.05, 0.1, 0.2, 0.5, 1.0, 2.0, 4.0)
+_PREVIEW_RETRIES = 7
 
 
 class Grade(NamedTuple):
@@ -131,15 +132,14 @@ class RemoteLease:
 
 def preview(pool: Pool, task: Task | str, read: Callable[[Lease], T], wait: float | None = None) -> T:
     """Read what only a lease tells, such as the tools, and give the world back. A fault is retried."""
-    pauses = list(_PREVIEW_PAUSES)
+    retried = 0
     while True:
         try:
             with pool.lease(task, wait) as lease:
                 return read(lease)
         except GraphJinError as error:
-            if not pauses or error.kind is FailureKind.REFUSED or error.code == "no_world_available":
-                raise
-        time.sleep(pauses.pop(0))
+            time.sleep(pause_before_retry(error, retried, _PREVIEW_RETRIES))
+        retried += 1
 
 
 def require_settings(system: object, idle_timeout: object = IDLE_TIMEOUT) -> None:

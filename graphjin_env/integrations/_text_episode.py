@@ -80,13 +80,6 @@ class Rules:
         if not isinstance(self.system, str | None):
             raise InvalidRequest(f"system must be text, not {type(self.system).__name__}")
 
-    def pause_before_retry(self, error: GraphJinError, retried: int) -> float:
-        """How many seconds to wait. It raises `error` if the retries are used up, or cannot mend it."""
-        hopeless = error.kind in (FailureKind.REFUSED, FailureKind.CANCELLED) or error.code == "no_world_available"
-        if hopeless or retried >= self.retries:
-            raise error
-        return min(0.1 * 2.0 ** min(retried, 6), 5.0)
-
 
 def require_pool(name: str, pool: object) -> Pool:
     if not isinstance(pool, Pool):

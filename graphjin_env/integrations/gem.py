@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from .. import FailureKind, GraphJinError, InvalidRequest, Pool, Task
+from ._retry import pause_before_retry
 from ._text_episode import Rules, TextEpisode, require_pool
 
 try:
@@ -147,7 +148,7 @@ class _Game:
             except GraphJinError as error:
                 fault = error
                 self.leave_world()
-                time.sleep(self._rules.pause_before_retry(error, retried))
+                time.sleep(pause_before_retry(error, retried, self._rules.retries))
         message = f"a new world did not repeat what the model had read before this fault: {fault}"
         raise GraphJinError(message, kind=FailureKind.EPISODE_GONE) from fault
 

@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from .. import GraphJinError, InvalidRequest, Pool, Task
+from ._retry import pause_before_retry
 from ._text_episode import THOUGHT_OPENING, Rules, TextEpisode, require_pool
 
 try:
@@ -133,7 +134,7 @@ class GraphJinGenerator(SkyRLGymGenerator):  # type: ignore[misc]
                     extras = {**env_extras, _EPISODE: episode}
                     output = await run(prompt, env_class, extras, max_tokens, max_input_length, *arguments, **options)
             except GraphJinError as error:
-                await asyncio.sleep(self._rules.pause_before_retry(error, retried))
+                await asyncio.sleep(pause_before_retry(error, retried, self._rules.retries))
             else:
                 break
         if not episode.done and not self._has_warned:

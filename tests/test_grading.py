@@ -27,7 +27,7 @@ def errored(message, code="agent_error", **score):
         ("the request exceeds the available context size", "context_overflow", True),
         ("Input length (9000 tokens) exceeds the maximum allowed length", "context_overflow", True),
         ("The input token count (9) exceeds the maximum number of tokens allowed", "context_overflow", True),
-        ("Context size has been exceeded.", "agent_error", True),
+        ("Context size has been exceeded.", "environment_failure", False),
         ("function lookup not found", "agent_error", True),
         ("something new", "agent_error", True),
         (None, "agent_error", True),

@@ -8,21 +8,18 @@ from typing import Any
 
 from ..errors import FailureKind
 from . import _json
+from ._overflow import Overflow, read_overflow
 from ._values import Failure, failure
 
 _FINAL_PROVIDER_CODES = {"provider_auth", "provider_quota", "provider_model_unavailable"}
 
-# The server scores every `agent_error` as a grade, so only its words tell whose doing it was. The first row that
-# matches decides, and None is a grade. That row comes first because its message can quote whatever the model wrote.
-_AGENT_ERRORS = {
-    r"unable to fix validation error|assistant content is required": None,
-    r"context[ _](length|window)|(available|exceed)[ _]context|max(imum)?[ _](allowed|model|context)[ _]len"
-    r"|(prompt|input) is too long|exceeds? the (maximum number of tokens|kv memory)|max_new_tokens` must be": (
-        FailureKind.CONTEXT_OVERFLOW
-    ),
-    r"api[ _]key|is not configured|\b40[45]\b|(^|[\"':] ?|page )not found|method not allowed": (
-        FailureKind.PROVIDER_REFUSED
-    ),
+# The server scores every `agent_error` as a grade, so only its words tell whose doing it was.
+_BAD_OUTPUT = r"unable to fix validation error|assistant content is required"
+_BAD_SET_UP = r"api[ _]key|is not configured|\b40[45]\b|(^|[\"':] ?|page )not found|method not allowed"
+_OVERFLOWS = {
+    Overflow.PROMPT: FailureKind.CONTEXT_OVERFLOW,
+    Overflow.TOKEN_LIMIT: FailureKind.PROVIDER_REFUSED,
+    Overflow.SHARED_CACHE: FailureKind.ENVIRONMENT_FAILURE,
 }
 _EXPLANATIONS = {
     FailureKind.PROVIDER_REFUSED: "the server cannot use its model provider; check its GJ_AGENT_* variables",
@@ -72,5 +69,8 @@ def _kind_of(code: str, message: str) -> FailureKind | None:
         return FailureKind.PROVIDER_REFUSED if code in _FINAL_PROVIDER_CODES else FailureKind.ENVIRONMENT_FAILURE
     if code != "agent_error":
         return None
-    matches = (kind for words, kind in _AGENT_ERRORS.items() if re.search(words, message, re.IGNORECASE))
-    return next(matches, FailureKind.AGENT_ERROR)
+    if re.search(_BAD_OUTPUT, message, re.IGNORECASE):  # first, because it can quote whatever the model wrote
+        return None
+    if overflow := read_overflow(message):
+        return _OVERFLOWS[overflow]
+    return FailureKind.PROVIDER_REFUSED if re.search(_BAD_SET_UP, message, re.IGNORECASE) else FailureKind.AGENT_ERROR

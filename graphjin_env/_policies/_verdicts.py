@@ -10,6 +10,7 @@ from collections.abc import Callable, Container
 from enum import Enum, auto
 from typing import NamedTuple
 
+from .._model._overflow import Overflow, read_overflow
 from ..errors import FailureKind, PolicyError
 
 
@@ -82,25 +83,16 @@ _ENDINGS: list[tuple[Callable[[Ending], object], Verdict, str]] = [
 ]
 
 _ANY_STATUS = range(1000)
-# These wordings blame the prompt even in a 500, which is how some proxies pass an overflow on.
-_CLEAR_OVERFLOW = (
-    r"exceed_context_size|context_length_exceeded|maximum (model|context) length|max_model_len|prompt is too long"
-    r"|exceeds the (\S+ ){0,2}context"
-)
-_OVERFLOW = (
-    rf"{_CLEAR_OVERFLOW}|context[ _-]?(length|size|window|limit)|KV memory budget|too many (\w+ )?tokens"
-    r"|maximum (allowed|sequence|input|prompt) (\w+ )?length|reduce the length"
-    r"|\b(inputs?|prompt|messages|conversation)\b.{0,40}\btoo (long|large)"
-    r"|\b(inputs?|prompt)\b.{0,40}\b(tokens?|length)\b.{0,60}(exceed|must be <|longer than|more than)"
-    r"|\b(inputs?|prompt)\b.{0,40}(exceed|less than|longer than).{0,60}\btokens?\b"
-)
+_NAMES_A_LIMIT = "exceed|maximum|max_model_len|too long|at most"
+_LOWER_THE_LIMIT = "lower the token limit: it leaves no room for a prompt"
 
 
-def _limit_alone_overflows(error: ErrorReply) -> bool:
-    """Whether the token limit leaves no room for any prompt, however short."""
-    if context := re.search(r"(?:context length|max_model_len)\D{0,30}(\d{1,9})", error.words, re.I):
-        return error.token_limit >= int(context[1])
-    return error.param in LIMIT_FIELDS and not re.search("input|prompt", error.words, re.I)
+def _overflow_of(what: Overflow) -> Callable[[ErrorReply], bool]:
+    def applies(error: ErrorReply) -> bool:
+        blames_limit = error.param in LIMIT_FIELDS
+        return read_overflow(error.words, token_limit=error.token_limit, blames_limit=blames_limit) is what
+
+    return applies
 
 
 class _Row(NamedTuple):
@@ -124,13 +116,14 @@ _ERRORS = [
     # Groq, for a request that is larger than a whole minute's allowance. Waiting would not help.
     _Row({413}, "rate_limit", Verdict.FAULT),
     _Row({429}, "", Verdict.RATE_LIMIT),
-    # llama.cpp ends every running request like this, however short its prompt.
-    _Row(_ANY_STATUS, "context size has been exceeded", Verdict.FAULT, "the cache that its slots share is full"),
-    # vLLM and SGLang
-    _Row({400}, "", Verdict.SETUP, "lower the token limit: it leaves no room for a prompt", _limit_alone_overflows),
+    # llama.cpp
+    _Row(_ANY_STATUS, "", Verdict.FAULT, "the cache that its slots share is full", _overflow_of(Overflow.SHARED_CACHE)),
     # vLLM, SGLang, llama.cpp, TGI, Gemini and Anthropic
-    _Row({400, 422}, _OVERFLOW, Verdict.OVERFLOW),
-    _Row({500}, _CLEAR_OVERFLOW, Verdict.OVERFLOW),
+    _Row({400, 422}, "", Verdict.SETUP, _LOWER_THE_LIMIT, _overflow_of(Overflow.TOKEN_LIMIT)),
+    _Row({400, 422}, "", Verdict.OVERFLOW, only_if=_overflow_of(Overflow.PROMPT)),
+    # Some proxies pass an overflow on as a 500. A crash can mention the context too, so a limit must be named.
+    _Row({500}, _NAMES_A_LIMIT, Verdict.SETUP, _LOWER_THE_LIMIT, _overflow_of(Overflow.TOKEN_LIMIT)),
+    _Row({500}, _NAMES_A_LIMIT, Verdict.OVERFLOW, only_if=_overflow_of(Overflow.PROMPT)),
     _Row({413}, "", Verdict.OVERFLOW),
     # Azure
     _Row({400}, r"\bcontent_filter\b", Verdict.FILTERED),

@@ -171,10 +171,11 @@ class _IdleSockets:
     def __init__(self) -> None:
         self.hang_ups = 0
         self._waiting: deque[_Idle] = deque()
-        self._sweep_due = 0.0
+        self._added_at = self._sweep_due = 0.0
 
     def add(self, sock: socket.socket) -> None:
-        self._put_back(_Idle(sock, os.getpid(), time.monotonic() + _MAX_IDLE_SECONDS))
+        self._added_at = time.monotonic()
+        self._put_back(_Idle(sock, os.getpid(), self._added_at + _MAX_IDLE_SECONDS))
 
     def _put_back(self, idle: _Idle) -> None:
         self._waiting.append(idle)
@@ -183,7 +184,8 @@ class _IdleSockets:
             later(self._sweep_due - time.monotonic(), self._sweep)
 
     def count_hang_ups(self) -> int:
-        if idle := self.take():
+        """Looking takes a system call, which is saved just after a reply: no server restarts in 20 ms."""
+        if time.monotonic() - self._added_at > 0.02 and (idle := self.take()):
             self._put_back(idle)
         return self.hang_ups
 

@@ -1,0 +1,142 @@
+"""The example that trains through an inference server, with a tiny model. docs/training.md has a larger run."""
+
+import copy
+import json
+import os
+import re
+import runpy
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from interop.servers import tiny_model
+from interop.servers.launch import MODEL, vllm
+from transformers import AutoModelForCausalLM
+
+from graphjin_env import OpenAIPolicy, Runner, training_rows
+from graphjin_env.sandbox import Sandbox, Solver
+from graphjin_env.training import load_weights
+
+ROOT = Path(__file__).parents[3]
+EXAMPLE = ROOT / "examples/train_with_server.py"
+QUERIES = [
+    f"await query_catalog({{id: 'table:app:main.{table}'}}); "
+    f"await execute_graphql({{query: 'query {{ {table} {{ count_id }} }}'}});"
+    for table in ("accounts", "invoices", "support_tickets")
+]
+# The first earns the reward for its method on most tasks. The second does not parse, and earns nothing.
+BETTER = json.dumps({"javascriptCode": " ".join([*QUERIES, "final({status: 'answered', answer: 'Some.'})"])})
+WORSE = "No"
+
+
+def sandbox():
+    return Sandbox(step=True, support_model=True)
+
+
+@cache
+def tokenizer():
+    """BETTER is one token of it, so that a tiny model can write a whole program."""
+    extended = copy.deepcopy(tiny_model.tokenizer())
+    extended.add_tokens([BETTER])
+    return extended
+
+
+def likelihood(model, prompt, text):
+    return tiny_model.logprobs(model, prompt, [*tokenizer().encode(text), tokenizer().eos_token_id]).sum()
+
+
+@pytest.fixture(scope="module")
+def prompts():
+    with sandbox() as box, Runner(box.url, Solver()) as runner:
+        chats = [row["messages"] for row in training_rows(runner.run(runner.tasks()[::2], n=1))]
+    return [tokenizer().apply_chat_template(chat, add_generation_prompt=True)["input_ids"] for chat in chats]
+
+
+@pytest.fixture(scope="module")
+def start(tmp_path_factory, prompts):
+    """The folder of a model that writes BETTER about as often as WORSE, so that a group's rewards differ."""
+    model = tiny_model.random_model(seed=0)
+    model.resize_token_embeddings(len(tokenizer()), mean_resizing=False)
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-2, betas=(0.9, 0.9))
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.01, total_iters=len(prompts))
+    for prompt in prompts:
+        (-likelihood(model, prompt, BETTER) - likelihood(model, prompt, WORSE)).backward()
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+    folder = tmp_path_factory.mktemp("example") / MODEL  # `--model` is both a folder and the served name
+    model.save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(start):
+    with vllm(start, "--dtype", "float32") as url:
+        yield url
+
+
+@pytest.fixture(scope="module")
+def runs(start, server):
+    """Two steps, and then two more. In between, the server gets its first weights back, as after a restart."""
+
+    def run(*options):
+        command = [sys.executable, EXAMPLE, "run", "--model", MODEL, "--policy", server, "--groups", "2", *options]
+        command += ["--max-tokens", "4", "--max-turns", "1", "--learning-rate", "3e-4"]
+        environment = os.environ | {"PYTHONPATH": str(ROOT)}
+        result = subprocess.run(command, cwd=start.parent, env=environment, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        steps = {
+            int(step): {name: float(value) for name, value in re.findall(r"(\S+)=(\S+)", figures)}
+            for step, figures in re.findall(r"^step (\d+):(.*)", result.stdout, re.MULTILINE)
+        }
+        return SimpleNamespace(steps=steps, checkpoint=torch.load(start.parent / "run/checkpoint.pt"))
+
+    first = run("--steps", "2", "--staleness", "0")
+    load_weights(OpenAIPolicy(server, MODEL), start, version=0)
+    return first, run("--steps", "4", "--staleness", "1")
+
+
+def test_the_server_samples_from_the_weights_of_each_step(runs):
+    first, _ = runs
+    assert first.steps[0]["grad_norm"] > 0
+    assert first.steps[0]["gap/max"] < 1e-3
+    assert first.steps[1]["gap/max"] < 1e-3
+
+
+def test_a_second_run_goes_on_from_the_checkpoint(runs):
+    _, second = runs
+    assert list(second.steps) == [2, 3]
+    assert second.checkpoint["collector"]["step"] == 4
+    assert second.checkpoint["optimizer"]["state"][0]["step"] == 4
+
+
+def test_a_second_run_gives_the_server_its_weights_before_the_first_batch(runs):
+    _, second = runs
+    assert second.steps[2]["gap/max"] < 1e-3
+
+
+def test_the_log_has_each_step_once(runs, start):
+    records = map(json.loads, (start.parent / "run/train.jsonl").read_text().splitlines())
+    assert [record["step"] for record in records if record["record"] == "batch"] == [0, 1, 2, 3]
+
+
+def test_training_makes_the_better_answer_likelier(runs, start, prompts):
+    def preference(folder):
+        model = AutoModelForCausalLM.from_pretrained(folder)
+        return likelihood(model, prompts[0], BETTER) - likelihood(model, prompts[0], WORSE)
+
+    assert preference(start.parent / "run/weights") > preference(start) + 0.1
+
+
+def test_the_gap_shows_a_server_that_has_other_weights(runs, start, server):
+    policy = OpenAIPolicy(server, MODEL, train=True, max_tokens=4)
+    with sandbox() as box, Runner(box.url, policy, max_turns=1, suspect_reward=0.0) as runner:
+        rows = training_rows(runner.run(runner.tasks()[:1], n=8))
+    untrained = AutoModelForCausalLM.from_pretrained(start)
+    learn = runpy.run_path(str(EXAMPLE))["learn"]
+    assert learn(untrained, torch.optim.Adam(untrained.parameters()), rows)["gap/max"] > 0.01

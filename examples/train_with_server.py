@@ -70,7 +70,7 @@ def save_checkpoint(parts: dict[str, Any], path: Path) -> None:
 
 def train(env_urls: list[str], args: argparse.Namespace) -> None:
     checkpoint, weights, log = args.out / "checkpoint.pt", args.out / "weights", args.out / "train.jsonl"
-    # The weights are float32, because small updates are lost in bfloat16.
+    # The weights are float32, because small updates are lost in bfloat16. The server rounds its copy as it loads it.
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(DEVICE)
     optimizer = torch.optim.Adam(model.parameters(), lr=args.learning_rate, fused=True)
     # train=True samples from the model's own distribution, and asks for token ids, logprobs and weights versions.

@@ -52,8 +52,8 @@ class StepSession:
         try:
             attempt.begin(self._first.episode_id)
             self._arrive(self._first)
-        except BaseException as error:
-            self._fail(error)
+        except BaseException:
+            self._hold.release()
             raise
 
     @property
@@ -73,7 +73,7 @@ class StepSession:
         try:
             completion = as_completion(awaited(output))
             with self._hold.requesting():
-                self._attempt.stop_thinking()
+                self._attempt.set_thinking(False)
                 self._attempt.turns.append(Turn(self._stage, self._messages, completion))
                 counts = completion.prompt_tokens, completion.completion_tokens
                 state = send_step(self._endpoint, self._first.episode_id, completion.text, *counts)
@@ -117,7 +117,7 @@ class StepSession:
         else:
             self._stage = state.stage
             self._messages = [dict(one) for one in state.messages]  # a policy may change its own
-            self._attempt.start_thinking()
+            self._attempt.set_thinking(True)
 
     def _has_provider(self, last: StepState) -> bool:
         """Whether the server has a support model that could fail. /health does not say, so it has to show one.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import warnings
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from typing import Any
 
 from ._model import _json
@@ -18,6 +17,7 @@ from ._protocol._endpoint import Endpoint
 from ._protocol._environment import BaseEnvironment
 from ._protocol._task_index import as_tasks
 from ._scheduling._attempt import Attempt
+from ._scheduling._deadlocks import make_way
 from .errors import EnvironmentError_, GraphJinError, InvalidRequest
 
 __all__ = ["Environment", "EnvironmentError_", "Episode", "Task", "group_advantages"]
@@ -31,6 +31,8 @@ class Environment(BaseEnvironment):
     `base_url` is its URL, or another environment object. `timeout` is the seconds that a whole episode may take,
     including its wait for a free world. `headers` go with every request, for a proxy in front of the server.
     """
+
+    _first_health: dict[str, Any] | None = None
 
     def run(
         self,
@@ -52,7 +54,8 @@ class Environment(BaseEnvironment):
             raise InvalidRequest(message, code="invalid_stage")
         repeat = require_count("repeat", repeat, least=0)
         request = self._endpoint.start_request(self._first_task() if task is None else task, reward_profile)
-        warn_if_step_server(self.base_url, self._first_health)
+        warn_if_step_server(self.base_url, self._health_for_a_warning())
+        make_way({self.base_url})
         request |= {"include_trajectory": include_trajectory, "stage": stage}
         return _episode(self._endpoint, request, repeat, include_response)
 
@@ -66,11 +69,12 @@ class Environment(BaseEnvironment):
         n = require_count("n", n)
         return [self.run(task, repeat=repeat, **options) for repeat in range(1, n + 1)]
 
-    @cached_property
-    def _first_health(self) -> dict[str, Any]:
-        with contextlib.suppress(GraphJinError):  # it only serves a warning, and the episode reports its own failure
-            return self._endpoint.health(2.0)
-        return {}
+    def _health_for_a_warning(self) -> dict[str, Any]:
+        if self._first_health is None:
+            self._first_health = {}
+            with contextlib.suppress(GraphJinError):  # The episode will report its own failure.
+                self._first_health = self._endpoint.health(2.0)
+        return self._first_health
 
     def _first_task(self) -> Task:
         for task in self.tasks():

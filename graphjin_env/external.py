@@ -20,6 +20,7 @@ from ._protocol._environment import BaseEnvironment
 from ._protocol._hold import Hold, acquire
 from ._protocol._mcp import McpSession, ToolResult
 from ._scheduling._attempt import Attempt, without_grade
+from ._scheduling._deadlocks import make_way
 from .errors import FailureKind, GraphJinError, InvalidRequest
 
 __all__ = ["ExternalEnvironment", "Lease"]
@@ -49,6 +50,7 @@ class ExternalEnvironment(BaseEnvironment):
 
     def start(self, task: Task | str, *, reward_profile: str | None = None) -> Lease:
         """Lease a world for one task, waiting until one is free. Use the lease in a `with` block."""
+        make_way({self.base_url})
         return open_lease(self._endpoint, Attempt(self._endpoint.identify(task), reward_profile=reward_profile))
 
 
@@ -115,7 +117,7 @@ class Lease:
         self._mcp = McpSession(self._world, mcp_path, endpoint.timeout)
         self._hold = Hold(endpoint, _ROUTE, self.episode_id)
         attempt.begin(self.episode_id)
-        attempt.start_thinking()
+        attempt.set_thinking(True)
 
     def tools(self) -> list[dict[str, Any]]:
         """The world's tools as MCP describes them: `name`, `description` and `inputSchema`.
@@ -185,7 +187,7 @@ class Lease:
             body = sized_request({"answer": answer, "status": status}, "answer")
             if not self._answering.acquire(blocking=False):
                 raise InvalidRequest(f"{self.episode_id} has been answered, and an answer is never sent twice")
-            self._attempt.stop_thinking()
+            self._attempt.set_thinking(False)
             self._mcp.close()
             episode = self._endpoint.call("POST", f"{self._path}/answer", parse, body)
             self._hold.forget()

@@ -47,7 +47,7 @@ class Pool:
 
     def tasks(self) -> list[Task]:
         """The tasks that the servers serve."""
-        return self._worlds.servers.served()
+        return self._worlds.served()
 
     def step(
         self,

@@ -3,28 +3,33 @@
 from __future__ import annotations
 
 import asyncio
+import sys
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Sized
 from functools import partial
 from typing import Any
 
-from ._model._checks import require_count
+from ._model._checks import require_count, require_finite, require_seconds
 from ._model._episode import Episode
 from ._model._group import Group, is_informative
 from ._model._values import Task
+from ._net._loop import ask
 from ._net._threads import off_loop
-from ._policies._policy import Completer, check_callable, describe
+from ._policies._policy import Completer, check_callable, describe, is_batched
 from ._protocol._endpoint import Endpoint, check_reward_profile
 from ._protocol._task_index import as_tasks
+from ._scheduling import _servers
 from ._scheduling._attempt import Attempt
-from ._scheduling._collection import Collection
-from ._scheduling._queue import Feed, WorkQueue
-from ._scheduling._scheduler import Play, Scheduler
+from ._scheduling._faults import Evidence
+from ._scheduling._feed import Feed
+from ._scheduling._queue import WorkQueue
+from ._scheduling._scheduler import Play, Scheduler, runner_closed
+from ._scheduling._worlds import stop_and_wait
 from ._session import MAX_TURNS, play_step
 from .client import play_hosted, warn_if_step_server
 from .errors import InvalidRequest, RunAborted
 from .external import Agent, play_external
 from .pool import Pool, Servers, worlds_for
-from .step import is_batched
 
 __all__ = ["Runner"]
 
@@ -47,6 +52,7 @@ class Runner:
         include_trajectory: Whether hosted episodes keep the executor's steps.
         suspect_reward: The reward for an ungraded episode that the policy may have caused. By default, none.
         on_episode: Called with each episode as it ends, on the thread that called us.
+        patience: The seconds for which an outage is waited out. By default 120, and 1,800 under a Collector.
     """
 
     def __init__(
@@ -63,9 +69,11 @@ class Runner:
         include_trajectory: bool = False,
         suspect_reward: float | None = None,
         on_episode: Callable[[Episode], object] | None = None,
+        patience: float | None = None,
     ) -> None:
         check_reward_profile(reward_profile)
         self._max_turns = require_count("max_turns", max_turns)
+        self._patience = patience and require_seconds("patience", patience)
         for name, value in ("policy", policy), ("agent", agent), ("on_episode", on_episode):
             if value is not None:
                 check_callable(name, value)
@@ -87,11 +95,12 @@ class Runner:
             self._worlds,
             play,
             mode,
-            retries=retries,
-            concurrency=concurrency,
-            reward_profile=reward_profile,
-            episode_timeout=episode_timeout,
-            suspect_reward=suspect_reward,
+            retries=require_count("retries", retries, least=0),
+            concurrency=sys.maxsize if concurrency is None else require_count("concurrency", concurrency),
+            reward_profile=reward_profile or self._worlds.reward_profile,
+            episode_timeout=None if episode_timeout is None else require_seconds("episode_timeout", episode_timeout),
+            suspect_reward=None if suspect_reward is None else require_finite("suspect_reward", suspect_reward),
+            evidence=Evidence(ask(partial(self._worlds.hand_over_streak, Counter()))),
         )
         for server in self._worlds.servers if mode == "hosted" else ():
             warn_if_step_server(server.endpoint.url, server.health)
@@ -114,7 +123,7 @@ class Runner:
 
     def tasks(self, names: Tasks | None = None) -> list[Task]:
         """The tasks that the servers serve, or the ones that these ids and slugs name."""
-        return self._worlds.servers.served() if names is None else list(map(self._find, as_tasks(names)))
+        return self._worlds.served() if names is None else list(map(self._find, as_tasks(names)))
 
     def run(self, tasks: Tasks, n: int = 1, *, informative: int | None = None) -> list[Group]:
         """One group of n attempts for each task, in task order. It returns with no world held.
@@ -137,7 +146,7 @@ class Runner:
         Episodes stay open while you handle a group: for a policy that changes between groups, use a Collector.
         """
         n = require_count("n", n)
-        self._worlds.servers.refresh()
+        self._worlds.refresh()
         feed = Feed(iter(self._resolve(tasks)), n, may_block=not isinstance(as_tasks(tasks), Sized))
 
         def groups() -> Generator[Group, None, None]:
@@ -147,21 +156,22 @@ class Runner:
 
         return groups()
 
-    def queue(self, *, loop: asyncio.AbstractEventLoop | None = None) -> WorkQueue:
+    def queue(self, *, loop: asyncio.AbstractEventLoop | None = None, patience: float | None = None) -> WorkQueue:
         """A queue to hand work to as it arises, and to take groups from as they complete.
 
         Async policies run on `loop`, if one is given. `get` must then be called on another thread than the loop's.
+        `patience` applies if the runner was given none.
         """
-        self._worlds.servers.refresh()
-        return self._queue(loop)
+        self._worlds.refresh()
+        return self._queue(loop, patience=patience and require_seconds("patience", patience))
 
     def state(self) -> dict[str, Any]:
         """Attempts queued and running, totals since the start, and each server's health and use. Thread-safe."""
-        return self._scheduler.state()
+        return ask(self._scheduler.state)
 
     def close(self) -> None:
         """Stop every run and free its worlds. It can be called twice, and from any thread. A Pool stays open."""
-        self._scheduler.finish()
+        stop_and_wait(self._scheduler.close, runner_closed())
         for server in self._worlds.servers if self._owns_worlds else ():
             server.endpoint.transport.close()
 
@@ -182,11 +192,20 @@ class Runner:
         tasks = as_tasks(tasks)
         return self.tasks(tasks) if isinstance(tasks, Sized) else map(self._find, tasks)
 
-    def _queue(self, loop: asyncio.AbstractEventLoop | None, feed: Feed | None = None) -> WorkQueue:
+    def _queue(
+        self, loop: asyncio.AbstractEventLoop | None, feed: Feed | None = None, patience: float | None = None
+    ) -> WorkQueue:
         if loop and self._is_batched:
             raise InvalidRequest("a batched policy would block the event loop; use run or stream")
-        collection = Collection(self._scheduler, is_batched=self._is_batched, on_episode=self._on_episode, loop=loop)
-        return WorkQueue(self._scheduler, collection, feed)
+        patience = next(one for one in (self._patience, patience, _servers.PATIENCE_SECONDS) if one is not None)
+        return WorkQueue(
+            self._scheduler,
+            is_batched=self._is_batched,
+            patience=patience,
+            on_episode=self._on_episode,
+            loop=loop,
+            feed=feed,
+        )
 
     def _prepare(
         self, tasks: Tasks, n: int, informative: int | None, loop: asyncio.AbstractEventLoop | None
@@ -196,7 +215,7 @@ class Runner:
         if informative is not None:
             informative = require_count("informative", informative)
             require_count("n, for rewards to differ,", n, least=2)
-        self._worlds.servers.refresh()
+        self._worlds.refresh()
         if isinstance(resolved := self._resolve(tasks), list):
             return self._queue(loop), resolved, n, informative
         return self._queue(loop, Feed(iter(resolved), n, may_block=False)), [], n, informative

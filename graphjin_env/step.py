@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 
 from ._model._checks import require_count
@@ -21,12 +20,10 @@ from ._policies._policy import (
 from ._protocol._endpoint import DEFAULT_TIMEOUT, check_reward_profile
 from ._protocol._environment import BaseEnvironment, endpoint_for
 from ._scheduling._attempt import Attempt
-from ._scheduling._collection import Collection
+from ._scheduling._deadlocks import make_way
 from ._scheduling._faults import FINAL_KINDS
-from ._scheduling._queue import WorkQueue, cancelled
-from ._scheduling._scheduler import Scheduler
-from ._scheduling._worlds import Worlds
-from ._session import MAX_TURNS, StepSession, play_step, send_reset, send_step
+from ._scheduling._queue import cancelled
+from ._session import MAX_TURNS, StepSession, send_reset, send_step
 from .errors import (
     EpisodeGone,
     EpisodeTimeout,
@@ -35,6 +32,7 @@ from .errors import (
     RunAborted,
     StepError,
 )
+from .runner import Runner
 
 __all__ = [
     "Completer",
@@ -64,6 +62,7 @@ class StepEnvironment(BaseEnvironment):
         `reward_profile` is "rl" or "benchmark". The episode is ended if it asks for more than `max_turns` completions.
         """
         max_turns = require_count("max_turns", max_turns)
+        make_way({self.base_url})
         attempt = Attempt(self._endpoint.identify(task), reward_profile=reward_profile)
         return StepSession(self._endpoint, attempt, max_turns=max_turns)
 
@@ -130,15 +129,10 @@ def group_rollout(
     check_reward_profile(reward_profile)
     if concurrency in (None, 1) and any(map(_is_plain, leaves(policy))):
         policy, concurrency = map_leaves(policy, _on_calling_thread), 1
-    # An environment object closes its connections when it is dropped, so a loop of calls does not pile them up.
-    server = base_url if isinstance(base_url, BaseEnvironment) else StepEnvironment(base_url, timeout)
-    endpoint = endpoint_for(server, timeout)
-    task = endpoint.identify(task)
-    worlds = Worlds([endpoint], concurrency, reward_profile, "step")
-    scheduler = Scheduler(
-        worlds, functools.partial(play_step, policy=policy, max_turns=MAX_TURNS), "step", retries=retries
-    )
-    with WorkQueue(scheduler, Collection(scheduler, is_batched=is_batched(policy))) as queue:
+    server = StepEnvironment(base_url, timeout)  # It closes its own connections when it is dropped.
+    task = endpoint_for(server).identify(task)
+    runner = Runner(server, policy, concurrency=concurrency, retries=retries, reward_profile=reward_profile)
+    with runner.queue() as queue:
         queue.submit(task, n)
         try:
             done = queue.get()
@@ -153,12 +147,8 @@ def group_rollout(
             group = aborted.unfinished[0] if aborted.unfinished else never_ended
     faults = [episode.error for episode in group if episode.error and not episode.error.suspect]
     if faults and not partial:
-        raise IncompleteGroup(group.status.message, group, url=endpoint.url, kind=faults[0].kind)
+        raise IncompleteGroup(group.status.message, group, url=server.base_url, kind=faults[0].kind)
     return group
-
-
-def is_batched(policy: Completer) -> bool:
-    return any(isinstance(leaf, Batched) for leaf in leaves(policy))
 
 
 def _the_policy(complete_fn: Completer | None, complete: Completer | None) -> Completer:

@@ -1,12 +1,14 @@
 import contextlib
 import os
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
-from support import Peer, forward
+from support import Peer, eventually, forward
 
 from graphjin_env import Environment
+from graphjin_env._net import _loop
 from graphjin_env._scheduling import _servers
 from graphjin_env.cli import main
 from graphjin_env.sandbox import Sandbox
@@ -99,6 +101,30 @@ def hang():
 def impatient(monkeypatch):
     """Give up on dead servers at once, and not after the seconds that a restart needs."""
     monkeypatch.setattr(_servers, "PATIENCE_SECONDS", 0.05)
+
+
+class Clock:
+    """The scheduler's time. It stands still, unless the test moves it."""
+
+    def __init__(self):
+        self.now = _loop.now()
+
+    def advance(self, seconds):
+        self.now += seconds
+        _loop.ask(lambda: None)  # which wakes its timers
+
+    def run_until(self, condition, step=0.25):
+        return eventually(lambda: condition() or self.advance(step))
+
+
+@pytest.fixture
+def clock():
+    """Afterwards time goes on from where the test left it, because timers are still set by it."""
+    clock = Clock()
+    _loop.clock = lambda: clock.now
+    yield clock
+    ahead = clock.now - time.monotonic()
+    _loop.clock = lambda: time.monotonic() + ahead
 
 
 @pytest.fixture

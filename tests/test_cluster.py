@@ -1,6 +1,7 @@
 """What a real cluster does to a run: signals, limits, forks, and servers that freeze or restart."""
 
 import contextlib
+import json
 import os
 import select
 import signal
@@ -14,10 +15,11 @@ from support import eventually, forward, in_background, python
 from graphjin_env import Environment, EpisodeGone, GraphJinError, Pool, RunAborted, Runner, StepEnvironment
 from graphjin_env.evaluation import measure
 from graphjin_env.sandbox import Solver
+from graphjin_env.training import Collector
 
 solve = Solver()
 PRELUDE = """
-import logging, os, resource, signal, sys, threading, time
+import contextlib, json, logging, os, resource, signal, sys, threading, time
 from graphjin_env import *
 from graphjin_env.sandbox import Solver
 logging.basicConfig(format="%(message)s")
@@ -57,13 +59,16 @@ def freeze(process):
 def test_a_second_signal_does_not_cut_the_clean_up_short(sandbox, second):
     box = sandbox(64, step=True)
     code = f"""
-signal.signal(signal.SIGINT, signal.default_int_handler)
-start = threading.Thread.start
-def signal_again_and_start(thread):
-    if isinstance(sys.exc_info()[1], KeyboardInterrupt):
-        signal.raise_signal({int(second)})
-    start(thread)
-threading.Thread.start = signal_again_and_start
+def signal_again_at_the_first_delete(event, arguments):
+    if event == "socket.connect" and interrupted and once.acquire(blocking=False):
+        os.kill(os.getpid(), {int(second)})
+def interrupt(*arguments):
+    interrupted.append(True)
+    raise KeyboardInterrupt
+interrupted, once = [], threading.Lock()
+signal.signal(signal.SIGINT, interrupt)
+sys.addaudithook(signal_again_at_the_first_delete)
+sys.modules["graphjin_env._net._http"]._MAX_IDLE_SECONDS = 0
 runner = Runner({box.url!r}, lambda state: time.sleep(1000))
 runner.run(runner.tasks())
 """
@@ -259,16 +264,72 @@ with pool.step(task) as session:
 def test_a_pool_grows_back_once_a_shortage_has_passed(sandbox):
     box = sandbox(8, step=True, latency=0.05)
     code = f"""
-import graphjin_env._scheduling._worlds
-graphjin_env._scheduling._worlds._SHRUNK_SECONDS = 0.3
+from graphjin_env._net import _loop
 resource.setrlimit(resource.RLIMIT_NOFILE, (96, 96))
-runner = Runner({box.url!r}, solve)
-tasks, kept = runner.tasks()[:4], [os.open(os.devnull, 0) for _ in range(87)]
-runner.run(tasks, 4)
+runner, kept = Runner({box.url!r}, solve), []
+tasks = runner.tasks()[:4]
+with runner.queue() as work:
+    with contextlib.suppress(OSError):
+        while True:
+            kept.append(os.open(os.devnull, 0))
+    work.submit(tasks[0], 8)
+    while runner.capacity == 8:
+        time.sleep(0.001)
+    list(map(os.close, kept))
+    work.get()
 print(runner.capacity < 8)
-list(map(os.close, kept))
-while runner.capacity < 8:
-    time.sleep(0.01)
+_loop.clock = lambda: time.monotonic() + 300
+while runner.state() and runner.capacity < 8:
+    time.sleep(0.001)
 """
     with python("-c", PRELUDE + code) as process:
         assert process.communicate(timeout=30)[0] == "True\n"
+
+
+def test_children_that_are_forked_beside_busy_threads_can_run(sandbox):
+    box = sandbox(16, step=True)
+    code = f"""
+async def policy(state):
+    return solve(state)
+runner = Runner({box.url!r}, policy, concurrency=4)
+tasks = runner.tasks()
+sys.setswitchinterval(1e-5)
+threading.Thread(target=lambda: runner.run(tasks[:1], 100_000), daemon=True).start()
+while not runner.state()["graded"]:
+    time.sleep(0.001)
+for _ in range(10):
+    if not (child := os.fork()):
+        signal.alarm(20)
+        os._exit(runner.run(tasks[:1], 2)[0].rewards != [1, 1])
+    print(os.waitpid(child, 0)[1], end="")
+print("", runner.state()["retries"], flush=True)
+os._exit(0)
+"""
+    with python("-W", "ignore::DeprecationWarning", "-c", PRELUDE + code) as process:
+        assert process.communicate(timeout=60) == ("0000000000 0\n", "")
+
+
+@pytest.mark.parametrize(
+    ("child_does", "parent_does", "locked"),
+    [("pass", "os.kill(os.getpid(), 9)", False), ("collector.close()", "input()", True)],
+)
+def test_a_child_neither_keeps_nor_frees_its_parents_log(box, tasks, tmp_path, child_does, parent_does, locked):
+    code = f"""
+from graphjin_env.training import Collector
+runner = Runner({box.url!r}, solve)
+collector = Collector(runner, runner.tasks()[:2], n=1, groups=1, log={str(tmp_path / "log")!r})
+next(collector)
+if not os.fork():
+    {child_does}
+    print(json.dumps(collector.state_dict()), flush=True)
+    sys.stdin.read()
+    os._exit(0)
+{parent_does}
+"""
+    with python("-W", "ignore::DeprecationWarning", "-c", PRELUDE + code, stdin=-1) as process:
+        state = json.loads(process.stdout.readline())
+        assert locked or process.wait(20) == -9
+        with Collector(Runner(box.url, solve), tasks[:2], n=1, groups=1, log=tmp_path / "log") as resumed:
+            resumed.load_state_dict(state)
+            with pytest.raises(GraphJinError, match="another process") if locked else contextlib.nullcontext():
+                assert next(resumed).step == 1

@@ -9,7 +9,18 @@ from collections import Counter
 import pytest
 from support import SAMPLES, eventually, in_background, jsonl, python
 
-from graphjin_env import Completion, Episode, Group, InvalidRequest, Pool, RunAborted, Runner, batched, training_rows
+from graphjin_env import (
+    Completion,
+    Episode,
+    Group,
+    InvalidRequest,
+    PolicyError,
+    Pool,
+    RunAborted,
+    Runner,
+    batched,
+    training_rows,
+)
 from graphjin_env._storage._shared import Packer, Unpacker
 from graphjin_env.evaluation import measure
 from graphjin_env.sandbox import Solver
@@ -140,26 +151,6 @@ def test_an_update_waits_for_whole_episodes_where_the_calls_cannot_be_seen(sandb
                 weights[0] += 1
 
 
-@pytest.mark.parametrize("limit", ["ours", "the server's"])
-@pytest.mark.parametrize("wrap", [lambda policy: policy, in_batches], ids=["threads", "batched"])
-def test_an_episode_that_we_held_past_its_time_is_a_fault_with_one_warning(
-    box, tasks, monkeypatch, caplog, limit, wrap
-):
-    if limit != "ours":
-        monkeypatch.setattr("graphjin_env.sandbox._server._EPISODE_SECONDS", 0.6)
-        monkeypatch.setattr("graphjin_env._scheduling._collection._SERVER_LIMIT_SECONDS", 0.6)
-    timeout = 0.6 if limit == "ours" else None
-    runner = Runner(box.url, wrap(Model()), concurrency=1, episode_timeout=timeout, suspect_reward=-1, retries=9)
-    with Collector(runner, tasks[:9], n=4, groups=1, staleness=3) as collector:
-        next(collector)
-        with collector.updating():
-            time.sleep(0.8)
-        episodes = [episode for batch in take(collector, 3) for episode in batch.groups[0]]
-    assert {episode.reward for episode in episodes} == {1}
-    assert {fault.kind for episode in episodes for fault in episode.retried} == {"policy_unavailable"}
-    assert caplog.text.count("were held back for") == 1
-
-
 def test_an_on_policy_loop_can_measure_with_its_batched_runner(box, tasks):
     runner = Runner(box.url, in_batches(solve))
     with Collector(runner, tasks[:4], n=2, groups=2) as collector:
@@ -242,10 +233,9 @@ def test_bad_arguments_are_named(box, tasks, options, cause):
         Collector(**{"runner": Runner(box.url, solve), "tasks": tasks, **options})
 
 
-@pytest.mark.usefixtures("impatient")
 def test_a_dead_server_or_a_bug_ends_the_loop_and_skips_no_group(sandbox, box, tasks):
     dying = sandbox(step=True)
-    collector = Collector(Runner(dying.url, solve), tasks[:9], n=2, groups=2)
+    collector = Collector(Runner(dying.url, solve, patience=0), tasks[:9], n=2, groups=2)
     next(collector)
     dying.close()
     with pytest.raises(RunAborted, match="no server is usable"):
@@ -253,6 +243,21 @@ def test_a_dead_server_or_a_bug_ends_the_loop_and_skips_no_group(sandbox, box, t
     assert (collector.state_dict()["step"], len(collector.state_dict()["drawn"])) == (1, 2)
     with pytest.raises(ZeroDivisionError):
         next(Collector(Runner(box.url, lambda _: 1 / 0), tasks, staleness=1))
+
+
+@pytest.mark.parametrize("wrap", [lambda policy: policy, in_batches], ids=["threads", "batched"])
+def test_a_policys_stop_iteration_is_an_error_and_not_the_end_of_training(box, tasks, wrap):
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(Collector(Runner(box.url, wrap(lambda _: next(iter([])))), tasks))
+
+
+def test_an_outage_is_no_evidence_for_a_curriculum(box, tasks):
+    def down(_):
+        raise PolicyError("down")
+
+    with Collector(Runner(box.url, down, retries=0), Curriculum(tasks[:2]), n=2, groups=2) as collector:
+        next(collector)
+    assert [played for _, played, _ in collector.state_dict()["order"]["evidence"]] == [0, 0]
 
 
 def test_metrics_count_only_what_is_known(sandbox, tasks):

@@ -6,9 +6,9 @@ import itertools
 import threading
 
 import pytest
-from support import HANG_UP, eventually, forward
+from support import HANG_UP, eventually, forward, in_background
 
-from graphjin_env import Environment, PolicyError, Pool, RunAborted, Runner, group_rollout, run_episode
+from graphjin_env import Environment, GraphJinError, PolicyError, Pool, RunAborted, Runner, group_rollout, run_episode
 from graphjin_env.sandbox import Solver
 
 solve = Solver()
@@ -36,7 +36,7 @@ def test_an_unreachable_server_uses_up_no_retry(sandbox, tasks, pause):
 
 
 def test_a_policys_outage_does_not_count_against_the_server(box, tasks, monkeypatch):
-    monkeypatch.setattr("graphjin_env._scheduling._servers.backoff", lambda _: 1000)  # one that rests stays away
+    monkeypatch.setattr("graphjin_env._scheduling._worlds.backoff", lambda _: 1000)  # one that rests stays away
     runner = Runner(box.url, outage, retries=0)
     with runner.queue() as work:
         work.submit(tasks[0], 4)
@@ -66,7 +66,7 @@ def test_it_starts_once_the_run_that_was_backing_off_has_been_closed(sandbox, ta
 
 def test_a_task_that_takes_the_server_down_every_time_is_given_up(box, tasks, peer, pause, monkeypatch):
     pause(0)
-    monkeypatch.setattr("graphjin_env._scheduling._servers.backoff", lambda _: 0)
+    monkeypatch.setattr("graphjin_env._scheduling._worlds.backoff", lambda _: 0)
     crashed = []
 
     def respond(request):
@@ -82,7 +82,7 @@ def test_a_task_that_takes_the_server_down_every_time_is_given_up(box, tasks, pe
 
 
 def test_one_blip_on_every_world_does_not_stop_a_run_without_retries(sandbox, tasks, peer, monkeypatch):
-    monkeypatch.setattr("graphjin_env._scheduling._servers.backoff", lambda _: 1000)
+    monkeypatch.setattr("graphjin_env._scheduling._worlds.backoff", lambda _: 1000)
     box, together = sandbox(24), threading.Barrier(24, timeout=20)
     proxy = peer(lambda r: (together.wait(), (502, b""))[1] if r.method == "POST" else forward(r, box.url))
     groups = Runner(proxy.url, retries=0).run(tasks[:24])
@@ -97,6 +97,76 @@ def test_runners_on_one_pool_count_their_own_faults(box, tasks):
         Runner(pool, solve).run(tasks[:1])
         with pytest.raises(RunAborted, match="20 attempts in a row"):
             failing.run(tasks[:9])
+
+
+def test_suspects_are_no_streak_of_faults(box, tasks):
+    groups = Runner(box.url, solve, max_turns=1).run(tasks[:30])
+    assert [group[0].error.kind for group in groups] == ["max_turns"] * 30
+
+
+@pytest.fixture
+def refusing(sandbox, peer):
+    """A server whose /health is fine, and which answers each reset with `status` once that is set."""
+    box = sandbox(4, step=True)
+    proxy = peer(lambda r: (proxy.status, {}) if proxy.status and r.method == "POST" else forward(r, box.url))
+    proxy.status = None
+    return proxy
+
+
+def test_a_retry_waits_for_another_server_than_the_one_that_failed(sandbox, tasks, refusing):
+    refusing.status = 500
+    groups = Runner([refusing.url, sandbox(1, step=True).url], solve, retries=1).run(tasks[:2])
+    assert [group.rewards for group in groups] == [[1], [1]]
+    assert len(groups[0][0].retried) == 1
+
+
+def test_a_retry_leaves_even_an_idle_server_that_has_failed_only_once(sandbox, tasks, refusing, clock):
+    refusing.status, busy = 500, sandbox(2, step=True)
+    with Pool([busy.url, refusing.url]) as pool, pool.step(tasks[0]):
+        runner = Runner(pool, solve, retries=1)
+        result = in_background(lambda: runner.run(tasks[:1]))
+        clock.run_until(lambda: runner.state()["graded"] + runner.state()["ungraded"], step=0.01)
+        assert result()[0].rewards == [1]
+
+
+@pytest.mark.parametrize("status", [500, 404])
+def test_sessions_move_away_from_a_server_that_begins_to_refuse_resets(sandbox, tasks, refusing, status):
+    steady = sandbox(1, step=True)
+    with Pool([refusing.url, steady.url]) as pool:
+        with pool.step(tasks[0]):
+            refusing.status = status
+        for _ in range(6):
+            with pool.step(tasks[0]):
+                assert steady.worlds_in_use == 1
+
+
+def test_a_session_raises_once_every_server_has_refused_it(tasks, refusing):
+    refusing.status = 500
+    with Pool(refusing.url) as pool, pytest.raises(GraphJinError, match="500"):
+        pool.step(tasks[0]).__enter__()
+    assert len(refusing.sent("POST", "/step/reset")) == 1
+
+
+def test_shares_of_several_servers_do_not_all_begin_at_the_first(sandbox, tasks):
+    boxes = [sandbox(2, step=True), sandbox(2, step=True)]
+    for _ in range(40):  # The chance that all pick one server is 2 in a trillion.
+        with Pool([box.url for box in boxes], 1) as pool, pool.step(tasks[0]):
+            pass
+    assert [box.peak_worlds_in_use for box in boxes] == [1, 1]
+
+
+def test_one_share_uses_its_servers_in_turn(sandbox, tasks, tampered):
+    proxies = [tampered(sandbox(2, step=True), lambda *_: None) for _ in range(2)]
+    Runner([proxy.url for proxy in proxies], solve, concurrency=1).run(tasks[:6])
+    assert [len(proxy.sent("POST", "/step/reset")) for proxy in proxies] == [3, 3]
+
+
+def test_a_run_does_not_read_the_lists_of_tasks_again(sandbox, tasks, tampered):
+    proxies = [tampered(sandbox(2, step=True), lambda *_: None) for _ in range(2)]
+    runner = Runner([proxy.url for proxy in proxies], solve)
+    for _ in range(3):
+        runner.run(runner.tasks()[:1])
+    assert [len(proxy.sent("GET", "/tasks")) for proxy in proxies] == [1, 1]
 
 
 def test_episodes_on_a_resting_server_leave_the_other_servers_worlds_free(sandbox, tasks, peer):

@@ -78,6 +78,45 @@ def test_a_send_that_failed_cannot_be_repeated(box, tasks, tampered):
     assert (len(proxy.sent("POST", "/step")), session.episode.error.kind) == (1, "connection_lost")
 
 
+def test_a_send_that_overlaps_another_posts_no_second_step(box, tasks, peer):
+    arrived, go_on = threading.Event(), threading.Event()
+
+    def respond(request):
+        if request.path == "/step" and not arrived.is_set():
+            arrived.set()
+            go_on.wait()
+        return forward(request, box.url)
+
+    proxy = peer(respond)
+    with StepEnvironment(proxy.url).start(tasks[0]) as session:
+        first = in_background(lambda: session.send(solve(session.state)))
+        arrived.wait()
+        try:
+            with pytest.raises(InvalidRequest, match="still sending"):
+                session.send(solve(session.state))
+        finally:
+            go_on.set()
+        assert first().stage == "responder"
+    assert len(proxy.sent("POST", "/step")) == 1
+
+
+@pytest.mark.usefixtures("clock")
+def test_the_last_state_has_no_reward_if_its_server_fails_its_check(box, tasks, tampered, monkeypatch):
+    monkeypatch.setattr("graphjin_env._protocol._watch.Watch.in_doubt", True)
+    ended = []
+
+    def change(request, body):
+        ended.extend(["done"] * bool(body.get("done")))
+        if ended and request.path == "/health":
+            body["reward_version"] = "another"
+
+    with Pool(tampered(box, change).url) as pool, pool.step(tasks[0]) as session:
+        play(session)
+    assert session.episode.reward is None
+    assert session.state.reward is None
+    assert not session.state.passed
+
+
 def test_an_outage_is_a_fault_only_once_the_server_has_shown_a_support_model(sandbox, tasks, tampered):
     outage = []
     proxy = tampered(

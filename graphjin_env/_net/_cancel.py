@@ -6,10 +6,11 @@ Outside a scope that does nothing, so the same code serves a lone call and a sch
 
 from __future__ import annotations
 
+import contextlib
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
 from ..errors import GraphJinError
@@ -25,14 +26,11 @@ class Scope:
         self.blameless_wait: str | None = None  # why the policy is not to blame if time runs out just now
         self.reason: GraphJinError | None = None  # for a user's own thread, which must not see Cancelled
         self.callbacks: list[Callable[[], object]] = []
-        self.lock = threading.Lock()
 
     def cancel(self, reason: GraphJinError | None = None) -> None:
         """Run the callbacks, innermost first, and return when they have finished."""
-        with self.lock:
-            self.cancelled, self.reason = True, reason
-            callbacks = self.callbacks[::-1]
-        for callback in callbacks:
+        self.reason, self.cancelled = reason, True
+        for callback in self.callbacks[::-1]:
             callback()
 
 
@@ -48,34 +46,35 @@ class on_cancel:
 
     def __enter__(self) -> None:
         if self._scope:
-            with self._scope.lock:
-                if self._scope.cancelled:
-                    raise Cancelled
-                self._scope.callbacks.append(self._callback)
+            self._scope.callbacks.append(self._callback)  # First, so that a cancel just now is seen by one side.
+            if self._scope.cancelled:
+                self.__exit__()
+                raise Cancelled
 
     def __exit__(self, *_: object) -> None:
         if self._scope:
-            with self._scope.lock:
-                self._scope.callbacks.remove(self._callback)
+            self._scope.callbacks.remove(self._callback)
 
     @property
     def fired(self) -> bool:
         return self._scope is not None and self._scope.cancelled
 
 
-class within:
+@contextlib.contextmanager
+def within(scope: Scope | None) -> Iterator[None]:
     """Only this scope can cancel the block. With None, nothing can."""
-
-    def __init__(self, scope: Scope | None) -> None:
-        self._scope = scope
-
-    def __enter__(self) -> None:
-        self._token = current_scope.set(self._scope)
-
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        current_scope.reset(self._token)
-        if isinstance(error, Cancelled) and self._scope and self._scope.reason:
-            raise self._scope.reason from None
+    token = current_scope.set(scope)
+    try:
+        yield
+    except Cancelled:
+        if scope and scope.reason:
+            raise scope.reason from None
+        raise
+    finally:
+        try:  # noqa: SIM105 (a call here would be one more place for Ctrl-C to skip the reset)
+            current_scope.reset(token)
+        except ValueError:  # Ctrl-C skipped the block's end, and another thread is cleaning up.
+            pass
 
 
 def note_blameless_wait(reason: str | None) -> None:

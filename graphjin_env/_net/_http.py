@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import os
 import select
 import socket
 import ssl
@@ -18,7 +17,8 @@ from typing import Any, NamedTuple
 from ..errors import FailureKind, GraphJinError
 from ._address import Address
 from ._cancel import Cancelled, on_cancel
-from ._threads import later
+from ._fork import notify_after_fork
+from ._loop import later
 from ._wire import EXCHANGE_ERRORS, Exchange, seconds_until
 
 # Under the 5 s after which common servers close an idle connection: a POST that races that close cannot be resent.
@@ -157,12 +157,11 @@ class Transport:
 
 class _Idle(NamedTuple):
     sock: socket.socket
-    process: int
     expires: float
 
     @property
     def usable(self) -> bool:
-        return self.process == os.getpid() and time.monotonic() < self.expires
+        return time.monotonic() < self.expires
 
 
 class _IdleSockets:
@@ -172,10 +171,15 @@ class _IdleSockets:
         self.hang_ups = 0
         self._waiting: deque[_Idle] = deque()
         self._added_at = self._sweep_due = 0.0
+        notify_after_fork(self)
+
+    def after_fork(self) -> None:
+        self._sweep_due = 0.0
+        self.close()
 
     def add(self, sock: socket.socket) -> None:
         self._added_at = time.monotonic()
-        self._put_back(_Idle(sock, os.getpid(), self._added_at + _MAX_IDLE_SECONDS))
+        self._put_back(_Idle(sock, self._added_at + _MAX_IDLE_SECONDS))
 
     def _put_back(self, idle: _Idle) -> None:
         self._waiting.append(idle)

@@ -1,49 +1,26 @@
-"""Timers, background work, and clean-up that a signal cannot cut short.
-
-All timers share one thread, so they still fire when the system refuses to start another.
-"""
+"""Daemon threads, and clean-up that a signal cannot cut short."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import heapq
-import logging
-import os
+import math
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass, field
-from functools import partial
+from contextvars import ContextVar
+from queue import Empty, SimpleQueue
 from typing import TypeVar
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Action = Callable[[], object]
 
+NO_THREAD = "this process cannot start another thread; raise its limit (ulimit -u, or the container's pids limit)"
 
-@dataclass(order=True)
-class Timer:
-    due: float
-    action: Action | None = field(compare=False)
-
-    def cancel(self) -> None:
-        self.action = None
-
-
-def later(seconds: float, action: Action, *, blocks: bool = False) -> Timer:
-    """Run `action` after so long. One that `blocks` gets a thread of its own, so that it delays no other timer."""
-    timer = Timer(time.monotonic() + seconds, partial(in_background, action) if blocks else action)
-    _clock.add(timer)
-    return timer
-
-
-def start_timers() -> bool:
-    """Whether timers can fire. Until their thread has been started, they only pile up."""
-    return _clock.start()
+_POLL_SECONDS = 0.2  # A signal that lands on another thread does not wake a waiting one.
+_working_for: ContextVar[int] = ContextVar("graphjin_env.working_for")
 
 
 def start_thread(action: Action) -> bool:
@@ -61,6 +38,22 @@ def in_background(action: Action) -> None:
         action()
 
 
+def take(queue: SimpleQueue[T], timeout: float = math.inf) -> T | None:
+    """The next item, or None after `timeout`. It is how a user's thread waits: Ctrl-C cannot leave a lock held."""
+    deadline = time.monotonic() + timeout
+    while True:
+        try:
+            return queue.get(timeout=min(max(0.0, deadline - time.monotonic()), _POLL_SECONDS))
+        except Empty:
+            if time.monotonic() >= deadline:
+                return None
+
+
+def users_thread() -> int:
+    """The id of this thread or, under `off_loop`, of the thread that is waiting for it."""
+    return _working_for.get(threading.get_ident())
+
+
 async def off_loop(work: Callable[[], T], on_cancel: Action | None = None, *, or_here: bool = False) -> T:
     """Await `work` on a thread of its own, so that it never queues in the loop's executor.
 
@@ -69,8 +62,10 @@ async def off_loop(work: Callable[[], T], on_cancel: Action | None = None, *, or
     """
     outcome: Future[Callable[[], T] | BaseException] = Future()
     outcome.set_running_or_notify_cancel()
+    waiting_thread = users_thread()
 
     def run() -> None:
+        _working_for.set(waiting_thread)
         try:
             value = work()
             outcome.set_result(lambda: value)
@@ -104,53 +99,3 @@ def uninterrupted() -> Iterator[None]:
                 stack.callback(signal.signal, number, handler)
                 signal.signal(number, lambda received, _: arrived.append(received))
         yield
-
-
-def after_fork(action: Action) -> None:
-    """Run `action` in each forked child, where only the forking thread lives on."""
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=action)
-
-
-class _Clock:
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self._timers: list[Timer] = []
-        self._changed = threading.Condition()
-        self._started, self._prune_at = False, 1024
-
-    def start(self) -> bool:
-        with self._changed:
-            self._started = self._started or start_thread(self._run)
-            return self._started
-
-    def add(self, timer: Timer) -> None:
-        with self._changed:
-            if len(self._timers) > self._prune_at:  # or cancelled timers would stay until they are due
-                self._timers = sorted(other for other in self._timers if other.action)
-                self._prune_at = 1024 + 2 * len(self._timers)
-            heapq.heappush(self._timers, timer)
-            if self.start() and self._timers[0] is timer:
-                self._changed.notify()
-
-    def _run(self) -> None:
-        while True:
-            try:
-                self._next_action()()
-            except Exception:
-                log.exception("a timer failed")
-
-    def _next_action(self) -> Action:
-        with self._changed:
-            while True:
-                seconds = self._timers[0].due - time.monotonic() if self._timers else 3600
-                if seconds > 0:
-                    self._changed.wait(min(seconds, 3600))
-                elif action := heapq.heappop(self._timers).action:
-                    return action
-
-
-_clock = _Clock()
-after_fork(_clock.reset)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 from .._model import _json
 from .._model._completion import Completion
 from .._net._cancel import backoff, current_scope, note_blameless_wait, sleep
+from .._net._fork import notify_after_fork
 from .._net._http import Reply, Transport
 from ..errors import GraphJinError, PolicyError
 from ._policy import as_completion
@@ -35,12 +35,16 @@ class ChatEndpoint:
         self._url = transport.address.url + path
         self._has_answered = False
         self._learned_options: dict[str, Any] = {}
-        self._gates: dict[int, Gate] = {}  # By process id, because the threads in a gate's queue do not survive fork.
+        self._gate = Gate()
         self._warnings: dict[str, object] = {}
+        notify_after_fork(self)
+
+    def after_fork(self) -> None:
+        self._gate = Gate()
 
     def send(self, request: Mapping[str, Any]) -> ChatReply:
         """The model's output for this request. Anything else is a PolicyError, whose kind says whose doing it was."""
-        body, gate = _json.dumps({**self._learned_options, **request}), self._gates.setdefault(os.getpid(), Gate())
+        body, gate = _json.dumps({**self._learned_options, **request}), self._gate
         began, faults, held_back = time.monotonic(), 0, False
         earlier_wait = scope.blameless_wait if (scope := current_scope.get()) else None
         while True:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import inspect
-import os
-import threading
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import CancelledError
 from dataclasses import dataclass
+from queue import SimpleQueue
 from typing import Any
 
 from .._model._checks import require_count
@@ -17,6 +16,8 @@ from .._model._completion import Completion
 from .._model._episode import StepState
 from .._model._values import STEP_STAGES
 from .._net._cancel import Cancelled, on_cancel
+from .._net._loop import LoopThread
+from .._net._threads import take
 from ..errors import InvalidRequest, PolicyError
 from ._fingerprint import fingerprint
 from ._thought import with_thought_apart
@@ -89,6 +90,10 @@ def leaves(policy: Completer) -> list[Completer]:
     return [route(policy, stage) for stage in (*STEP_STAGES, "")]
 
 
+def is_batched(policy: Completer) -> bool:
+    return any(isinstance(leaf, Batched) for leaf in leaves(policy))
+
+
 def map_leaves(policy: Completer, change: Callable[[Completer], Completer]) -> Completer:
     if isinstance(policy, ByStage):
         stages = {stage: map_leaves(leaf, change) for stage, leaf in policy.stages.items()}
@@ -154,29 +159,31 @@ def awaited(result: Any, loop: asyncio.AbstractEventLoop | None = None) -> Any:
         except (Exception, SystemExit, KeyboardInterrupt) as error:  # asyncio would replace some, and die of others
             return None, error
 
-    future = asyncio.run_coroutine_threadsafe(outcome(), loop or _background_loop())
-    watch = on_cancel(future.cancel)
+    def start() -> None:
+        tasks.append(chosen.create_task(outcome()))
+        tasks[0].add_done_callback(ended.put)
+
+    def cancel() -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has been closed.
+            chosen.call_soon_threadsafe(lambda: [task.cancel() for task in tasks])
+        ended.put(None)
+
+    chosen = loop or _coroutines.loop
+    tasks: list[asyncio.Task[Any]] = []
+    ended: SimpleQueue[asyncio.Task[Any] | None] = SimpleQueue()
     try:
-        with watch:
-            value, error = future.result()
-    except CancelledError:
-        raise Cancelled if watch.fired else asyncio.CancelledError from None
-    finally:
-        future.cancel()
+        chosen.call_soon_threadsafe(start)
+        with on_cancel(cancel):
+            if (task := take(ended)) is None:
+                raise Cancelled
+    except BaseException:
+        cancel()
+        raise
+    value, error = task.result()
     if error:
         raise error
     return value
 
 
-_loops: dict[int, asyncio.AbstractEventLoop] = {}  # by process id, because a thread does not survive fork
-
-
-def _background_loop() -> asyncio.AbstractEventLoop:
-    """One loop for the life of the process: an async client is bound to the loop that first used it."""
-    if os.getpid() not in _loops:
-        loop = asyncio.new_event_loop()
-        if _loops.setdefault(os.getpid(), loop) is loop:
-            threading.Thread(target=loop.run_forever, name="graphjin-env-async", daemon=True).start()
-        else:
-            loop.close()
-    return _loops[os.getpid()]
+# One loop for users' coroutines, for the life of the process: an async client is bound to the loop that first used it.
+_coroutines = LoopThread(asyncio.new_event_loop)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import os
 import threading
 import time
 import weakref
@@ -15,8 +14,10 @@ from typing import Any, TypeVar
 
 from .._model import _json
 from .._net._cancel import backoff, current_scope, on_cancel, within
+from .._net._fork import notify_after_fork
 from .._net._http import Reply
-from .._net._threads import later, start_thread, uninterrupted
+from .._net._loop import later
+from .._net._threads import start_thread, uninterrupted
 from ..errors import EpisodeGone, FailureKind, GraphJinError
 from ._endpoint import Endpoint, parsed
 
@@ -26,8 +27,8 @@ log = logging.getLogger(__name__)
 GRACE_SECONDS = 1.2  # how long stopping waits for a world that is being granted
 _DELETE_TRIES = 16  # about a minute
 
-# Who holds each episode, by process, server and episode id.
-_holders: weakref.WeakValueDictionary[tuple[int, str, str], Hold] = weakref.WeakValueDictionary()
+# Who holds each episode, by server and episode id.
+_holders: weakref.WeakValueDictionary[tuple[str, str], Hold] = weakref.WeakValueDictionary()
 
 
 def acquire(endpoint: Endpoint, route: str, path: str, body: bytes, parse: Callable[[dict[str, Any]], T]) -> T:
@@ -92,25 +93,28 @@ class Hold:
 
     def __init__(self, endpoint: Endpoint, route: str, episode_id: str) -> None:
         self._endpoint, self._route, self._id = endpoint, route, episode_id
-        self._process, self._restarts = os.getpid(), endpoint.watch.restarts
-        self._key = self._process, endpoint.url, episode_id
+        self._restarts = endpoint.watch.restarts
+        self._key = endpoint.url, episode_id
         self._scope = current_scope.get()
         self._lock = threading.Lock()
         self._released = False
         self._cancelling = contextlib.ExitStack()
         _holders[self._key] = self  # an earlier holder's episode died with a restart
         endpoint.watch.follow(self)
+        notify_after_fork(self)
         try:
             self._cancelling.enter_context(on_cancel(self.release))
         except BaseException:
             self.release()
             raise
 
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()
+
     @property
     def ours(self) -> bool:
         """Whether the id still names our episode. A restarted server reuses ids, and a forked child has copies."""
-        same_life = self._restarts == self._endpoint.watch.restarts and self._process == os.getpid()
-        return same_life and _holders.get(self._key) is self
+        return self._restarts == self._endpoint.watch.restarts and _holders.get(self._key) is self
 
     @contextlib.contextmanager
     def requesting(self) -> Iterator[None]:
@@ -142,8 +146,6 @@ class Hold:
 
     def release(self) -> None:
         """Give the world back. A failure is not raised, so that it hides no earlier error."""
-        if self._process != os.getpid():
-            return
         with uninterrupted() if self.ours else contextlib.nullcontext(), self._lock, within(None):
             if not self._released:
                 self._released = True

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import os
 import threading
 import time
 import weakref
@@ -16,8 +15,9 @@ from collections.abc import Callable
 from typing import Any
 
 from .._model._health import lookup
+from .._net._fork import notify_after_fork
 from .._net._http import CONNECTION_REFUSED, Transport
-from .._net._threads import later
+from .._net._loop import later, now
 from ..errors import FailureKind, GraphJinError
 
 BEAT_SECONDS = 0.5  # a real server takes about 2 s to boot, so a beat falls into every restart
@@ -36,18 +36,24 @@ class Watch:
         self._transport, self._get_health = transport, get_health
         self._lock = threading.Lock()
         self._users: weakref.WeakSet[object] = weakref.WeakSet()
-        self._beating_in: int | None = None  # a process id, because a timer does not survive fork
+        self._is_beating = False
         self._boot_ms: object = None
         self._highest_ids: dict[str, int] = {}
         self._errors = self._explained_signs = self._unanswered_beats = 0
         self._looked_at = math.inf
+        notify_after_fork(self)
+
+    def after_fork(self) -> None:
+        """To a child, the parent's episodes are as gone as after a restart."""
+        self._lock, self._users, self._is_beating = threading.Lock(), weakref.WeakSet(), False
+        self.restarts += 1
 
     def follow(self, user: object) -> None:
         """Keep reading /health until `unfollow`."""
         self._users.add(user)
         with self._lock:
-            if self._beating_in != os.getpid():
-                self._beating_in = os.getpid()
+            if not self._is_beating:
+                self._is_beating = True
                 later(BEAT_SECONDS, self._beat, blocks=True)
 
     def unfollow(self, user: object) -> None:
@@ -99,7 +105,7 @@ class Watch:
             raise
         finally:
             if time.monotonic() - started > _STALL_SECONDS:
-                self.stalled_at = time.monotonic()
+                self.stalled_at = now()
         boot_ms = lookup(health, "capabilities.boot_ms")  # how long booting took, which is as near as we get to an id
         with self._lock:
             if self._boot_ms not in (None, boot_ms):
@@ -120,7 +126,7 @@ class Watch:
     def _beat(self) -> None:
         with self._lock:
             if not self._users:
-                self._beating_in, self._unanswered_beats = None, 0
+                self._is_beating, self._unanswered_beats = False, 0
                 return
         try:
             self.look()

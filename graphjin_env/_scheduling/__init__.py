@@ -1,1 +1,1 @@
-"""Attempts, retries, the servers' health and the pool."""
+"""Who gets which world, and what follows a fault. docs/architecture.md follows an episode through it."""

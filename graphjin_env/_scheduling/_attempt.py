@@ -6,8 +6,6 @@ import contextlib
 import dataclasses
 import functools
 import math
-import threading
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,9 +13,24 @@ from .._model._completion import Turn
 from .._model._episode import Episode
 from .._model._values import Failure, Message, Task, ToolCall, failure
 from .._net._cancel import Cancelled, Scope, within
-from .._net._threads import later
+from .._net._loop import later, now
 from .._policies._policy import awaited
 from ..errors import FailureKind, GraphJinError, PolicyError
+
+
+class Stopwatch:
+    """Adds up the time for which it runs. One thread at a time may set it, and any may read it."""
+
+    def __init__(self) -> None:
+        self._state: tuple[float, float | None] = 0.0, None
+
+    @property
+    def seconds(self) -> float:
+        total, started = self._state
+        return total if started is None else total + now() - started
+
+    def set(self, *, running: bool) -> None:
+        self._state = self.seconds, now() if running else None
 
 
 class Attempt:
@@ -34,12 +47,10 @@ class Attempt:
         *,
         reward_profile: str | None = None,
         call: Callable[[Attempt, Any, Any], Any] | None = None,
-        on_begin: Callable[[Attempt], object] | None = None,
-        on_end: Callable[[Failure | None], GraphJinError | None] | None = None,
     ) -> None:
         self.task, self.repeat, self.reward_profile = task, repeat, reward_profile
+        self.on_end: Callable[[Failure | None], GraphJinError | None] | None = None
         self.scope = Scope()
-        self.unwound = threading.Event()
         self.episode_id = ""
         self.turns: list[Turn] = []
         self.calls: list[ToolCall] = []
@@ -47,29 +58,37 @@ class Attempt:
         self.tools: list[dict[str, Any]] = []
         self.versions: list[int | None] = []  # of the weights, for each call of the policy
         self.began: float | None = None
-        self.last_active = time.monotonic()
+        self.last_active = now()
         self.bug: BaseException | None = None
-        self._call, self._on_begin, self._on_end = call, on_begin, on_end
-        self._thinking_since: float | None = None
-        self._policy_seconds = 0.0
-        self.was_held = False
+        self.hold = Stopwatch()  # It runs while we keep the attempt from its policy.
+        self._call = call
+        self._thinking = Stopwatch()
+        self._held_before_it_began = 0.0
+
+    @property
+    def seconds(self) -> float:
+        """How long it has had its world."""
+        return 0.0 if self.began is None else now() - self.began
+
+    @property
+    def seconds_held(self) -> float:
+        """How much of that time we held it back."""
+        return 0.0 if self.began is None else self.hold.seconds - self._held_before_it_began
 
     def begin(self, episode_id: str = "") -> None:
         """The episode has its world, so its clock starts."""
-        self.episode_id = episode_id
-        self.began = time.monotonic()
-        if self._on_begin:
-            self._on_begin(self)
+        self.episode_id, self._held_before_it_began = episode_id, self.hold.seconds
+        self.began = now()
 
     def end(self, error: Failure | None) -> GraphJinError | None:
         """The episode's world has gone back. The result is the reason that the episode must not count, if any."""
-        on_end, self._on_end = self._on_end, None
+        on_end, self.on_end = self.on_end, None
         return on_end(error) if on_end else None
 
     def conclude(self, episode: Episode) -> Episode:
         """`end` and `stamp`. The episode loses its grade if its server cannot be trusted."""
-        if distrust := self.end(episode.error) or self.scope.reason:
-            episode = without_grade(episode, distrust)
+        if fault := self.end(episode.error) or self.scope.reason:
+            episode = without_grade(episode, fault)
         elif episode.error and episode.error.kind is FailureKind.TRANSPORT_ERROR and self.scope.blameless_wait:
             late = f"the server's 300 s ran out, after a time in which {self.scope.blameless_wait}"
             episode = without_grade(episode, PolicyError(late))
@@ -77,27 +96,16 @@ class Attempt:
 
     @contextlib.contextmanager
     def limited_to(self, seconds: float | None) -> Iterator[None]:
-        """Cancel a lone attempt that takes longer than this."""
+        """Cancel a lone attempt that takes longer than this. Once it has ended, there is nothing left to cancel."""
         error = GraphJinError(f"the episode took more than {seconds} s", kind=FailureKind.EPISODE_TIMEOUT)
-        timer = later(seconds or math.inf, functools.partial(self.scope.cancel, error), blocks=True)
-        try:
-            with within(self.scope):
-                yield
-        finally:
-            timer.cancel()
+        later(seconds or math.inf, functools.partial(self.scope.cancel, error), blocks=True)
+        with within(self.scope):
+            yield
 
-    def start_thinking(self) -> None:
-        """From now on the time is the policy's, and not the server's."""
-        self._thinking_since = self.last_active = time.monotonic()
-
-    def stop_thinking(self) -> None:
-        since, self._thinking_since, self.last_active = self._thinking_since, None, time.monotonic()
-        self._policy_seconds += self.last_active - (since or self.last_active)
-
-    def hold_back(self) -> None:
-        """We are keeping it from its policy. If it runs out of time, now or later, that is a fault."""
-        self.was_held = True
-        self.scope.blameless_wait = "it was held back for the trainer"
+    def set_thinking(self, thinking: bool) -> None:
+        """Say whether the time from now on is the policy's, or the server's."""
+        self._thinking.set(running=thinking)
+        self.last_active = now()
 
     def call(self, function: Callable[[Any], Any], argument: Any) -> Any:
         """Call something that runs the model."""
@@ -115,7 +123,7 @@ class Attempt:
 
     def stamp(self, episode: Episode) -> Episode:
         """The episode, with what only the client knows about it."""
-        now, turns, version = time.monotonic(), list(self.turns), next(iter(self.versions), None)
+        turns, version = list(self.turns), next(iter(self.versions), None)
         if version is not None:
             turns = [dataclasses.replace(turn, version=its) for turn, its in zip(turns, self.versions, strict=False)]
         return dataclasses.replace(
@@ -129,13 +137,9 @@ class Attempt:
             calls=list(self.calls),
             chat=list(self.chat),
             tools=self.tools,
-            latency_ms=episode.latency_ms or round(1000 * (now - (self.began or now)), 3),
-            policy_ms=round(1000 * (self._policy_seconds + now - (self._thinking_since or now)), 3),
+            latency_ms=episode.latency_ms or round(1000 * self.seconds, 3),
+            policy_ms=round(1000 * self._thinking.seconds, 3),
         )
-
-    def ungraded(self, mode: str, error: Failure) -> Episode:
-        """The episode of an attempt that the server did not finish."""
-        return self.stamp(Episode(mode=mode, done=False, error=error))
 
 
 def without_grade(episode: Episode, fault: GraphJinError) -> Episode:

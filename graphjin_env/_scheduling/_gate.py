@@ -2,72 +2,102 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import secrets
 import threading
-import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from .._net._cancel import Cancelled
-from .._policies._training import current_weights
+from .._net._loop import now, post
 from ._attempt import Attempt
-
-POLL_SECONDS = 0.2  # a signal that lands on another thread does not wake a waiting one
 
 
 class Gate:
-    """An open gate takes no lock, on which busy workers would queue up.
+    """Stands between one run's attempts and their policy. Only their threads and the loop take its lock."""
 
-    A call adds itself and then looks whether the gate is open. Closing marks the gate and then looks for calls. So one
-    of the two always sees the other.
-    """
-
-    def __init__(self) -> None:
-        self.version: int | None = None
-        self.closed_at: float | None = None
+    def __init__(self, *, is_batched: bool) -> None:
+        self.is_closed = False
+        self.opened_at = now()
         self._name = secrets.token_hex(8)
+        self._version: int | None = None
         self._changed = threading.Condition()
-        self._inside: set[Attempt] = set()
+        self._attempts: set[Attempt] = set()
+        self._inside: set[Attempt] = set()  # Their calls are in flight.
+        self._is_waiting_for_calls = False
+        self._caller_is_away = is_batched  # Only the caller's thread answers a batched policy's prompts.
+        self._a_call_ended = asyncio.Event()
 
-    def close(self, *, wait: bool) -> None:
-        """Let no call start, and wait for those in flight. One whose attempt was cancelled no longer matters."""
+    @contextlib.contextmanager
+    def guarding(self, attempt: Attempt) -> Iterator[None]:
         with self._changed:
-            self.closed_at = self.closed_at or time.monotonic()
-            for attempt in () if wait else self._inside.copy():  # their server is about to be paused
-                attempt.hold_back()
-            while wait and any(not attempt.scope.cancelled for attempt in self._inside.copy()):
-                self._changed.wait(POLL_SECONDS)
+            self._attempts.add(attempt)
+            self._update_hold(attempt)
+        try:
+            yield
+        finally:
+            self.leave([attempt])  # The call of an attempt that has ended no longer matters.
+            with self._changed:
+                self._attempts.remove(attempt)
+                if self.is_closed:
+                    self._changed.notify_all()
 
-    def open(self) -> None:
+    async def close(self, *, wait: bool) -> None:
+        """Let no call start and, with `wait`, return when those in flight have ended."""
         with self._changed:
-            self.closed_at = None
+            self.is_closed, self._is_waiting_for_calls = True, wait
+            self._update_holds()
+        while wait and self._inside:
+            self._a_call_ended.clear()
+            await self._a_call_ended.wait()
+
+    def open(self, version: int | None) -> None:
+        with self._changed:
+            if self.is_closed:
+                self.opened_at = now()
+            self.is_closed, self._version = False, version
+            self._update_holds()
             self._changed.notify_all()
 
-    def enter(self, attempts: Sequence[Attempt]) -> None:
-        """Wait until a call for these attempts may start, and note the version that will answer it."""
-        self._inside.update(attempts)
-        while self.closed_at is not None:
-            self.leave(attempts)
-            self._wait_until_open(attempts)
-            self._inside.update(attempts)
-        for attempt in attempts:
-            attempt.versions.append(self.version)
-        current_weights.set(f"{self._name}-{self.version}")
+    def note_caller(self, is_away: bool) -> None:
+        with self._changed:
+            self._caller_is_away = is_away
+            self._update_holds()
+
+    def enter(self, attempt: Attempt) -> str:
+        """Wait until the attempt's call may start, and return a name for the weights that will answer it."""
+        with self._changed:
+            while not (weights := self.try_to_enter([attempt])):
+                if attempt not in self._attempts:
+                    raise Cancelled
+                self._changed.wait()
+            return weights
+
+    def try_to_enter(self, attempts: Sequence[Attempt]) -> str | None:
+        with self._changed:
+            if self.is_closed:
+                return None
+            self._inside.update(self._attempts.intersection(attempts))
+            for attempt in attempts:
+                attempt.versions.append(self._version)
+            return f"{self._name}-{self._version}"
 
     def is_inside(self, attempt: Attempt) -> bool:
         return attempt in self._inside
 
     def leave(self, attempts: Sequence[Attempt]) -> None:
-        current_weights.set("")
-        self._inside.difference_update(attempts)
-        if self.closed_at is not None:
-            with self._changed:
-                self._changed.notify_all()
-
-    def _wait_until_open(self, attempts: Sequence[Attempt]) -> None:
         with self._changed:
-            while self.closed_at is not None:
-                if all(attempt.scope.cancelled for attempt in attempts):
-                    raise Cancelled
+            self._inside.difference_update(attempts)
+            if self.is_closed:
                 for attempt in attempts:
-                    attempt.hold_back()
-                self._changed.wait(POLL_SECONDS)
+                    self._update_hold(attempt)
+                post(self._a_call_ended.set)
+
+    def _update_holds(self) -> None:
+        for attempt in self._attempts:
+            self._update_hold(attempt)
+
+    def _update_hold(self, attempt: Attempt) -> None:
+        """A call that we wait for is not held: its time must be able to run out, or a hung one would stop us."""
+        is_waited_for = self._is_waiting_for_calls and attempt in self._inside
+        attempt.hold.set(running=(self.is_closed or self._caller_is_away) and not is_waited_for)

@@ -1,24 +1,32 @@
-"""Handing work to a Runner piece by piece, and taking each group as it completes."""
+"""A run as its user's thread sees it: handing in work piece by piece, and taking each group as it completes."""
 
 from __future__ import annotations
 
-import contextvars
+import asyncio
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 from .._model._checks import require_count
 from .._model._episode import Episode
 from .._model._group import Group
 from .._model._values import Task, failure
-from .._net._threads import in_background
+from .._net._loop import ask, post
+from .._net._threads import take, users_thread
+from .._policies._policy import Batched, awaited
+from .._policies._training import current_weights
 from ..errors import FailureKind, GraphJinError, RunAborted
-from ._collection import Collection
-from ._scheduler import Bug, Job, Scheduler
-
-_READ_SECONDS = 0.05  # how long the caller waits for its iterator before it turns to finished groups
+from ._attempt import Attempt
+from ._batches import Batches, Prompt
+from ._deadlocks import make_way, refuse_endless_wait
+from ._feed import Feed
+from ._gate import Gate
+from ._scheduler import Job, Run, Scheduler
+from ._slot import Bug
+from ._worlds import stop_and_wait
 
 
 class WorkQueue:
@@ -33,14 +41,25 @@ class WorkQueue:
     Any thread may call `submit` and `close`. One thread calls `get`, which also runs a batched policy and `on_episode`.
     """
 
-    def __init__(self, scheduler: Scheduler, collection: Collection, feed: Feed | None = None) -> None:
-        self.aborted: RunAborted | None = None  # what `get` raised, as opposed to one from the user's own code
-        self._scheduler, self._collection, self._feed = scheduler, collection, feed
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        *,
+        is_batched: bool,
+        patience: float,
+        on_episode: Callable[[Episode], object] | None,
+        loop: asyncio.AbstractEventLoop | None,
+        feed: Feed | None,
+    ) -> None:
+        self.aborted: RunAborted | None = None  # What `get` raised, as opposed to one from the user's own code.
+        self._scheduler, self._is_batched, self._on_episode = scheduler, is_batched, on_episode
+        self._loop, self._feed = loop, feed
+        self._run = Run(scheduler, Gate(is_batched=is_batched), patience, self._call)
+        self._batches = Batches(self._run)
         self._tickets = itertools.count()
-        self._open: dict[int, tuple[Task, dict[int, Episode | None]]] = {}  # by ticket, then by repeat
-        self._outstanding = 0
-        self._ended_ms = 0.0
-        scheduler.submit(collection)
+        self._open: dict[int, tuple[Task, dict[int, Episode | None]]] = {}  # By ticket, then by repeat.
+        self._fed = 0  # Attempts from the feed that have not ended.
+        post(self._run.open)
 
     @property
     def pending(self) -> int:
@@ -50,21 +69,17 @@ class WorkQueue:
     @property
     def world_seconds(self) -> float:
         """The total time for which its episodes have held worlds so far, without the attempts that were retried."""
-        with self._scheduler.worlds.changed:
-            now, ended = time.monotonic(), sum(episode.latency_ms for _, episode in self._collection.finished)
-            running = sum(now - (attempt.began or now) for attempt in self._scheduler.attempts(self._collection))
-            return (self._ended_ms + ended) / 1000 + running
+        return ask(self._run.world_seconds)
 
     def submit(self, task: Task | str, n: int = 1, *, first_repeat: int = 1) -> int:
         """Queue a group of `n` attempts, whose `repeat` counts from `first_repeat`. Its ticket counts from 0."""
         first = require_count("first_repeat", first_repeat)
-        labels = range(first, first + require_count("n", n))
+        repeats = range(first, first + require_count("n", n))
         task = self._scheduler.worlds.servers.representative.endpoint.find_task(task)
-        with self._scheduler.worlds.changed:
-            ticket = next(self._tickets)
-            self._open[ticket] = task, dict.fromkeys(labels)
-            self._outstanding += len(labels)
-            self._scheduler.submit(self._collection, [Job(self._collection, ticket, task, label) for label in labels])
+        ticket = next(self._tickets)
+        jobs = [Job(ticket, task, repeat) for repeat in repeats]
+        self._open[ticket] = task, dict.fromkeys(repeats)
+        post(self._run.submit, jobs)
         return ticket
 
     def get(self, timeout: float | None = None) -> tuple[int, Group] | None:
@@ -74,31 +89,40 @@ class WorkQueue:
         It raises RunAborted when nothing can be graded any more, and a policy's own exception unchanged.
         """
         deadline = math.inf if timeout is None else time.monotonic() + timeout
+        worlds = self._scheduler.worlds
+        if self._is_batched:
+            self._run.answered_by = users_thread()
+        if (self._open or self._feed) and self._run.events.empty() and not self._run.error:
+            make_way(worlds.servers.urls, self._run)
+            if timeout is None:
+                refuse_endless_wait(worlds, self._run)
         while self._top_up() or self._open or timeout is not None:
-            if ended := self._collection.next_episode(deadline):
+            if ended := self._next_episode(deadline):
                 if group := self._place(*ended):
                     return ended[0].ticket, group
-            elif self._collection.error is not None:
-                raise self._reason(self._collection.error)
-            elif time.monotonic() >= deadline:
+            elif self._run.error and self._run.events.empty():
+                raise self._reason(self._run.error)
+            elif time.monotonic() >= deadline and self._run.events.empty():
                 break
         return None
 
     def pause(self, *, wait: bool = True) -> None:
-        """Hold new policy calls back until `resume` and, with `wait`, wait for those in flight.
+        """Hold new policy calls and episodes back until `resume` and, with `wait`, wait for the calls in flight.
 
         A hosted episode, or one of your own agent, is one call from start to end: we do not see its model being asked.
         """
-        self._collection.gate.close(wait=wait)
+        self._run.paused_by = users_thread()
+        if not self._run.error:
+            ask(partial(self._run.gate.close, wait=wait))
 
     def resume(self, *, version: int | None = None) -> None:
         """Let policy calls run. From now on their turns carry `version`."""
-        self._collection.gate.version = version
-        self._collection.resume()
+        self._run.paused_by = None
+        ask(partial(self._run.resume, version))
 
     def close(self) -> None:
         """Drop what is pending, and free its worlds. It can be called twice."""
-        self._scheduler.finish(self._collection)
+        stop_and_wait(lambda: [self._run], GraphJinError("the run was cancelled", kind=FailureKind.CANCELLED))
 
     def __enter__(self) -> WorkQueue:
         return self
@@ -106,32 +130,56 @@ class WorkQueue:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _call(self, attempt: Attempt, policy: Any, argument: Any) -> Any:
+        """Run a policy or an agent. It is called on the attempt's own thread."""
+        gate = self._run.gate
+        if isinstance(policy, Batched):
+            return Prompt(attempt, policy, argument).wait_for_answer(self._run.events)
+        if gate.is_inside(attempt):  # The user's agent wraps a chat agent, so the whole episode is one call.
+            attempt.versions.append(attempt.versions[0])
+            return policy(argument)
+        try:
+            current_weights.set(gate.enter(attempt))
+            return awaited(policy(argument), self._loop)
+        finally:
+            gate.leave([attempt])
+
+    def _next_episode(self, deadline: float) -> tuple[Job, Episode] | None:
+        """Wait for the run's next event. A batched policy's prompts are answered in the meantime."""
+        run = self._run
+        if self._is_batched and run.events.empty() and not run.error:
+            event = self._batches.answer_until_an_event(deadline)
+        else:
+            event = take(run.events, 0 if run.error else deadline - time.monotonic())
+        if isinstance(event, Prompt):
+            self._batches.prompts.append(event)
+        return event if isinstance(event, tuple) else None
+
     def _top_up(self) -> bool:
         """Keep two pools of work queued from the feed, and say whether it may have more."""
         feed = self._feed
-        while feed and self._outstanding < 2 * max(1, self._scheduler.limit) and self._collection.error is None:
-            if (task := feed.take(self._collection.wake)) is None:
+        while feed and self._fed < 2 * max(1, self._scheduler.limit) and not self._run.error:
+            if (task := feed.take(partial(self._run.events.put, feed))) is None:
                 break
             self.submit(task, feed.n)
+            self._fed += feed.n
         return feed is not None and not feed.exhausted
 
     def _place(self, job: Job, episode: Episode) -> Group | None:
         """Put an episode in its group, and return the group if that completes it."""
         task, episodes = self._open[job.ticket]
         episodes[job.repeat] = episode
-        with self._scheduler.worlds.changed:
-            self._outstanding -= 1
-            self._ended_ms += episode.latency_ms
-        self._collection.announce(episode)
+        self._fed -= 1
+        if self._on_episode:
+            awaited(self._on_episode(episode), self._loop)
         if not all(episodes.values()):
             return None
         del self._open[job.ticket]
         return Group(task, filter(None, episodes.values()))
 
-    def _reason(self, error: BaseException) -> BaseException:
+    def _reason(self, error: GraphJinError | Bug) -> BaseException:
         if isinstance(error, Bug):
             return error.exception
-        assert isinstance(error, GraphJinError)
         unfinished = [
             Group(task, [episode or cancelled(task, n, self._scheduler.mode, error) for n, episode in episodes.items()])
             for task, episodes in list(self._open.values())
@@ -146,41 +194,3 @@ def cancelled(task: Task, repeat: int, mode: str, cause: BaseException) -> Episo
     """What stands in a group for an attempt that never ended."""
     error = failure(FailureKind.CANCELLED, str(cause))
     return Episode(task.task_id, task.slug, mode=mode, repeat=repeat, done=False, error=error)
-
-
-class Feed:
-    """An iterator of tasks, each of which gets `n` attempts. One that `may_block` is read on another thread."""
-
-    def __init__(self, tasks: Iterator[Task], n: int, *, may_block: bool) -> None:
-        self.n, self.exhausted = n, False
-        self._tasks, self._may_block = tasks, may_block
-        self._reading: Future[Task | None] | None = None
-
-    def take(self, wake: Callable[[], object]) -> Task | None:
-        """The next task, or None if there is none just now. `wake` is called when one that was late has come."""
-        if self.exhausted:
-            return None
-        if self._may_block:
-            reading = self._reading = self._reading or self._start_reading(wake)
-            if not reading.done():
-                return None
-            task, self._reading = reading.result(), None
-        else:
-            task = next(self._tasks, None)
-        self.exhausted = task is None
-        return task
-
-    def _start_reading(self, wake: Callable[[], object]) -> Future[Task | None]:
-        reading: Future[Task | None] = Future()
-        context = contextvars.copy_context()
-
-        def read() -> None:
-            try:
-                reading.set_result(context.run(next, self._tasks, None))
-            except BaseException as error:
-                reading.set_exception(error)
-
-        in_background(read)
-        if not wait([reading], _READ_SECONDS).done:
-            reading.add_done_callback(lambda _: wake())
-        return reading

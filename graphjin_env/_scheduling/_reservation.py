@@ -1,25 +1,30 @@
-"""One session's wait for a world, which takes no thread until the world is free."""
+"""One session's world, from the wait for it to the end of the user's `with` block. Waiting takes no thread."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 from collections.abc import Callable
-from concurrent.futures import Future, InvalidStateError, wait
 from functools import partial
+from types import FrameType
 from typing import Generic, Protocol, TypeVar
 
-from .._model._values import Failure, Task, failure
-from .._net._cancel import within
-from .._net._http import NO_DESCRIPTORS
-from .._net._threads import Timer, in_background, later, off_loop, start_thread, uninterrupted
+from .._model._episode import Episode
+from .._model._values import Failure, Task
+from .._net._cancel import backoff
+from .._net._fork import notify_after_fork
+from .._net._loop import ask, ask_async, post, spawn
+from .._net._threads import off_loop
 from .._protocol._endpoint import Endpoint
-from .._protocol._hold import GRACE_SECONDS
 from ..errors import FailureKind, GraphJinError, InvalidRequest
+from . import _servers
 from ._attempt import Attempt
-from ._worlds import NO_THREAD, Slot, Worlds
+from ._deadlocks import make_way, open_frames, refuse_endless_wait
+from ._faults import deserves_retry
+from ._slot import Bug, Slot
+from ._worlds import Worlds, stop_and_wait, stop_clients
 
-_GRANT_SECONDS = 5.0  # what the server gets to hand over a world that we believe is free, however short the wait
+_GRANT_SECONDS = 5.0  # What the server gets to hand over a world that we believe is free, however short the wait.
 
 
 class Session(Protocol):
@@ -52,170 +57,147 @@ class Reservation(Generic[S]):
     ) -> None:
         self._worlds, self._task, self._open_session, self._wait = worlds, task, open_session, wait
         self._reward_profile = reward_profile or worlds.reward_profile
-        self._session: Future[S] = Future()
-        self._opening: Future[None] | None = None  # done once the thread that asked for the world has ended
-        self._attempt: Attempt | None = None  # of the session that was handed over
-        self._slot: Slot | None = None
-        self._timer: Timer | None = None
-        self._entered = False
+        self.tasks: set[asyncio.Task[None]] = set()
+        self._was_entered = False
+        self._frame: FrameType | None = None
+        self._slot: Slot | None = None  # Of its latest try.
+        self._is_open = False  # That try has become the user's session.
+        self._session: S | None = None
+        self._error: BaseException | None = None
+        self._settled = asyncio.Event()  # There is a session or an error.
+        notify_after_fork(self)
+
+    def after_fork(self) -> None:
+        self.tasks, self._slot = set(), None
 
     def __enter__(self) -> S:
-        self._require_unused()
+        self._prepare()
+        if self._wait is None:
+            refuse_endless_wait(self._worlds)
+        self._frame = next(open_frames(), None)
         try:
-            self._begin()
-            while not wait([self._session], 0.2).done:  # a signal that lands on another thread does not wake this one
-                pass
-            return self._session.result()
+            return ask(self._start)
         except BaseException:
-            self._end()
+            self.__exit__()
             raise
 
     def __exit__(self, *_: object) -> None:
-        self._end()
+        try:
+            if self._session:
+                self._session.close()
+        finally:
+            self._frame = None
+            if self.tasks or not self._session:
+                stop_and_wait(lambda: [self], _given_up())
 
     async def __aenter__(self) -> S:
-        self._require_unused()
+        self._prepare()
         try:
-            self._begin()
-            return await asyncio.wrap_future(self._session)
+            return await ask_async(self._start)
         except BaseException:
             await self.__aexit__()
             raise
 
     async def __aexit__(self, *_: object) -> None:
-        self._give_up(_cancelled())
-        if self._opening:
-            await off_loop(self._end, or_here=True)
-
-    def take(self) -> bool:
-        if self._session.done():
-            self._worlds.withdraw(self)
-            return False
-        if not (slot := self._worlds.claim(self, self._evict)):
-            return False
-        self._worlds.withdraw(self)
-        self._slot, self._opening = slot, Future()
-        if not start_thread(partial(self._open, slot, self._opening)):
-            self._slot = self._opening = None
-            self._worlds.release(slot)
-            self._give_up(GraphJinError(NO_THREAD))
-        return True
-
-    def abort(self, error: GraphJinError) -> None:
-        """Stop waiting, or else free the world. The session raises `error` from then on."""
-
-        def end(attempt: Attempt) -> None:
-            attempt.scope.cancel(error)
-            attempt.end(failure(error.kind, str(error)))
-
-        self._give_up(error)
-        if self._slot and (attempt := self._attempt):
-            in_background(partial(end, attempt))
-
-    def disown(self) -> None:
-        self._slot = self._opening = self._attempt = None
-
-    def _require_unused(self) -> None:
-        if self._entered:
-            raise InvalidRequest("each call of step or lease gives one session")
-        self._entered = True
-
-    def _begin(self) -> None:
-        self._worlds.enqueue(self)
-        if self._wait is not None:
-            self._timer = later(self._wait, self._expire)
-
-    def _expire(self, *, for_good: bool = False) -> None:
-        if self._slot and not for_good:
-            self._timer = later(_GRANT_SECONDS, partial(self._expire, for_good=True))
-            return
-        holders = "other processes hold them" if self._slot else f"all {self._worlds.capacity} are held"
-        message = f"no world came free in {self._wait:g} s: {holders}"
-        self._give_up(GraphJinError(message, code="no_world_available", kind=FailureKind.REQUEST_TIMEOUT))
-
-    def _give_up(self, error: BaseException) -> None:
-        """Stop waiting. It changes nothing once the session has been handed over."""
-        self._worlds.withdraw(self)
-        with contextlib.suppress(InvalidStateError):
-            self._session.set_exception(error)
-        if self._timer:
-            self._timer.cancel()
-
-    def _open(self, slot: Slot, opening: Future[None]) -> None:
-        endpoint = slot.server.endpoint
-        try:
-            on_end = partial(self._release, slot)
-            attempt = Attempt(endpoint.identify(self._task), reward_profile=self._reward_profile, on_end=on_end)
-            with within(attempt.scope):
-                session = self._open_session(endpoint, attempt)
-        except BaseException as error:
-            self._failed_to_open(slot, opening, error)
+        if self._session:
+            await off_loop(self.__exit__, or_here=True)
         else:
-            with self._worlds.changed, contextlib.suppress(InvalidStateError):
-                if self._opening is opening:
-                    self._session.set_result(session)
-                    self._attempt = attempt
-                    return
-            session.close()  # nobody wants it any more
-        finally:
-            opening.set_result(None)
+            await ask_async(partial(stop_clients, lambda: [self], _given_up()))
 
-    def _failed_to_open(self, slot: Slot, opening: Future[None], error: BaseException) -> None:
-        with self._worlds.changed:
-            if self._opening is not opening:  # the waiter has moved on
-                return
-            self._drop(slot)
-            if isinstance(error, GraphJinError) and error.kind is not FailureKind.REFUSED:
-                self._worlds.judge(slot, failure(error.kind, str(error)), error.code)
-            if isinstance(error, GraphJinError) and error.kind is FailureKind.UNREACHABLE:
-                # Nothing was sent, so it can ask again. Without a descriptor, asking at once would fail at once.
-                self._wait_again(0.1 if error.code == NO_DESCRIPTORS else 0)
-            else:
-                self._give_up(error)
-            self._worlds.dispatch()
+    def _prepare(self) -> None:
+        if self._was_entered:
+            raise InvalidRequest("each call of step or lease gives one session")
+        self._was_entered = True
+        make_way(self._worlds.servers.urls)
 
-    def _evict(self, slot: Slot, error: GraphJinError) -> None:
-        """End the session. If there is none yet, ask another server, because this one may never reply."""
-        with self._worlds.changed:
-            if self._slot is not slot:
-                return
-            if self._attempt is None:
-                self._drop(slot)
-                self._wait_again(0)
-                return
-        self.abort(error)
+    def _open(self, slot: Slot, endpoint: Endpoint) -> None:
+        """Called on the slot's thread."""
+        slot.attempt.task = endpoint.identify(self._task)
+        post(self._hand_over, slot, self._open_session(endpoint, slot.attempt))
 
-    def _wait_again(self, seconds: float) -> None:
-        self._opening = None
-        later(seconds, partial(self._worlds.enqueue, self))
+    def _on_end(self, slot: Slot, error: Failure | None) -> GraphJinError | None:
+        """Called on whichever thread ends the session."""
+        with contextlib.suppress(TimeoutError):
+            return ask(partial(self._await_verdict, slot, error))
+        return None
 
-    def _drop(self, slot: Slot) -> None:
-        self._worlds.release(slot)
-        if self._slot is slot:
-            self._slot = None
+    # Everything below runs on the loop.
 
-    def _release(self, slot: Slot, error: Failure | None) -> GraphJinError | None:
-        abandoned = error is not None and error.kind is FailureKind.CANCELLED
-        distrust = None
-        try:
-            with within(None):
-                distrust = None if abandoned else self._worlds.distrust(slot, error)
-        finally:
-            with self._worlds.changed:
-                self._drop(slot)
-                self._worlds.judge(slot, failure(distrust.kind, "") if distrust else error)
-                self._worlds.dispatch()
-        return distrust
+    def stop(self, error: GraphJinError) -> None:
+        """Stop waiting, or else free the world. The session raises `error` from then on."""
+        if not self._error:
+            self._fail(error)
+            if self._slot and self._slot.server:
+                self._slot.interrupt(error)
+            for task in self.tasks:
+                task.cancel()
 
-    def _end(self) -> None:
-        """Give back whatever has been granted, or is being granted just now."""
-        self._give_up(_cancelled())
-        with uninterrupted() if self._slot else contextlib.nullcontext():
-            if opening := self._opening:
-                wait([opening], GRACE_SECONDS)
-            if not self._session.cancelled() and self._session.exception() is None:
-                self._session.result().close()
+    async def _start(self) -> S:
+        self._worlds.register(self)
+        if not self._error:
+            self.tasks.add(owner := spawn(self._own()))
+            owner.add_done_callback(self.tasks.discard)
+        settled = spawn(self._settled.wait())
+        await asyncio.wait([settled], timeout=self._wait)
+        if not settled.done() and self._slot and self._slot.server:
+            await asyncio.wait([settled], timeout=_GRANT_SECONDS)
+        if not self._settled.is_set():
+            granted = self._slot and self._slot.server
+            holders = "other processes hold them" if granted else f"all {self._worlds.capacity} are held"
+            message = f"no world came free in {self._wait:g} s: {holders}"
+            self.stop(GraphJinError(message, code="no_world_available", kind=FailureKind.REQUEST_TIMEOUT))
+        if self._session:
+            return self._session
+        assert self._error
+        raise self._error
+
+    async def _own(self) -> None:
+        """Hold a world until the session ends. If a server does not grant one, each of the others is asked once."""
+        faults: list[Failure] = []
+        avoid = None
+        while True:
+            attempt = Attempt(Task(""), reward_profile=self._reward_profile)
+            slot = self._slot = Slot(attempt, self, _servers.PATIENCE_SECONDS, avoid)
+            slot.opened_in, attempt.on_end = self._frame, partial(self._on_end, slot)
+            try:
+                async with self._worlds.lend(slot):
+                    await slot.play(partial(self._open, slot))
+            except GraphJinError as error:
+                return self._fail(error)
+            finally:
+                slot.opened_in = None
+            if self._is_open or isinstance(slot.outcome, Episode):
+                return None
+            assert slot.error
+            faults.append(slot.error)
+            if slot.is_final or not deserves_retry(faults, len(self._worlds.servers) - 1):
+                return self._fail(slot.outcome.exception if isinstance(slot.outcome, Bug) else slot.outcome)
+            self._slot, avoid = None, slot.server
+            await asyncio.sleep(backoff(len(faults)))
+
+    def _fail(self, error: BaseException) -> None:
+        self._error = self._error or error
+        self._settled.set()
+
+    def _accept(self, slot: Slot) -> bool:
+        """Whether this try is the user's session. One that was ended before we heard of its world is not."""
+        self._is_open = self._is_open or (slot is self._slot and not slot.has_ended)
+        return self._is_open and slot is self._slot
+
+    def _hand_over(self, slot: Slot, session: S) -> None:
+        if self._accept(slot) and not self._error:
+            self._session = session
+            self._settled.set()
+
+    async def _await_verdict(self, slot: Slot, error: Failure | None) -> GraphJinError | None:
+        """Let the owner judge the session's server, and return the reason that the episode must not count, if any."""
+        if not self._accept(slot):
+            return None
+        slot.end(Episode(error=error))
+        if self.tasks:
+            await asyncio.wait(self.tasks)
+        return slot.outcome if isinstance(slot.outcome, GraphJinError) else None
 
 
-def _cancelled() -> GraphJinError:
+def _given_up() -> GraphJinError:
     return GraphJinError("the session was given up", kind=FailureKind.CANCELLED)

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import logging
-import time
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from .._model import _health
 from .._model._values import Task
-from .._net._cancel import backoff
 from .._protocol._endpoint import Endpoint, mode_is_off
 from ..errors import FailureKind, GraphJinError, InvalidRequest
 
 log = logging.getLogger(__name__)
 
-PATIENCE_SECONDS = 5.0  # with every server down; enough for one to boot again
-_STRIKES = 3
+PATIENCE_SECONDS = 120.0  # How long an outage is waited out, unless the user says otherwise.
+STRIKES = 3
+NOT_COMPARABLE = "not_comparable"  # The `code` of an error about a server that waiting will not mend.
 _HEALTH_SECONDS = 10.0
 
 
@@ -27,16 +27,19 @@ class Server:
     health: dict[str, Any] = field(default_factory=dict)
     pool: int = 0
     in_use: int = 0
+    last_used: float = -math.inf
     up: bool = False
     has_worked: bool = False
-    strikes: int = 0  # faults since it last finished an episode
-    rests: int = 0  # times taken out of use since then
-    down_since: float | None = None
-    probing: bool = False
+    strikes: int = 0  # Faults since it last finished an episode.
+    rests: int = 0  # How often it has been left alone since then.
+    failure: GraphJinError | None = None  # Why it failed its latest check.
+    is_being_checked: bool = False
+    tasks: list[Task] = field(default_factory=list)
+    tasks_read_at: object = None  # Its restarts and its count of tasks, when its list was read.
 
 
 class Servers(list[Server]):
-    """The first server to answer sets what all must be. The caller's lock guards what does not use the network."""
+    """The first server to answer sets what all must be. Only Worlds changes whether one is up or in use."""
 
     def __init__(self, endpoints: Sequence[Endpoint], reward_profile: str | None, mode: str | None) -> None:
         urls = [endpoint.url for endpoint in endpoints]
@@ -45,14 +48,10 @@ class Servers(list[Server]):
         if len(set(urls)) < len(urls):
             raise InvalidRequest(f"{max(urls, key=urls.count)} is listed twice, which would count its pool twice")
         super().__init__(map(Server, endpoints))
+        self.urls = set(urls)
         self._reward_profile, self._mode = reward_profile, mode
-        self._first: tuple[str, dict[str, Any], set[str]] | None = None  # its URL, /health and task ids
+        self._first: tuple[str, dict[str, Any], set[str]] | None = None  # Its URL, /health and task ids.
         self._cautions: set[str] = set()
-        errors = self._inspect_all(self)
-        if refusals := [error for error in errors if error.kind is FailureKind.REFUSED or not self.worlds]:
-            raise refusals[0]
-        for absent in errors:
-            log.warning("starting without one server, which will be tried again: %s", absent)
 
     @property
     def worlds(self) -> int:
@@ -68,18 +67,28 @@ class Servers(list[Server]):
         split = {"side": _health.side(health), "split": _health.lookup(health, "capabilities.split") or "none"}
         return _health.identity(health, self._reward_profile) | split
 
-    def inspect(self, server: Server) -> dict[str, Any]:
-        """Return a server's /health if it may join. A restart can change what a server is."""
-        endpoint = server.endpoint
-        health = endpoint.watch.look(_HEALTH_SECONDS, tries=3)
-        task_ids = {task.task_id for task in endpoint.tasks()} if len(self) > 1 and _health.pool_size(health) else set()
+    def inspect(self, server: Server) -> dict[str, Any] | GraphJinError:
+        """Ask a server for its /health. Return that if it may join, or else why not. A restart can change a server."""
+        try:
+            health = server.endpoint.watch.look(_HEALTH_SECONDS, tries=3)
+            must_match = len(self) > 1 and _health.pool_size(health)
+            task_ids = {task.task_id for task in self.tasks_of(server, health)} if must_match else set()
+        except GraphJinError as error:
+            return error
         if objection := self.objection(server, health, task_ids):
-            raise objection
-        self._first = self._first or (endpoint.url, health, task_ids)
+            return objection
+        self._first = self._first or (server.endpoint.url, health, task_ids)
         for caution in set(_health.cautions(self._first[1], health)) - self._cautions:
             self._cautions.add(caution)
-            log.warning("%s and %s: %s", self._first[0], endpoint.url, caution)
+            log.warning("%s and %s: %s", self._first[0], server.endpoint.url, caution)
         return health
+
+    def tasks_of(self, server: Server, health: _health.Health) -> list[Task]:
+        """Its tasks. The list can be long, and only a restart changes it, so it is read once."""
+        life = server.endpoint.watch.restarts, health.get("tasks")
+        if server.tasks_read_at != life:
+            server.tasks, server.tasks_read_at = server.endpoint.tasks(), life
+        return server.tasks
 
     def objection(
         self, server: Server, health: dict[str, Any], task_ids: set[str] | None = None
@@ -99,75 +108,32 @@ class Servers(list[Server]):
         if not differences:
             return None
         pair = f"{first_url} and {url}" if first_url != url else f"{url} before and after its restart"
-        return GraphJinError(f"{pair} are not comparable: they differ in {', '.join(differences)}", url=url)
+        message = f"{pair} are not comparable: they differ in {', '.join(differences)}"
+        return GraphJinError(message, url=url, code=NOT_COMPARABLE)
 
     def require_mode(self, mode: str | None) -> None:
         for server in self:
             if error := _lacks_mode(server.endpoint.url, server.health, mode):
                 raise error
 
-    def served(self) -> list[Task]:
-        self.refresh()
-        return self.representative.endpoint.tasks()
+    def pick(self, avoid: Server | None = None) -> Server | None:
+        """The least busy server with a free world or, among equals, the one that has been left alone longest.
 
-    def refresh(self) -> None:
-        """Before a run: a server may have died, or come back as something else, while nothing was using it."""
-        for error in self._inspect_all([server for server in self if server.up]):
-            if error.kind is FailureKind.REFUSED and not self.worlds:
-                raise error
-            log.warning("a server is down, and will be tried again: %s", error)
-
-    def admit(self, server: Server, health: dict[str, Any]) -> None:
-        server.health, server.pool = health, _health.pool_size(health) or 0
-        server.up, server.down_since = True, None
-
-    def pick(self, *, for_retry: bool) -> Server | None:
-        """The least busy server with a free world. A retry waits for one that is not failing, if there is any."""
+        A retry, which has a server to `avoid`, waits for another one that is not failing, if there is any.
+        """
         servers = [server for server in self if server.up]
-        if for_retry:
-            servers = [server for server in servers if server.strikes < _STRIKES] or servers
+        if avoid:
+            servers = [server for server in servers if server is not avoid and server.strikes < STRIKES] or servers
         free = [server for server in servers if server.in_use < server.pool]
-        return min(free, key=lambda server: server.in_use / server.pool, default=None)
+        return min(free, key=lambda server: (server.in_use / server.pool, server.last_used), default=None)
 
-    def succeeded(self, server: Server) -> None:
-        server.strikes, server.rests, server.has_worked = 0, 0, True
 
-    def failed(self, server: Server, kind: FailureKind) -> None:
-        server.strikes += 1
-        if server.up and (kind is FailureKind.UNREACHABLE or server.strikes >= _STRIKES):
-            log.info("resting %s after %s", server.endpoint.url, kind)
-            server.up = False
-
-    def rest(self, server: Server) -> float:
-        """Seconds until a server that is down is asked again. They grow only while others do its work."""
-        server.rests = server.rests + 1 if self.worlds else 1
-        return backoff(server.rests)
-
-    def hopeless(self, server: Server, error: GraphJinError) -> bool:
-        """Note that a server did not pass inspection, and say whether all of them have failed it for too long."""
-        now = time.monotonic()
-        if server.down_since is None:
-            log.warning("a server is down, and will be tried again: %s", error)
-            server.down_since = now
-        if any(other.down_since is None or now - other.down_since < PATIENCE_SECONDS for other in self):
-            return False
-        for other in self:
-            other.down_since = None  # the next run gets the same patience
-        return True
-
-    def _inspect_all(self, servers: Sequence[Server]) -> list[GraphJinError]:
-        """Admit each of these servers or take it out of use, and return what is wrong."""
-        errors = []
-        for server in servers:
-            try:
-                self.admit(server, self.inspect(server))
-            except GraphJinError as error:
-                server.up = False
-                errors.append(error)
-        return errors
+def unusable(server: Server, cause: GraphJinError) -> GraphJinError:
+    url = server.endpoint.url
+    return GraphJinError(f"{url} failed its check: {cause}", url=url, code=cause.code, kind=FailureKind.UNREACHABLE)
 
 
 def _lacks_mode(url: str, health: _health.Health, mode: str | None) -> GraphJinError | None:
     if mode in ("step", "external") and _health.serves(health, mode) is False:
-        return GraphJinError(f"{url}: {mode_is_off(mode)}", url=url)
+        return GraphJinError(f"{url}: {mode_is_off(mode)}", url=url, code=NOT_COMPARABLE)
     return None

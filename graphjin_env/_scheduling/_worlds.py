@@ -1,71 +1,56 @@
-"""The one cap on worlds: whoever wants one waits here, and takes a turn when one is free.
+"""The one cap on worlds. `Worlds.lend` is the only code that takes, judges and gives back a world.
 
-There is no dispatcher thread. Whoever changes the state starts what can start, under the one lock.
+All of this state belongs to the loop's thread. The first few methods of Worlds are for other threads.
 """
 
 from __future__ import annotations
 
+import asyncio
 import atexit
 import contextlib
 import copy
 import logging
 import os
+import random
 import sys
-import threading
-import time
-import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
 from typing import Any, Protocol
 
 from .._model import _health
 from .._model._checks import require_count
-from .._model._values import Failure
+from .._model._values import Task
+from .._net._cancel import backoff
+from .._net._fork import Living, notify_after_fork
 from .._net._http import NO_DESCRIPTORS
-from .._net._threads import Timer, after_fork, later, start_timers, uninterrupted
+from .._net._loop import ask, in_thread, now, post, spawn
+from .._net._threads import NO_THREAD, uninterrupted
 from .._protocol._endpoint import Endpoint, check_reward_profile
 from .._version import __version__
 from ..errors import FailureKind, GraphJinError
-from ._faults import POLICY_KINDS, Streak
-from ._servers import Server, Servers
+from ._faults import POLICY_KINDS
+from ._servers import NOT_COMPARABLE, STRIKES, Server, Servers, unusable
+from ._slot import Slot
 
 if sys.platform != "win32":
     import resource
 
 log = logging.getLogger(__name__)
 
-DRAIN_SECONDS = 1.6  # a process must be able to exit within 2 s of Ctrl-C
-NO_THREAD = "this process cannot start another thread; raise its limit (ulimit -u, or the container's pids limit)"
-
+_DRAIN_SECONDS = 1.6  # A process must be able to exit within 2 s of Ctrl-C.
 _SHRUNK_SECONDS = 300.0
-_TIMEOUTS = (FailureKind.EPISODE_TIMEOUT, FailureKind.TRANSPORT_ERROR)
-_SOCKETS_A_WORLD = {"hosted": 1, "step": 2}  # to the server and to the model; external mode adds one for MCP
-
-Evict = Callable[["Slot", GraphJinError], object]
+_AVOID_SECONDS = 30.0  # After this a retry takes any world, because the other servers' may never come free.
+_SOCKETS_A_WORLD = {"hosted": 1, "step": 2}  # To the server and to the model. External mode adds one for MCP.
 
 
-class Taker(Protocol):
-    """Whatever wants worlds: a Runner's scheduler, or one waiting session."""
+class Client(Protocol):
+    """A run or a session."""
 
-    def take(self) -> bool:
-        """Claim one world if it can use one now, and say whether it did. It is called under the lock."""
+    tasks: set[asyncio.Task[None]]
 
-    def abort(self, error: GraphJinError) -> None:
-        """Stop waiting, and begin to give every world back."""
-
-    def disown(self) -> None:
-        """Forget the work of the parent process, in a forked child."""
-
-
-@dataclass(eq=False)
-class Slot:
-    """The right to one of a server's worlds. `evict(slot, why)` takes it away from another thread, without waiting."""
-
-    server: Server
-    evict: Evict
-    taken_at: float = field(default_factory=time.monotonic)
-    error: GraphJinError | None = None  # why it was evicted
+    def stop(self, error: GraphJinError) -> None:
+        """Cancel its tasks, and tell its user why."""
 
 
 class Worlds:
@@ -76,19 +61,29 @@ class Worlds:
     ) -> None:
         check_reward_profile(reward_profile)
         self.reward_profile = reward_profile
-        self._cap = sys.maxsize if concurrency is None else require_count("concurrency", concurrency)
         self.servers = Servers(endpoints, reward_profile, mode)
-        self.closed = False
-        self.last_streak: Streak | None = None  # a closed runner's faults in a row, which the next goes on counting
+        self._cap = sys.maxsize if concurrency is None else require_count("concurrency", concurrency)
+        self._is_closed = self._has_warned = False
+        self._streak: Counter[Task] = Counter()
+        self.after_fork()
+        self._check(self.servers, is_first=True)
         self._sockets_a_world = _SOCKETS_A_WORLD.get(mode or "", 3)
         self._room = _spare_descriptors() // self._sockets_a_world or 1
-        self._regrowing: Timer | None = None
-        self._has_warned = False
-        self._takers: weakref.WeakSet[Taker] = weakref.WeakSet()
-        self._start_afresh()
+        self._regrowing: asyncio.TimerHandle | None = None
         for server in self.servers:
-            server.endpoint.watch.listener = partial(self._heard, server)
-        _everywhere.add(self)
+            server.endpoint.watch.listener = partial(post, self._on_health, server)
+            if self._cap < self.servers.worlds:  # Other processes have the rest, and must not all begin at one server.
+                server.last_used = now() - random.SystemRandom().random()
+        all_worlds.add(self)
+        notify_after_fork(self)
+
+    def after_fork(self) -> None:
+        self.slots: set[Slot] = set()
+        self.clients: Living[Client] = Living()
+        self._waiting: dict[Slot, None] = {}  # In the order of their turns.
+        self._held: Counter[object] = Counter()
+        for server in self.servers:
+            server.in_use, server.is_being_checked = 0, False
 
     @property
     def capacity(self) -> int:
@@ -111,165 +106,207 @@ class Worlds:
             "client_version": __version__,
         }
 
-    def enqueue(self, taker: Taker) -> None:
-        """Offer it worlds, in turn with the others, until it withdraws."""
-        with self.changed:
-            self._takers.add(taker)
-            if self.closed:
-                taker.abort(GraphJinError("the pool was closed", kind=FailureKind.CANCELLED))
-            elif not start_timers():
-                taker.abort(GraphJinError(NO_THREAD))
-            else:
-                self._waiting[taker] = None
-                self.dispatch()
+    def refresh(self) -> None:
+        """Before a run: a server may have died, or come back as something else, while nothing was using it."""
+        self._check([server for server in self.servers if server.up], is_first=False)
 
-    def withdraw(self, taker: Taker) -> None:
-        with self.changed:
-            self._waiting.pop(taker, None)
-
-    def dispatch(self) -> None:
-        with self.changed:
-            if self.closed:
-                return
-            while self._has_free_world() and any(taker.take() for taker in list(self._waiting)):
-                pass
-            if self._waiting and len(self._slots) >= self._room and self._room < min(self.servers.worlds, self._cap):
-                self._warn_once("more would leave this process too few file descriptors; raise `ulimit -n`")
-            if self._slots or self._waiting:
-                for server in self.servers:
-                    if not server.up and not server.probing:
-                        server.probing = True
-                        later(self.servers.rest(server), partial(self._probe, server), blocks=True)
-
-    def claim(self, taker: Taker, evict: Evict, *, for_retry: bool = False) -> Slot | None:
-        """For a taker's `take`. One that gets a world goes to the back of the queue."""
-        if not (server := self.servers.pick(for_retry=for_retry)):
-            return None
-        self._waiting[taker] = self._waiting.pop(taker, None)
-        slot = Slot(server, evict)
-        self._slots.add(slot)
-        server.in_use += 1
-        server.endpoint.watch.follow(slot)
-        return slot
-
-    def release(self, slot: Slot) -> None:
-        """The caller must `dispatch` afterwards."""
-        with self.changed:
-            if slot in self._slots:
-                self._slots.remove(slot)
-                slot.server.in_use -= 1
-                slot.server.endpoint.watch.unfollow(slot)
-                self.changed.notify_all()
-
-    def distrust(self, slot: Slot, error: Failure | GraphJinError | None) -> GraphJinError | None:
-        """Why an episode that has just ended is a fault whatever it says, if it is. This may ask the server."""
-        watch = slot.server.endpoint.watch
-        timed_out = error is not None and error.kind in _TIMEOUTS
-        if not slot.error and (timed_out or watch.in_doubt) and getattr(error, "code", None) != NO_DESCRIPTORS:
-            try:
-                watch.look(tries=3)
-            except GraphJinError as failed:
-                return slot.error or _unusable(slot.server, failed)
-        if timed_out and not slot.error and watch.stalled_at > slot.taken_at:
-            message = f"{slot.server.endpoint.url} stood still during the episode, which then ran out of time"
-            return GraphJinError(message, kind=FailureKind.SERVER_ERROR)
-        return slot.error
-
-    def judge(self, slot: Slot, error: Failure | None, code: str | None = None) -> None:
-        """Count an episode's end for or against its server."""
-        if code == NO_DESCRIPTORS:
-            self.shrink("this process has run out of file descriptors; raise `ulimit -n`")
-        elif error is None or error.suspect:
-            self.servers.succeeded(slot.server)
-        elif error.kind not in (*POLICY_KINDS, FailureKind.CANCELLED):
-            self.servers.failed(slot.server, error.kind)
-
-    def shrink(self, reason: str) -> bool:
-        """Use fewer worlds for a while, which leaves room for clean-up too. False if there cannot be fewer."""
-        before, self._room = self.capacity, max(1, min(self._room, len(self._slots) * 3 // 4))
-        self._warn_once(reason)
-        if self._regrowing:
-            self._regrowing.cancel()
-        self._regrowing = later(_SHRUNK_SECONDS, self._regrow)
-        return bool(self._slots) or before > 1
+    def served(self) -> list[Task]:
+        """The servers' tasks. While all are down, they are the ones that were last read."""
+        self.refresh()
+        server = self.servers.representative
+        return list(server.tasks if server.tasks and not server.up else self.servers.tasks_of(server, server.health))
 
     def close(self) -> None:
-        with self.changed:
-            self.closed = True
-        with uninterrupted() if self._slots else contextlib.nullcontext():
-            self._abort_all(GraphJinError("the pool was closed", kind=FailureKind.CANCELLED))
-            with self.changed:
-                self.changed.wait_for(lambda: not self._slots, DRAIN_SECONDS)
+        def stop_all() -> list[Client]:
+            self._is_closed = True
+            return self.clients.list()
+
+        stop_and_wait(stop_all, _closed_error())
         for server in self.servers:
             server.endpoint.transport.close()
 
-    def _start_afresh(self) -> None:
-        self.changed = threading.Condition()
-        self._slots: set[Slot] = set()
-        self._waiting: dict[Taker, None] = {}  # in the order of their turns
-        for server in self.servers:
-            server.in_use, server.probing = 0, False
-        for taker in list(self._takers):
-            taker.disown()
+    def _check(self, servers: Sequence[Server], *, is_first: bool) -> None:
+        """Ask these servers now. At first one must answer, and none refuse. Later, only a wrong one is an error."""
+        answers = [self.servers.inspect(server) for server in servers]
+        errors = [answer for answer in answers if isinstance(answer, GraphJinError)]
+        none_works = len(errors) == len(answers)
+        for error in errors:
+            if is_first and (none_works or error.kind is FailureKind.REFUSED):
+                raise error
+        ask(lambda: list(map(self._note_check, servers, answers)))
+        for error in errors:
+            if none_works and error.code == NOT_COMPARABLE:
+                raise error
+
+    # Everything below runs on the loop.
+
+    def register(self, client: Client) -> None:
+        self.clients.add(client)
+        if self._is_closed:
+            client.stop(_closed_error())
+
+    def held_by(self, holder: object) -> int:
+        return self._held[holder]
+
+    def has_free_world(self) -> bool:
+        """Episodes that are still open on a resting server count towards our own limits, and fill no other server."""
+        return len(self.slots) < min(self._cap, self._room) and self.servers.pick() is not None
+
+    def hand_over_streak(self, streak: Counter[Task]) -> Counter[Task]:
+        """Swap a runner's faults in a row for the last one's. Some frameworks make a new runner for each episode."""
+        earlier, self._streak = self._streak, streak
+        return earlier
+
+    @contextlib.asynccontextmanager
+    async def lend(self, slot: Slot) -> AsyncIterator[None]:
+        """Wait for a world, let the block play on it, judge how that went, and give the world back.
+
+        It raises if no server has been usable for the slot's patience.
+        """
+        self._waiting[slot] = None
+        try:
+            self.dispatch()
+            if slot.avoid and not slot.server:
+                await asyncio.wait([slot.granted], timeout=_AVOID_SECONDS)
+                slot.avoid = None
+                self.dispatch()
+            server = await slot.granted
+            yield
+            if not (slot.shortage or (slot.error and slot.error.kind is FailureKind.CANCELLED)):
+                slot.outcome = await slot.check_server() or slot.outcome
+            self._record_result(slot, server)
+        finally:
+            self._waiting.pop(slot, None)
+            if slot.server:
+                self.slots.remove(slot)
+                self._held -= Counter([slot.holder])
+                slot.server.in_use -= 1
+                slot.server.endpoint.watch.unfollow(slot)
+            asyncio.get_running_loop().call_soon(self.dispatch)  # After the owner has acted on the result.
+
+    def dispatch(self) -> None:
+        """Give each free world to the first in line who can use it."""
+        granted = []
+        for slot in self._waiting:
+            if not self.has_free_world():
+                break
+            if not slot.granted.done() and slot.may_start() and (server := self.servers.pick(slot.avoid)):
+                self._grant(slot, server)
+                granted.append(slot)
+        for slot in granted:
+            del self._waiting[slot]
+        if self._waiting and self._room <= len(self.slots) and self._room < min(self.servers.worlds, self._cap):
+            self._warn_once("more would leave this process too few file descriptors; raise `ulimit -n`")
+        for server in self.servers if self.slots or self._waiting else ():
+            if not server.up and not server.is_being_checked:
+                server.is_being_checked = True
+                spawn(self._check_after_a_rest(server))
+
+    def _grant(self, slot: Slot, server: Server) -> None:
+        slot.server, slot.restarts = server, server.endpoint.watch.restarts
+        slot.since = server.last_used = now()
+        self.slots.add(slot)
+        self._held[slot.holder] += 1
+        server.in_use += 1
+        server.endpoint.watch.follow(slot)
+        slot.granted.set_result(server)
+
+    def _record_result(self, slot: Slot, server: Server) -> None:
+        """Count an episode's end for or against its server."""
+        error = slot.error
+        if slot.shortage:
+            if slot.shortage == NO_THREAD and self._room == len(self.slots) == 1:
+                slot.outcome = GraphJinError(NO_THREAD)  # There cannot be fewer, so it is final.
+            self._shrink(slot.shortage or NO_THREAD)
+        elif error is None or error.suspect:
+            server.strikes, server.rests, server.has_worked = 0, 0, True
+        elif error.kind is FailureKind.CANCELLED:
+            server.has_worked = server.has_worked or bool(slot.attempt.episode_id)
+        elif error.kind not in POLICY_KINDS and not slot.is_final:
+            server.strikes += 1
+            if server.up and (error.kind is FailureKind.UNREACHABLE or server.strikes >= STRIKES):
+                log.info("resting %s after %s", server.endpoint.url, error.kind)
+                server.up = False
+
+    async def _check_after_a_rest(self, server: Server) -> None:
+        """The rests grow longer, but stay under a second while no other server does its work."""
+        server.rests += 1
+        await asyncio.sleep(backoff(server.rests if self.servers.worlds else min(server.rests, 3)))
+        self._note_check(server, await in_thread(partial(self.servers.inspect, server)))
+        server.is_being_checked = False
+        if server.failure and all(other.failure for other in self.servers):
+            self._end_waits(server.failure)
+        self.dispatch()
+
+    def _note_check(self, server: Server, answer: dict[str, Any] | GraphJinError) -> None:
+        if isinstance(answer, GraphJinError):
+            if not server.failure:
+                log.warning("a server is down, and will be tried again: %s", answer)
+            server.up, server.failure = False, answer
+        else:
+            server.health, server.pool = answer, _health.pool_size(answer) or 0
+            server.up, server.failure = True, None
+            self._usable_at = now()
+
+    def _end_waits(self, cause: GraphJinError) -> None:
+        """No server is usable. Tell those who have run out of patience, or all if waiting cannot help."""
+        hopeless = all(server.failure and server.failure.code == NOT_COMPARABLE for server in self.servers)
+        for slot in self._waiting:
+            if not slot.may_start():  # Its run is being held, which costs no patience.
+                slot.since = now()
+            elif (hopeless or now() - max(slot.since, self._usable_at) >= slot.patience) and not slot.granted.done():
+                message = f"nothing can be graded: no server is usable; {cause}"
+                slot.granted.set_exception(GraphJinError(message, url=cause.url, status=cause.status, kind=cause.kind))
+
+    def _on_health(self, server: Server, answer: dict[str, Any] | GraphJinError) -> None:
+        """Rest a server that has gone silent or come back as something else, and end the episodes on it."""
+        cause = answer if isinstance(answer, GraphJinError) else self.servers.objection(server, answer)
+        if cause is None and server.up:
+            self._note_check(server, answer)
+        elif cause and cause.code != NO_DESCRIPTORS:
+            server.up = False
+            for slot in self.slots:
+                if slot.server is server and not slot.eviction:
+                    slot.eviction = unusable(server, cause)
+                    slot.interrupt(slot.eviction)
+
+    def _shrink(self, reason: str) -> None:
+        """Use fewer worlds for a while, which leaves room for clean-up too."""
+        self._room = max(1, min(self._room, (len(self.slots) - 1) * 3 // 4))
+        self._warn_once(reason)
+        if self._regrowing:
+            self._regrowing.cancel()
+        self._regrowing = asyncio.get_running_loop().call_later(_SHRUNK_SECONDS, self._regrow)
 
     def _regrow(self) -> None:
         """The shortage may have passed. If it has not, the pool shrinks again."""
-        with self.changed:
-            self._room = max(self._room, len(self._slots) + _spare_descriptors() // self._sockets_a_world)
-            self.dispatch()
-
-    def _has_free_world(self) -> bool:
-        """Episodes that are still open on a resting server count towards our own limits, and fill no other server."""
-        return len(self._slots) < min(self._cap, self._room) and self.servers.pick(for_retry=False) is not None
-
-    def _abort_all(self, error: GraphJinError) -> None:
-        with self.changed:
-            takers = list(self._takers)
-        for taker in takers:
-            taker.abort(error)
+        self._room = max(self._room, len(self.slots) + _spare_descriptors() // self._sockets_a_world)
+        self.dispatch()
 
     def _warn_once(self, reason: str) -> None:
         if not self._has_warned:
             self._has_warned = True
             log.warning("using %d of %d worlds, because %s", self._room, self.servers.worlds, reason)
 
-    def _heard(self, server: Server, answer: dict[str, Any] | GraphJinError) -> None:
-        """Rest a server that has gone silent or come back as something else, and end the episodes on it."""
-        cause = answer if isinstance(answer, GraphJinError) else self.servers.objection(server, answer)
-        if cause and cause.code == NO_DESCRIPTORS:
-            return
-        with self.changed:
-            if cause is None:
-                if server.up and isinstance(answer, dict):
-                    self.servers.admit(server, answer)
-                return
-            server.up, error = False, _unusable(server, cause)
-            evicted = [slot for slot in self._slots if slot.server is server and not slot.error]
-            for slot in evicted:
-                slot.error = error
-        for slot in evicted:
-            slot.evict(slot, error)
 
-    def _probe(self, server: Server) -> None:
-        try:
-            health = self.servers.inspect(server)
-        except GraphJinError as error:
-            with self.changed:
-                hopeless = self.servers.hopeless(server, error)
-            if hopeless:
-                message = f"nothing can be graded: no server is usable; {error}"
-                self._abort_all(GraphJinError(message, url=error.url, status=error.status, kind=error.kind))
-        else:
-            with self.changed:
-                self.servers.admit(server, health)
-        finally:
-            server.probing = False
-            self.dispatch()
+async def stop_clients(choose: Callable[[], Sequence[Client]], error: GraphJinError) -> None:
+    """Stop the chosen runs and sessions, and wait a moment for their worlds to go back."""
+    clients = choose()
+    for client in clients:
+        client.stop(error)
+    if tasks := [task for client in clients for task in client.tasks]:
+        await asyncio.wait(tasks, timeout=_DRAIN_SECONDS)
 
 
-def _unusable(server: Server, cause: GraphJinError) -> GraphJinError:
-    url = server.endpoint.url
-    return GraphJinError(f"{url} failed its check: {cause}", url=url, code=cause.code, kind=FailureKind.UNREACHABLE)
+def stop_and_wait(choose: Callable[[], Sequence[Client]], error: GraphJinError) -> None:
+    """`stop_clients`, from a user's thread. A second Ctrl-C waits too."""
+    if not sys.is_finalizing():  # The loop no longer runs then, and all has been closed before.
+        with uninterrupted(), contextlib.suppress(TimeoutError):
+            ask(partial(stop_clients, choose, error), _DRAIN_SECONDS + 0.2)
+
+
+def _closed_error() -> GraphJinError:
+    return GraphJinError("the pool was closed", kind=FailureKind.CANCELLED)
 
 
 def _spare_descriptors() -> int:
@@ -282,17 +319,12 @@ def _spare_descriptors() -> int:
     return max(0, limit * 7 // 8 - in_use)
 
 
-_everywhere: weakref.WeakSet[Worlds] = weakref.WeakSet()
+all_worlds: Living[Worlds] = Living()
 
 
 @atexit.register
 def _close_all() -> None:
     with uninterrupted():
-        for worlds in list(_everywhere):
-            worlds.close()
-
-
-@after_fork
-def _disown_all() -> None:
-    for worlds in list(_everywhere):
-        worlds._start_afresh()
+        for worlds in all_worlds.list():
+            if worlds.clients.list():
+                worlds.close()

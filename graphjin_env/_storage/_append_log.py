@@ -10,6 +10,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from .._net._fork import notify_after_fork
 from ..errors import GraphJinError, InvalidRequest
 from ._files import make_folder_for
 from ._jsonl import Path, encode_record
@@ -33,11 +34,16 @@ class AppendLog:
         make_folder_for(path)
         self.path = path
         self._file = open(path, "a+b", buffering=0)  # noqa: SIM115 (closed by `close`)
+        notify_after_fork(self)
         try:
             self._lock()
         except BaseException:
             self._file.close()
             raise
+
+    def after_fork(self) -> None:
+        """A child that kept the file open would keep it locked, even after its parent was killed."""
+        self._file.close()
 
     def is_blank(self, schema_version: str) -> bool:
         """Whether the file is empty, or was cut off within a first record of this version."""
@@ -61,7 +67,7 @@ class AppendLog:
         self._append(b"".join(map(encode_record, records)))
 
     def close(self) -> None:
-        if sys.platform != "win32":  # a forked child shares the lock, and would keep it
+        if sys.platform != "win32":  # A child that has only just been forked still shares the lock.
             with contextlib.suppress(OSError, ValueError):
                 fcntl.flock(self._file, fcntl.LOCK_UN)
         self._file.close()

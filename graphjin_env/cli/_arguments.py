@@ -110,6 +110,7 @@ def add_runner_arguments(parser: ArgumentParser) -> None:
         "--concurrency", type=number(int, 1), metavar="N", help="worlds to use (default: the whole pool)"
     )
     parser.add_argument("--retries", type=number(int, 0), default=2, metavar="N", help="after a fault (default 2)")
+    parser.add_argument("--patience", type=duration, metavar="S", help="wait an outage out for so long (default 120)")
     add_timeout_argument(parser)
 
 
@@ -120,7 +121,10 @@ def add_timeout_argument(parser: ArgumentParser) -> None:
 def runner_from(
     args: Namespace, servers: list[Environment], player: Completer | ChatAgent | None, **options: Any
 ) -> Runner:
-    limits = {name: getattr(args, name) for name in ("concurrency", "retries", "episode_timeout", "reward_profile")}
+    limits = {
+        name: getattr(args, name)
+        for name in ("concurrency", "retries", "patience", "episode_timeout", "reward_profile")
+    }
     if isinstance(player, ChatAgent):
         return Runner(servers, agent=player, **limits, **options)
     return Runner(servers, player, **limits, **options)

@@ -60,6 +60,7 @@ class Pool:
         self._changed = threading.Condition()
         self._ids: defaultdict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))
         self._starts: Counter[str] = Counter()
+        self.dealt: Counter[str] = Counter()  # how many episodes, and how many of them with a fault
         self._closed = False
 
     def start(self, mode: str, task: Task, profile: str, request: Request) -> Episode:
@@ -82,6 +83,7 @@ class Pool:
                 fault_turn=rng.randint(1, 2),
             )
             self.episodes[episode.episode_id] = episode
+            self.dealt.update(episodes=1, faults=episode.fault is not None)
             self.peak = max(self.peak, len(self.episodes))
             return episode
 

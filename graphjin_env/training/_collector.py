@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._model import _health, _json
 from .._model._checks import require_count
@@ -30,6 +30,7 @@ from ._metrics import metrics
 from ._order import Adaptive, Curriculum, Epochs
 
 STATE_SCHEMA = "graphjin-env.collector/v1"
+_PATIENCE_SECONDS = 1800.0  # Stopping a training run costs more than waiting for a server to come back.
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,14 @@ class Batch:
     ) -> list[dict[str, Any]]:
         """One row for each model call, with its advantage and its `version`. The options are `training_rows`'."""
         return training_rows(self.groups, stage=stage, scale=scale, reward=reward)
+
+
+class _Progress(NamedTuple):
+    """What a state holds. It is replaced whole and never changed, so that Ctrl-C cannot leave it half updated."""
+
+    step: int
+    order: Epochs
+    drawn: tuple[int, ...] = ()  # The tasks of the batches to come.
 
 
 class Collector:
@@ -84,14 +93,13 @@ class Collector:
         self._tasks = runner.tasks(tasks.tasks if isinstance(tasks, Curriculum) else tasks)
         if not self._tasks:
             raise InvalidRequest("there are no tasks to collect")
-        self._order = Epochs(len(self._tasks), seed)
+        order = Epochs(len(self._tasks), seed)
         if isinstance(tasks, Curriculum):
             require_count("n, for a curriculum to see rewards differ,", n, least=2)
-            self._order = Adaptive(len(self._tasks), seed, tasks.half_life)
+            order = Adaptive(len(self._tasks), seed, tasks.half_life)
         self._run_id = secrets.token_hex(8)
-        self._step = 0
-        self._drawn: deque[int] = deque()  # the tasks of the batches to come
-        self._tickets: deque[int] = deque()  # of the first of those, which have been submitted
+        self._progress = _Progress(0, order)
+        self._tickets: deque[int] = deque()  # Of the first tasks that are drawn, which have been submitted.
         self._finished: dict[int, Group] = {}  # by ticket
         self._queue: WorkQueue | None = None
         self._log: TrainingLogWriter | None = None
@@ -101,7 +109,7 @@ class Collector:
     @property
     def step(self) -> int:
         """The number of the next batch."""
-        return self._step
+        return self._progress.step
 
     def __iter__(self) -> Collector:
         return self
@@ -116,6 +124,8 @@ class Collector:
             if self._queue and error is self._queue.aborted and isinstance(error, RunAborted):
                 error.groups = [self._finished[ticket] for ticket in sorted(self._finished)]
             self.close()
+            if isinstance(error, StopIteration):  # A `for` loop would take it for the end of training.
+                raise RuntimeError("the policy or a callback raised StopIteration") from error
             raise
 
     @contextlib.contextmanager
@@ -144,11 +154,11 @@ class Collector:
         return {
             "schema_version": STATE_SCHEMA,
             "run_id": self._run_id,
-            "step": self._step,
+            "step": self.step,
             "identity": self._runner.provenance["identity"],
             "tasks": [task.task_id for task in self._tasks],
-            "drawn": list(self._drawn),
-            "order": self._order.state(),
+            "drawn": list(self._progress.drawn),
+            "order": self._progress.order.state(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -163,14 +173,16 @@ class Collector:
                 raise ValueError(f"it has {len(state['tasks'])} tasks, which are not these {len(self._tasks)} in order")
             if differences := _health.differences(state["identity"], ours["identity"]):
                 raise ValueError(f"its servers and these differ in {', '.join(differences)}")
-            order = copy.deepcopy(self._order)
+            order = copy.deepcopy(self._progress.order)
             order.restore(state["order"])
-            drawn = deque(range(len(self._tasks))[task] for task in state["drawn"])
+            drawn = tuple(require_count("a drawn task", task, least=0) for task in state["drawn"])
+            if max(drawn, default=0) >= len(self._tasks):
+                raise ValueError("a drawn task is out of range")
             run_id, step = _json.field(state, "run_id", str), require_count("step", state["step"], least=0)
         except (LookupError, TypeError, ValueError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise InvalidRequest(f"cannot load the state: {cause}") from None
-        self._order, self._drawn, self._run_id, self._step = order, drawn, run_id, step
+        self._progress, self._run_id = _Progress(step, order, drawn), run_id
 
     def close(self) -> None:
         """Free every world, and close the log. It can be called twice. The runner stays open, and the state valid."""
@@ -189,21 +201,25 @@ class Collector:
         self.close()
 
     def _start(self) -> WorkQueue:
-        self._queue = self._runner.queue()
+        self._queue = self._runner.queue(patience=_PATIENCE_SECONDS)
         if self._log_path is not None:
             settings = {"n": self._n, "groups": self._groups, "staleness": self._staleness}
             about = {**settings, "provenance": self._runner.provenance}
-            self._log = TrainingLogWriter(self._log_path, self._run_id, self._step, self._tasks, about)
+            self._log = TrainingLogWriter(self._log_path, self._run_id, self.step, self._tasks, about)
         self._last_batch = time.monotonic(), 0.0
         return self._queue
 
     def _catch_up(self, queue: WorkQueue, *, start_more: bool) -> None:
         """The weights have been trained on every batch so far. Start what they may answer."""
-        queue.resume(version=self._step)
-        while start_more and len(self._tickets) < (self._staleness + 1) * self._groups:
-            if len(self._drawn) == len(self._tickets):
-                self._drawn.append(self._order.draw())
-            self._tickets.append(queue.submit(self._tasks[self._drawn[len(self._tickets)]], self._n))
+        queue.resume(version=self.step)
+        wanted = (self._staleness + 1) * self._groups if start_more else 0
+        step, order, drawn = self._progress
+        if len(drawn) < wanted:
+            order = copy.deepcopy(order)
+            drawn += tuple([order.draw() for _ in range(len(drawn), wanted)])
+            self._progress = _Progress(step, order, drawn)
+        for task in drawn[len(self._tickets) : wanted]:
+            self._tickets.append(queue.submit(self._tasks[task], self._n))
 
     def _collect(self, queue: WorkQueue) -> Batch:
         asked = time.monotonic()
@@ -214,13 +230,15 @@ class Collector:
             assert done  # a due group is pending
             self._finished[done[0]] = done[1]
         groups = [self._finished[ticket] for ticket in due]
-        batch = Batch(self._step, groups, metrics(groups) | self._pace(queue, groups, asked))
+        batch = Batch(self.step, groups, metrics(groups) | self._pace(queue, groups, asked))
         if self._log:
             self._log.write_batch(batch.step, groups, batch.metrics)
-        for group in groups:
+        step, order, drawn = self._progress
+        order = copy.deepcopy(order)
+        for task, group in zip(drawn, groups, strict=False):
             del self._finished[self._tickets.popleft()]
-            self._order.observe(self._drawn.popleft(), group)
-        self._step += 1
+            order.observe(task, group)
+        self._progress = _Progress(step + 1, order, drawn[self._groups :])
         return batch
 
     def _pace(self, queue: WorkQueue, groups: list[Group], asked: float) -> dict[str, float]:
@@ -228,7 +246,7 @@ class Collector:
         (then, used_then), now, used = self._last_batch, time.monotonic(), queue.world_seconds
         self._last_batch = now, used
         in_use = (used - used_then) / ((now - then) * max(1, self._runner.capacity) or 1)
-        lags = [self._step - episode.version for group in groups for episode in group if episode.version is not None]
+        lags = [self.step - episode.version for group in groups for episode in group if episode.version is not None]
         return {
             **({"lag/mean": fmean(lags), "lag/max": max(lags)} if lags else {}),
             "worlds_in_use": min(1.0, max(0.0, in_use)),

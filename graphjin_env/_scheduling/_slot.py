@@ -1,0 +1,165 @@
+"""One attempt's turn on a world: its thread, how it is ended from outside, and whether its server can be trusted."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import Callable
+from types import FrameType
+
+from .._model._episode import Episode
+from .._model._values import Failure, failure
+from .._net._cancel import current_scope
+from .._net._http import NO_DESCRIPTORS
+from .._net._loop import in_thread, now, post
+from .._net._threads import NO_THREAD, start_thread
+from .._protocol._endpoint import Endpoint
+from .._protocol._hold import GRACE_SECONDS
+from ..errors import FailureKind, GraphJinError
+from ._attempt import Attempt
+from ._faults import is_final
+from ._servers import Server, unusable
+
+NO_THREADS = "no_threads"  # The `code` of the error when an attempt's thread cannot start.
+_TIMEOUTS = (FailureKind.EPISODE_TIMEOUT, FailureKind.TRANSPORT_ERROR)
+
+
+class Bug(Exception):
+    """Carries an exception from the user's code to the thread that called us, where it is raised unchanged."""
+
+    def __init__(self, exception: BaseException) -> None:
+        self.exception = exception
+
+
+Outcome = Episode | GraphJinError | Bug
+
+
+class Slot:
+    """A request for a world, and then the right to it. `Worlds.lend` grants it, and takes it back.
+
+    `holder` is whose share it counts towards. It is passed over while `may_start` says no.
+    """
+
+    def __init__(
+        self,
+        attempt: Attempt,
+        holder: object,
+        patience: float,
+        avoid: Server | None,
+        may_start: Callable[[], bool] = lambda: True,
+    ) -> None:
+        self.attempt, self.holder, self.patience = attempt, holder, patience
+        self.avoid, self.may_start = avoid, may_start
+        self.since = now()  # When it began to wait and, once it is granted, when that was.
+        self.granted: asyncio.Future[Server] = asyncio.Future()
+        self.server: Server | None = None
+        self.restarts = 0  # Its server's, when it was granted.
+        self.eviction: GraphJinError | None = None
+        self.opened_in: FrameType | None = None  # For a session, the function whose `with` block holds it.
+        self._ending: asyncio.Future[Outcome] = asyncio.Future()
+        self._is_interrupted = False
+        self._unwound = threading.Event()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._ending.done()
+
+    @property
+    def error(self) -> Failure | None:
+        """Why its outcome is no grade. A bug is not the server's doing, so it counts as a cancel."""
+        if isinstance(self.outcome, Episode):
+            return self.outcome.error
+        kind = FailureKind.CANCELLED if isinstance(self.outcome, Bug) else self.outcome.kind
+        return failure(kind, str(self.outcome))
+
+    @property
+    def is_final(self) -> bool:
+        """Whether its outcome is an error that another try would only repeat."""
+        assert self.server
+        if isinstance(self.outcome, GraphJinError):
+            return is_final(self.outcome, server_has_worked=self.server.has_worked)
+        return isinstance(self.outcome, Bug)
+
+    async def play(self, work: Callable[[Endpoint], Episode | None], timeout: float | None = None) -> None:
+        """Run `work` on a daemon thread, until there is an `outcome`. Work that returns None calls `end` later."""
+        try:
+            await self._start(work)
+            while not self.has_ended:
+                left = None if timeout is None else timeout - (self.attempt.seconds - self.attempt.seconds_held)
+                if left is not None and left <= 0:
+                    self.interrupt(self._out_of_time(timeout or 0))
+                else:
+                    await asyncio.wait([self._ending], timeout=left and max(left, 0.01))
+        finally:
+            self.interrupt(GraphJinError("the episode was given up", kind=FailureKind.CANCELLED))
+            self.outcome: Outcome = self._ending.result()
+            if self._is_interrupted:
+                await in_thread(self._let_go)
+
+    def end(self, outcome: Outcome) -> None:
+        """The first outcome is the one that counts."""
+        if not self.has_ended:
+            self._ending.set_result(outcome)
+
+    def interrupt(self, reason: GraphJinError) -> None:
+        """End the attempt without its help. Its thread is left behind, because a policy call may never return."""
+        if not self.has_ended:
+            self._is_interrupted = True
+            self.end(reason)
+
+    async def check_server(self) -> GraphJinError | None:
+        """Return an error if the server restarted, froze or changed during this episode. This may ask the server."""
+        assert self.server
+        endpoint, error = self.server.endpoint, self.error
+        timed_out = error is not None and error.kind in _TIMEOUTS
+        if not self.eviction and (timed_out or endpoint.watch.in_doubt):
+            try:
+                await in_thread(lambda: endpoint.watch.look(tries=3))
+            except GraphJinError as failed:
+                return self.eviction or unusable(self.server, failed)
+        if self.eviction:
+            return self.eviction
+        if error and not error.suspect and not self.is_final and endpoint.watch.restarts != self.restarts:
+            return GraphJinError(f"{endpoint.url} went down: {error.message}", kind=FailureKind.UNREACHABLE)
+        if timed_out and endpoint.watch.stalled_at > self.since:
+            message = f"{endpoint.url} stood still during the episode, which then ran out of time"
+            return GraphJinError(message, kind=FailureKind.SERVER_ERROR)
+        return None
+
+    @property
+    def shortage(self) -> str | None:
+        """What this process ran out of, if that is what ended the attempt."""
+        code = self.outcome.code if isinstance(self.outcome, GraphJinError) else None
+        descriptors = "this process has run out of file descriptors; raise `ulimit -n`"
+        return {NO_THREADS: NO_THREAD, NO_DESCRIPTORS: descriptors}.get(code or "")
+
+    async def _start(self, work: Callable[[Endpoint], Episode | None]) -> None:
+        def run() -> None:
+            assert self.server
+            current_scope.set(self.attempt.scope)
+            outcome: Outcome | None
+            try:
+                outcome = work(self.server.endpoint)
+            except BaseException as error:
+                outcome = error if isinstance(error, GraphJinError) and error is not self.attempt.bug else Bug(error)
+            self._unwound.set()
+            if outcome is not None:
+                post(self.end, outcome)
+
+        if not start_thread(run):
+            await asyncio.sleep(0.05)  # The thread of the attempt before this one may be just about to end.
+            if not start_thread(run):
+                self.end(GraphJinError(NO_THREAD, code=NO_THREADS, kind=FailureKind.UNREACHABLE))
+
+    def _let_go(self) -> None:
+        """Close the attempt's sockets and give its world back. A session's user is told why, and a policy is not."""
+        assert isinstance(self.outcome, GraphJinError)
+        self.attempt.scope.cancel(self.outcome if self.attempt.on_end else None)
+        if self.attempt.began is None:  # It may be getting a world just now, and only its own thread learns which.
+            self._unwound.wait(GRACE_SECONDS)
+
+    def _out_of_time(self, timeout: float) -> GraphJinError:
+        message = f"the episode took more than {timeout:g} s"
+        if wait := self.attempt.scope.blameless_wait:
+            return GraphJinError(f"{message}, while {wait}", kind=FailureKind.POLICY_UNAVAILABLE)
+        return GraphJinError(message, kind=FailureKind.EPISODE_TIMEOUT)

@@ -1,0 +1,167 @@
+"""Holding a run back costs it nothing, and no thread waits for worlds that it holds itself."""
+
+import asyncio
+import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support import eventually, in_background
+
+from graphjin_env import InvalidRequest, Pool, Runner, batched, run_episode
+from graphjin_env.evaluation import measure, measure_async
+from graphjin_env.sandbox import Solver
+from graphjin_env.training import Collector
+
+solve = Solver()
+
+
+class Turnstile:
+    """A policy whose calls wait until it is opened."""
+
+    def __init__(self):
+        self.calls, self.open = [], threading.Event()
+
+    def __call__(self, state):
+        self.calls.append(state)
+        self.open.wait()
+        return solve(state)
+
+
+@contextlib.contextmanager
+def held(runner, policy, task, n):
+    """A queue that is paused with all four worlds in use. Its episodes' next calls wait at the gate."""
+    with runner.queue() as work:
+        work.submit(task, n)
+        eventually(lambda: len(policy.calls) == 4)
+        work.pause(wait=False)
+        policy.open.set()
+        yield work
+
+
+def test_a_hold_does_not_count_towards_the_episode_timeout(box, tasks, clock):
+    policy = Turnstile()
+    with held(Runner(box.url, policy, episode_timeout=5, retries=0), policy, tasks[0], 8) as work:
+        clock.advance(100)
+        work.resume()
+        _, group = work.get()
+    assert group.rewards == [1] * 8
+    assert not any(episode.retried for episode in group)
+
+
+def test_nor_does_the_time_that_a_batched_policys_caller_is_away(box, tasks, clock):
+    with Runner(box.url, batched(lambda states: [solve(states[0])], 1), episode_timeout=5).queue() as work:
+        work.submit(tasks[0], 4)
+        eventually(lambda: box.worlds_in_use == 4)
+        clock.advance(100)
+        assert work.get()[1].status.message == "4 of 4 graded"
+
+
+def test_a_hung_call_that_an_update_waits_for_still_runs_out_of_time(box, tasks, clock, hang):
+    with Runner(box.url, hang, episode_timeout=5).queue() as work:
+        work.submit(tasks[0])
+        eventually(lambda: hang.calls)
+        paused = []
+        in_background(lambda: paused.append(work.pause()))
+        clock.run_until(lambda: paused)
+        assert work.get()[1][0].error.kind == "episode_timeout"
+
+
+def test_an_episode_that_the_server_ended_during_a_hold_is_played_again_for_nothing(
+    box, tasks, tampered, clock, caplog
+):
+    def too_late(_, body):
+        if body.get("done") and int(body["episode_id"].removeprefix("step-")) <= 4:
+            body["score"]["failure_category"] = "transport_error"
+
+    policy = Turnstile()
+    runner = Runner(tampered(box, too_late).url, policy, retries=0, suspect_reward=-1)
+    with held(runner, policy, tasks[0], 4) as work:
+        clock.advance(400)
+        work.resume()
+        _, group = clock.run_until(lambda: work.get(0), step=0.01)
+    assert group.rewards == [1] * 4
+    assert caplog.text.count("were held back for") == 1
+
+
+def test_no_episode_starts_behind_a_hold(box, tasks, clock):
+    runner = Runner(box.url, solve)
+    with runner.queue() as work:
+        work.pause()
+        work.submit(tasks[0], 4)
+        clock.advance(100)
+        assert runner.state()["running"] == 0
+        work.resume()
+        assert work.get()[1].status.ok
+
+
+def test_at_staleness_0_nothing_counts_as_held(box, tasks, tampered, clock):
+    proxy = tampered(box, lambda _, body: body.get("score", {}).update(failure_category="transport_error"))
+    runner = Runner(proxy.url, batched(lambda states: [solve(states[0])], 1), suspect_reward=-1)
+    with Collector(runner, tasks[:2], n=2, groups=1) as collector:
+        for _ in range(2):
+            assert next(collector).groups[0].rewards == [-1, -1]
+            with collector.updating():
+                clock.advance(400)
+    assert runner.state()["retries"] == 0
+
+
+@pytest.mark.parametrize(
+    "play",
+    [
+        lambda runner, url, task: measure(runner, tasks=[task]).summary.pass_rate,
+        lambda runner, url, task: measure(Runner(url, solve), tasks=[task]).summary.pass_rate,
+        lambda runner, url, task: asyncio.run(measure_async(runner, tasks=[task])).summary.pass_rate,
+        lambda runner, url, task: run_episode(url, task, solve).reward,
+    ],
+    ids=["the same runner", "another runner", "async", "a lone episode"],
+)
+def test_a_paused_run_makes_way_and_loses_nothing(box, tasks, play):
+    policy = Turnstile()
+    runner = Runner(box.url, policy, retries=0)
+    with held(runner, policy, tasks[0], 8) as work:
+        assert play(runner, box.url, tasks[1]) == 1
+        work.resume()
+        assert work.get()[1].rewards == [1] * 8
+
+
+def test_a_batched_collector_can_be_measured_inside_its_update(box, tasks):
+    runner = Runner(box.url, batched(lambda states: list(map(solve, states))))
+    with Collector(runner, tasks[:9], n=4, groups=2, staleness=1) as collector:
+        next(collector)
+        with collector.updating():
+            assert measure(runner, tasks=tasks[:2]).summary.graded == 6
+        assert next(collector).metrics["ungraded"] == 0
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        lambda pool, url, task: pool.step(task).__enter__(),
+        lambda pool, url, task: Pool(url).lease(task).__enter__(),
+        lambda pool, url, task: Runner(pool, solve).run([task]),
+        lambda pool, url, task: Runner(url, solve).run([task]),
+    ],
+)
+@pytest.mark.parametrize("holder", ["sessions", "a batched stream"])
+def test_a_wait_for_the_threads_own_worlds_is_refused(box, tasks, stack, holder, wait):
+    pool = stack.enter_context(Pool(box.url))
+    if holder == "sessions":
+        for _ in range(4):
+            stack.enter_context(pool.step(tasks[0]))
+    else:
+        runner = Runner(pool, batched(lambda states: list(map(solve, states))))
+        next(stack.enter_context(contextlib.closing(runner.stream(tasks, 4))))
+    with pytest.raises(InvalidRequest, match="worlds that it holds itself"):
+        wait(pool, box.url, tasks[0])
+    pool.close()
+
+
+def test_a_worker_thread_may_wait_for_a_session_that_it_opened_for_someone_else(box, tasks):
+    with Pool(box.url, 1) as pool, ThreadPoolExecutor(1) as worker:
+        first, second = pool.step(tasks[0]), pool.step(tasks[0])
+        worker.submit(first.__enter__).result()
+        waiting = worker.submit(second.__enter__)
+        eventually(lambda: waiting.running() or waiting.done())
+        first.__exit__()
+        assert waiting.result().state.stage == "executor"

@@ -4,9 +4,10 @@ from .._released import pin_public_names
 from ._collector import Batch, Collector
 from ._metrics import metrics
 from ._order import Curriculum
+from ._pack import pack
 from ._tokens import token_arrays
 from ._weights import load_weights
 
-__all__ = ["Batch", "Collector", "Curriculum", "load_weights", "metrics", "token_arrays"]
+__all__ = ["Batch", "Collector", "Curriculum", "load_weights", "metrics", "pack", "token_arrays"]
 
 pin_public_names(globals())

@@ -15,7 +15,9 @@ from graphjin_env import Episode, Group, Runner
 from graphjin_env.evaluation import report
 from graphjin_env.sandbox import Solver
 from graphjin_env.training import Collector, metrics
-from graphjin_env.training._log import TrainingLogWriter
+from graphjin_env.training._log_writer import TrainingLogWriter
+from graphjin_env.training._order import Epochs
+from graphjin_env.training._progress import Progress
 
 from . import peak_megabytes, sandbox, show
 
@@ -26,7 +28,7 @@ THOUGHT_BYTES = 1000
 def write_log(path: Path, size: int) -> None:
     """Repeat real batches of 4 groups of 8. Each turn gets a thought of its own, so no two transcripts are the same."""
     with sandbox("--step", "--pool", 8, "--prompt-bytes", 17_000) as url, Runner(url, Solver(0.3)) as runner:
-        tasks, settings = runner.tasks(), {"n": 8, "groups": 4, "staleness": 0, "provenance": runner.provenance}
+        tasks = runner.tasks()
         with Collector(runner, tasks) as collector:
             batches = [batch.groups for batch in itertools.islice(collector, 30)]
     rng = random.Random(0)
@@ -38,9 +40,11 @@ def write_log(path: Path, size: int) -> None:
             turns.append(dataclasses.replace(turn, completion=completion))
         return dataclasses.replace(episode, turns=turns)
 
-    log = TrainingLogWriter(path, "benchmark", 0, tasks, settings)
+    log = TrainingLogWriter(path, [runner.provenance])
+    log.start("benchmark", "first", Progress(Epochs(len(tasks), 0)), tasks, {"n": 8, "groups": 4, "staleness": 0})
     for step, groups in zip(range(size // 32), itertools.cycle(batches), strict=False):
-        log.write_batch(step, [Group(group.task, map(with_thoughts, group)) for group in groups], metrics(groups))
+        played = [(Group(group.task, map(with_thoughts, group)), False) for group in groups]
+        log.write_batch(step, played, [0] * len(played), metrics(groups))
     log.close()
 
 

@@ -96,9 +96,9 @@ def test_a_step_that_was_played_again_counts_by_its_later_copy(box, tasks, page,
     data = page(log, SAMPLES / "run-v1-step.jsonl")
     [training] = data["trainings"]
     rates = {step: values[data["metrics"].index("pass_rate")] for step, values, _ in training["steps"]}
-    assert (rates, training["episodes"], len(data["checkpoints"])) == ({0: 0, 1: 1, 2: 1, 3: 0}, 16, 1)
-    assert ["first try" in text_of(training, f"{step}/0/0") for step in range(4)] == [True, False, False, True]
-    assert re.search("resumed at step 1.*steps after 2 are from before a resume", " ".join(training["notes"]))
+    assert (rates, training["episodes"], len(data["checkpoints"])) == ({0: 0, 1: 1, 2: 1}, 12, 1)
+    assert ["first try" in text_of(training, f"{step}/0/0") for step in range(3)] == [True, False, False]
+    assert re.search("resumed at step 1.*were abandoned", " ".join(training["notes"]))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

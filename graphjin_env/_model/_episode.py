@@ -69,6 +69,7 @@ class Episode:
     Without a grade, `reward` is None (or the Runner's `suspect_reward`) and `error` says why.
     An external episode has its tool `calls` and, from `chat_agent`, its whole `chat` and the `tools` it was offered.
     `version` is that of the oldest weights that answered in it, if a Collector was counting them.
+    `shaped_reward` is what that collector's `reward=` made of it, if it has one.
     `score` and `raw` can hold the right answer: never show them to a policy.
     """
 
@@ -98,6 +99,7 @@ class Episode:
     calls: list[ToolCall] = dataclasses.field(default_factory=list, repr=False)
     chat: list[Message] = dataclasses.field(default_factory=list, repr=False)
     tools: list[dict[str, Any]] = dataclasses.field(default_factory=list, repr=False)
+    shaped_reward: float | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({name: [] for name in _EXTERNAL_ONLY} | state)  # the first release's pickles lack them
@@ -106,6 +108,14 @@ class Episode:
     def graded(self) -> bool:
         """Whether `reward` is the server's verdict on what the policy did."""
         return self.error is None and self.reward is not None
+
+    @property
+    def completion_tokens(self) -> int | None:
+        """How many tokens the policy sampled in all, or None if it did not say."""
+        if self.mode == "step" and not self.turns:
+            return 0
+        counted = sum(turn.completion.completion_tokens for turn in self.turns) if self.turns else usage(self)[2]
+        return counted or None
 
     @property
     def steps(self) -> list[dict[str, Any]]:
@@ -123,7 +133,7 @@ class Episode:
         for name in _COPIED_FROM_RAW:  # the large ones are stored once
             if record[name] == self.raw.get(name):
                 del record[name]
-        return _without_none(record, "version")
+        return _without_none(record, "version", "shaped_reward")
 
     @classmethod
     def from_json(cls, reply: Mapping[str, Any]) -> Episode:
@@ -277,6 +287,7 @@ def _stored_episode(record: Mapping[str, Any]) -> Episode:
         chat=chat,
         tools=_json.objects(record, "tools"),
         raw=raw,
+        shaped_reward=_json.number(record, "shaped_reward"),
         version=_json.optional(record, "version", int),
         **fields,
     )

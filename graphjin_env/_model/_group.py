@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -57,9 +59,11 @@ class Group(list[Episode]):
 def group_advantages(group: Iterable[Episode | StepState | float | None], *, scale: bool = False) -> list[float]:
     """Each reward minus the mean of the group's rewards; with `scale`, over their sample standard deviation.
 
-    An attempt without a reward gets 0 and stays out of the mean.
+    An attempt without a reward gets 0 and stays out of the mean. A collector's shaped rewards count if there are any.
     """
-    rewards: list[Any] = [getattr(item, "reward", item) for item in group]
+    rewards: list[Any] = [
+        trained_reward(item) if isinstance(item, Episode) else getattr(item, "reward", item) for item in group
+    ]
     for reward in rewards:
         if reward is not None and not math.isfinite(reward):
             raise InvalidRequest(f"a reward must be a finite number or None, not {reward!r}")
@@ -77,7 +81,7 @@ def training_rows(
 
     `scale` divides the advantages by the group's standard deviation. `reward` shapes them: it is called with each
     graded episode, as in `lambda episode: episode.reward - 0.01 * len(episode.turns)`. Its result is the row's
-    `shaped_reward`, and the server's stays in `reward`.
+    `shaped_reward`, and the server's stays in `reward`. By default, a collector's shaping applies.
 
     A step episode's prompts are rendered anew, so its turns must not be joined into one sequence.
     An episode of `chat_agent` gives a row for each model call, whatever `stage` is.
@@ -89,11 +93,8 @@ def training_rows(
     for index, group in enumerate(groups):
         if isinstance(group, Episode):
             raise InvalidRequest("training_rows takes a list of groups: pass [group]")
-        shaped = [
-            require_finite("a shaped reward", reward(episode)) if reward and episode.graded else episode.reward
-            for episode in group
-        ]
-        for episode, earned, advantage in zip(group, shaped, group_advantages(shaped, scale=scale), strict=True):
+        rewards = _shaped_rewards(group, reward) if reward else list(map(trained_reward, group))
+        for episode, earned, advantage in zip(group, rewards, group_advantages(rewards, scale=scale), strict=True):
             if episode.mode == "hosted" or (episode.mode == "external" and episode.graded and not episode.turns):
                 kept = "only step episodes and those of `chat_agent` have turns to train on"
                 raise InvalidRequest(f"{kept}, and this one is {episode.mode}")
@@ -109,9 +110,9 @@ def training_rows(
                     "reasoning": turn.completion.reasoning,
                     "tools": episode.tools or None,
                     "tool_calls": episode.chat[len(turn.messages)].get("tool_calls") if episode.chat else None,
-                    "prompt_token_ids": turn.completion.prompt_token_ids,
-                    "token_ids": turn.completion.token_ids,
-                    "logprobs": turn.completion.logprobs,
+                    "prompt_token_ids": copy.copy(turn.completion.prompt_token_ids),
+                    "token_ids": copy.copy(turn.completion.token_ids),
+                    "logprobs": copy.copy(turn.completion.logprobs),
                     "finish_reason": turn.completion.finish_reason,
                     "version": turn.version,
                     "weight_versions": turn.completion.weight_versions,
@@ -125,8 +126,28 @@ def training_rows(
     return rows
 
 
+def shaped(group: Group, reward: Callable[[Episode], float]) -> Group:
+    """The group, with a `shaped_reward` on each episode that has a reward."""
+    rewards = zip(group, _shaped_rewards(group, reward), strict=True)
+    return Group(group.task, [dataclasses.replace(episode, shaped_reward=its) for episode, its in rewards])
+
+
+def trained_reward(episode: Episode) -> float | None:
+    return episode.reward if episode.shaped_reward is None else episode.shaped_reward
+
+
 def is_informative(group: Group) -> bool:
-    return stats.differ(group.rewards)
+    return stats.differ(list(map(trained_reward, group)))
+
+
+def _shaped_rewards(group: Group, reward: Callable[[Episode], float]) -> list[float | None]:
+    """A suspect is not shaped. So that it escapes no penalty, it stays under each grade that it was under."""
+    results = [require_finite("a shaped reward", reward(one)) if one.graded else one.reward for one in group]
+    grades = [(one.reward or 0.0, its or 0.0) for one, its in zip(group, results, strict=True) if one.graded]
+    for position, episode in enumerate(group):
+        if not episode.graded and (given := episode.reward) is not None:
+            results[position] = min([given, *(after for before, after in grades if before >= given)])
+    return results
 
 
 def _metrics(episode: Episode) -> dict[str, Any]:

@@ -40,7 +40,7 @@ class Packer:
                 if len(new) == WINDOW // 2:
                     return value
                 kept, name = len(value), hashlib.sha256(_json.dumps(value)).hexdigest()[:16]
-                new[name] = self._defined[name] = value
+                new[name] = self._defined[name] = value[:]  # A copy, since the user gets the original.
                 self._alike[_opening(value)] = [*alike[-7:], name]
             return {_REFERENCE: name, "keep": kept, "rest": value[kept:]}
 

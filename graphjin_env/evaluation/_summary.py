@@ -56,6 +56,33 @@ class Summary(GainsFields):
     median_seconds: float | None = None
     p95_seconds: float | None = None
 
+    @property
+    def metrics(self) -> dict[str, float]:
+        """One flat dict of numbers for a tracker, under the names that a batch uses. What is unknown is left out."""
+        ungraded = {kind: count for kind, count in self.ungraded.items() if kind != "not_run"}
+        stages = self.completions.values()
+        written = sum(stage["total"] for stage in stages)
+        cut_off = [stage["cut_off"] for stage in stages if stage["cut_off"] is not None]
+        low, high = self.interval or (None, None)
+        figures: dict[str, float | None] = {
+            "episodes": self.graded + sum(ungraded.values()),
+            "not_run": self.ungraded.get("not_run", 0),
+            "reward": self.mean_reward,
+            "pass_rate": self.pass_rate,
+            **{f"pass_rate/{name}": row["pass_rate"] for name, row in self.by_category.items()},
+            "interval/low": low,
+            "interval/high": high,
+            "pass_rate_suspects_as_failures": self.pass_rate_suspects_as_failures,
+            "completions/cut_off": sum(cut_off) / written if cut_off else None,
+            "completions/unparsable": sum(stage["unparsable"] for stage in stages) / written if written else None,
+            "turns": written or None,
+            "tokens/prompt": self.prompt_tokens,
+            "tokens/completion": self.completion_tokens,
+        }
+        for name, counts in ("ungraded", ungraded), ("retried", self.retried), ("gamed", self.gamed):
+            figures |= {name: sum(counts.values()), **{f"{name}/{kind}": count for kind, count in counts.items()}}
+        return {name: figure for name, figure in figures.items() if figure is not None}
+
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 

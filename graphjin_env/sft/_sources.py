@@ -19,7 +19,7 @@ from .._model._values import Message
 from .._storage._jsonl import BadRecord, Path, read_records
 from ..errors import InvalidRequest
 from ..evaluation._record import REPEATS_SCHEMA, Plan
-from ..training._log import RecordReader, is_training_record
+from ..training._log import Stretch, is_training_record, with_stretches
 from ._chat import chat_steps
 from ._step import Step, plain_messages
 
@@ -50,8 +50,7 @@ def read_sources(path: Path, drop_errors: bool) -> Iterator[Source | BadRecord]:
         raise InvalidRequest(
             f"{path} is a directory; for a run of `graphjin eval`, give what `graphjin eval export` writes"
         )
-    training = RecordReader()
-    for line, record in read_records(path):
+    for line, record, stretch in _lines(path):
         if isinstance(record, BadRecord):
             yield record
             continue
@@ -64,12 +63,25 @@ def read_sources(path: Path, drop_errors: bool) -> Iterator[Source | BadRecord]:
             elif version.startswith("graphjin-env.episode/"):
                 yield _from_episode(record, drop_errors)
             elif is_training_record(record):
-                if (stored := training.episode_in(record)) is not None:
-                    yield _from_episode(stored, drop_errors)
+                if record.get("record") == "episode":
+                    source = _from_episode(record["episode"], drop_errors)
+                    if stretch and not stretch.is_in_history(record.get("step")):
+                        source.refusal = "abandoned"
+                    yield source
             elif version != REPEATS_SCHEMA:
                 raise ValueError(_wrong_kind(record))
         except ValueError as error:
             yield BadRecord(path, line, error)
+
+
+def _lines(path: Path) -> Iterator[tuple[int, Any, Stretch | None]]:
+    """Each record with its line. Only a training log pays for finding out which of its steps were abandoned."""
+    lines = read_records(path)
+    for line, record in lines:
+        if is_training_record(record):
+            yield from with_stretches(path, itertools.chain([(line, record)], lines))
+        else:
+            yield line, record, None
 
 
 def _from_trajectory(record: dict[str, Any]) -> Source:

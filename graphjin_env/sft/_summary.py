@@ -22,6 +22,7 @@ _NO_CHAT = "an external episode has a chat only if `chat_agent` played it, as un
 # Each reason: what is counted, how it reads, and what would keep it.
 _REASONS = {
     "bad_line": ("line", "unreadable", ""),
+    "abandoned": ("episode", "from a training step that was abandoned", ""),
     "ungraded": ("episode", "not graded", ""),
     "no_prompts": ("episode", "no recorded prompt", "{no_chat}"),
     "unresolved_authorship": ("episode", "unresolved authorship", _AUTHORSHIP),

@@ -1,41 +1,44 @@
 """Batches for a training loop, collected as far ahead of it as its staleness allows.
 
-Batch k is always the groups that were drawn k-th. They start once the weights are version k - staleness, and the batch
-waits for the slowest of them. So no row is too old, no group is dropped, and speed never decides what is trained on.
+Each batch takes the next groups in the order drawn, and waits for the slowest of them. A group starts only once it is
+sure to be trained on within the staleness. So no row is too old, and speed never decides what is trained on.
 """
 
 from __future__ import annotations
 
 import contextlib
-import copy
+import logging
 import secrets
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._model import _health, _json
 from .._model._checks import require_count
 from .._model._episode import Episode
-from .._model._group import Group, training_rows
+from .._model._group import Group, shaped, training_rows
 from .._model._values import Task
-from .._scheduling._queue import WorkQueue
+from .._policies._policy import check_callable
 from .._storage._jsonl import Path
 from ..errors import InvalidRequest, RunAborted
 from ..runner import Runner
-from ._log import TrainingLogWriter
+from ._databases import Databases, Play
+from ._log_writer import TrainingLogWriter
 from ._metrics import metrics
 from ._order import Adaptive, Curriculum, Epochs
+from ._progress import Progress, is_broken
+from ._selection import Drought, Selection
+
+log = logging.getLogger(__name__)
 
 STATE_SCHEMA = "graphjin-env.collector/v1"
-_PATIENCE_SECONDS = 1800.0  # Stopping a training run costs more than waiting for a server to come back.
 
 
 @dataclass(frozen=True)
 class Batch:
-    """The `groups` that weights version `step` trains on, and their `metrics` for a tracker."""
+    """The `groups` that weights version `step` trains on, and the `metrics` of all that were played for it."""
 
     step: int
     groups: list[Group] = field(repr=False)
@@ -48,14 +51,6 @@ class Batch:
         return training_rows(self.groups, stage=stage, scale=scale, reward=reward)
 
 
-class _Progress(NamedTuple):
-    """What a state holds. It is replaced whole and never changed, so that Ctrl-C cannot leave it half updated."""
-
-    step: int
-    order: Epochs
-    drawn: tuple[int, ...] = ()  # The tasks of the batches to come.
-
-
 class Collector:
     """An endless iterator of batches. It keeps playing while you train, as far ahead as `staleness` allows.
 
@@ -66,45 +61,50 @@ class Collector:
                     push_weights()
 
     Args:
-        runner: Plays the episodes, in any drive mode.
+        runner: Plays the episodes, in any drive mode. For several databases, give a list with one runner for each.
         tasks: A list, which is played in shuffled epochs, or a Curriculum.
         n: The attempts in a group.
         groups: The groups in a batch.
         staleness: How many versions old a row may be. At 0 no world is held while you have a batch.
         seed: Decides the order of the tasks.
         log: A file that gets every episode, for `report` and `sft`.
+        reward: Shapes each graded episode's reward. The rows, the curriculum and the refill go by its result.
+        refill: How many more groups a batch may play, in place of those whose rewards tie.
     """
 
     def __init__(
         self,
-        runner: Runner,
+        runner: Runner | Sequence[Runner],
         tasks: Iterable[Task | str] | Curriculum,
         n: int = 8,
         groups: int = 4,
         staleness: int = 0,
         seed: int = 0,
         log: Path | None = None,
+        reward: Callable[[Episode], float] | None = None,
+        refill: int = 0,
     ) -> None:
-        if not isinstance(runner, Runner):
-            raise InvalidRequest(f"runner must be a Runner, not {type(runner).__name__}")
-        self._runner, self._log_path = runner, log
         self._n, self._groups = require_count("n", n), require_count("groups", groups)
         self._staleness, seed = require_count("staleness", staleness, least=0), require_count("seed", seed, least=0)
-        self._tasks = runner.tasks(tasks.tasks if isinstance(tasks, Curriculum) else tasks)
-        if not self._tasks:
-            raise InvalidRequest("there are no tasks to collect")
-        order = Epochs(len(self._tasks), seed)
-        if isinstance(tasks, Curriculum):
-            require_count("n, for a curriculum to see rewards differ,", n, least=2)
-            order = Adaptive(len(self._tasks), seed, tasks.half_life)
-        self._run_id = secrets.token_hex(8)
-        self._progress = _Progress(0, order)
-        self._tickets: deque[int] = deque()  # Of the first tasks that are drawn, which have been submitted.
-        self._finished: dict[int, Group] = {}  # by ticket
-        self._queue: WorkQueue | None = None
+        self._log_path, self._reward, self._refill = log, reward, require_count("refill", refill, least=0)
+        if reward is not None:
+            check_callable("reward", reward)
+        if self._refill or isinstance(tasks, Curriculum):
+            require_count("n, for a curriculum or a refill to see rewards differ,", n, least=2)
+        self._databases = Databases(runner, tasks.tasks if isinstance(tasks, Curriculum) else tasks)
+        self._tasks = self._databases.tasks
+        count = len(self._tasks)
+        self._progress = Progress(
+            Adaptive(count, seed, tasks.half_life) if isinstance(tasks, Curriculum) else Epochs(count, seed)
+        )
+        self._run_id, self._stretch = secrets.token_hex(8), secrets.token_hex(8)
+        self._plays: list[Play] = []  # For the first tasks that are drawn.
+        self._drought = Drought(self._groups)
         self._log: TrainingLogWriter | None = None
-        self._closed = self._is_updating = False
-        self._last_batch = (0.0, 0.0)  # the time, and the queue's world_seconds
+        self._version = 0
+        self._closed = self._is_updating = self._uses_updating = False
+        self._warned_of: set[str] = set()
+        self._last_batch = (0.0, 0.0)  # The time, and the world-seconds used by then.
 
     @property
     def step(self) -> int:
@@ -119,10 +119,10 @@ class Collector:
             state = "closed" if self._closed else "inside `updating()`, where no policy call can run"
             raise InvalidRequest(f"there is no next batch while the collector is {state}")
         try:
-            return self._collect(self._queue or self._start())
+            return self._collect()
         except BaseException as error:
-            if self._queue and error is self._queue.aborted and isinstance(error, RunAborted):
-                error.groups = [self._finished[ticket] for ticket in sorted(self._finished)]
+            if isinstance(error, RunAborted) and self._databases.has_aborted_with(error):
+                error.groups = [play.group for play in self._plays if play.group]
             self.close()
             if isinstance(error, StopIteration):  # A `for` loop would take it for the end of training.
                 raise RuntimeError("the policy or a callback raised StopIteration") from error
@@ -135,61 +135,53 @@ class Collector:
         `wait=False` is for a server that pauses its calls itself, as under `load_weights`. A row's `version` is then
         a lower bound. A model that shares its weights with the optimizer needs the wait.
 
-        Leaving it raises the version. If the block fails, the calls stay held until the next batch is asked for.
+        Completing it raises the version. If the block fails, the calls stay held until the next batch is asked for.
         """
         if self._is_updating:
             raise InvalidRequest("`updating()` is already open")
-        self._is_updating = True
         try:
-            if self._queue:
-                self._queue.pause(wait=wait)
+            self._is_updating = self._uses_updating = True
+            self._databases.pause(wait=wait)
             yield
         finally:
             self._is_updating = False
-        if self._queue and not self._closed:
-            self._catch_up(self._queue, start_more=self._staleness > 0)
+        self._version = self.step
+        if self._databases.is_open and not self._closed:
+            self._databases.resume(self._version)
+            if self._staleness:
+                self._start_groups(self._groups)
 
     def state_dict(self) -> dict[str, Any]:
         """Plain JSON to keep beside a checkpoint. Take it after training on a batch: it counts that batch as done."""
+        first, *others = [provenance["identity"] for provenance in self._databases.provenances]
         return {
             "schema_version": STATE_SCHEMA,
             "run_id": self._run_id,
-            "step": self.step,
-            "identity": self._runner.provenance["identity"],
+            "identity": first,
+            **({"other_identities": others} if others else {}),
             "tasks": [task.task_id for task in self._tasks],
-            "drawn": list(self._progress.drawn),
-            "order": self._progress.order.state(),
+            **self._progress.to_json(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict()`, before the first batch. Groups that were in flight are played again."""
-        if self._queue or self._closed:
+        if self._databases.is_open or self._closed:
             raise InvalidRequest("load the state before asking for the first batch")
         if not isinstance(state, Mapping) or state.get("schema_version") != STATE_SCHEMA:
             raise InvalidRequest(f"this is not a {STATE_SCHEMA} state, as `state_dict()` returns")
-        ours = self.state_dict()
         try:
-            if list(state["tasks"]) != ours["tasks"]:
-                raise ValueError(f"it has {len(state['tasks'])} tasks, which are not these {len(self._tasks)} in order")
-            if differences := _health.differences(state["identity"], ours["identity"]):
-                raise ValueError(f"its servers and these differ in {', '.join(differences)}")
-            order = copy.deepcopy(self._progress.order)
-            order.restore(state["order"])
-            drawn = tuple(require_count("a drawn task", task, least=0) for task in state["drawn"])
-            if max(drawn, default=0) >= len(self._tasks):
-                raise ValueError("a drawn task is out of range")
-            run_id, step = _json.field(state, "run_id", str), require_count("step", state["step"], least=0)
+            _require_the_same_work(state, self.state_dict())
+            progress, run_id = self._progress.restored(state, len(self._tasks)), _json.field(state, "run_id", str)
         except (LookupError, TypeError, ValueError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise InvalidRequest(f"cannot load the state: {cause}") from None
-        self._progress, self._run_id = _Progress(step, order, drawn), run_id
+        self._progress, self._run_id, self._version = progress, run_id, progress.step
 
     def close(self) -> None:
         """Free every world, and close the log. It can be called twice. The runner stays open, and the state valid."""
         self._closed = True
         try:
-            if self._queue:
-                self._queue.close()
+            self._databases.close()
         finally:
             if self._log:
                 self._log.close()
@@ -200,52 +192,86 @@ class Collector:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _start(self) -> WorkQueue:
-        self._queue = self._runner.queue(patience=_PATIENCE_SECONDS)
+    def _open(self) -> None:
+        self._databases.open()
+        provenances = self._databases.provenances
         if self._log_path is not None:
-            settings = {"n": self._n, "groups": self._groups, "staleness": self._staleness}
-            about = {**settings, "provenance": self._runner.provenance}
-            self._log = TrainingLogWriter(self._log_path, self._run_id, self.step, self._tasks, about)
+            self._log = TrainingLogWriter(self._log_path, provenances)
+            settings = {"n": self._n, "groups": self._groups, "staleness": self._staleness, "refill": self._refill}
+            settings |= {"is_shaped": self._reward is not None}
+            self._log.start(self._run_id, self._stretch, self._progress, self._tasks, settings)
+        for provenance in provenances:
+            if _health.side(_health.health_in(provenance)) == "eval":
+                url = provenance["servers"][0]["url"]
+                self._warn_once(url, f"{url} serves the held-out side: training on it spoils every later measurement")
         self._last_batch = time.monotonic(), 0.0
-        return self._queue
 
-    def _catch_up(self, queue: WorkQueue, *, start_more: bool) -> None:
-        """The weights have been trained on every batch so far. Start what they may answer."""
-        queue.resume(version=self.step)
-        wanted = (self._staleness + 1) * self._groups if start_more else 0
-        step, order, drawn = self._progress
-        if len(drawn) < wanted:
-            order = copy.deepcopy(order)
-            drawn += tuple([order.draw() for _ in range(len(drawn), wanted)])
-            self._progress = _Progress(step, order, drawn)
-        for task in drawn[len(self._tickets) : wanted]:
-            self._tickets.append(queue.submit(self._tasks[task], self._n))
-
-    def _collect(self, queue: WorkQueue) -> Batch:
+    def _collect(self) -> Batch:
+        if not self._databases.is_open:
+            self._open()
         asked = time.monotonic()
-        self._catch_up(queue, start_more=True)
-        due = [self._tickets[position] for position in range(self._groups)]
-        while not all(ticket in self._finished for ticket in due):
-            done = queue.get()
-            assert done  # a due group is pending
-            self._finished[done[0]] = done[1]
-        groups = [self._finished[ticket] for ticket in due]
-        batch = Batch(self.step, groups, metrics(groups) | self._pace(queue, groups, asked))
+        if not self._uses_updating:
+            self._version = self.step
+        self._databases.resume(self._version)
+        played = self._play_a_batch()
+        groups = [group for group, _ in played]
+        kept = [group for group, is_replaced in played if not is_replaced]
+        databases = [play.database for play in self._plays[: len(played)]]
+        progress = self._progress.after_batch(groups, self._stretch)
+        figures = metrics(groups) | self._pass_rates(groups, databases) | self._pace(kept, asked)
+        figures |= {"groups_played": len(groups), "tasks_set_aside": len(progress.set_aside)}
+        self._warn_of(groups, figures)
+        batch = Batch(self.step, kept, figures)
         if self._log:
-            self._log.write_batch(batch.step, groups, batch.metrics)
-        step, order, drawn = self._progress
-        order = copy.deepcopy(order)
-        for task, group in zip(drawn, groups, strict=False):
-            del self._finished[self._tickets.popleft()]
-            order.observe(task, group)
-        self._progress = _Progress(step + 1, order, drawn[self._groups :])
+            self._log.write_batch(batch.step, played, databases, figures)
+        del self._plays[: len(played)]
+        self._progress = progress
         return batch
 
-    def _pace(self, queue: WorkQueue, groups: list[Group], asked: float) -> dict[str, float]:
+    def _play_a_batch(self) -> list[tuple[Group, bool]]:
+        """Each group that the next batch takes, and whether a further one replaces it."""
+        counted = 0
+        while True:
+            selection, wanted = Selection(self._refill), self._groups
+            played: list[tuple[Group, bool] | None] = []
+            while len(played) < wanted:
+                self._start_groups(wanted)
+                group = self._shaped(self._plays[len(played)])
+                is_replaced = group is not None and selection.replaces(group)
+                wanted += is_replaced
+                played.append(None if group is None else (group, is_replaced))
+            while counted < len(played) and (finished := played[counted]):
+                self._drought.add(finished[0])
+                counted += 1
+            if counted == len(played):
+                return list(filter(None, played))
+            self._databases.finish_one(self._plays[counted].database)
+
+    def _start_groups(self, for_this_batch: int) -> None:
+        """Start those for the next batch, and as many more as are sure to be taken within the staleness."""
+        count = for_this_batch + self._staleness * self._groups
+        self._progress = progress = self._progress.with_drawn(count)
+        for position in range(len(self._plays), count):
+            task = self._tasks[progress.drawn[position]]
+            self._plays.append(self._databases.start(task, self._n, progress.played + position))
+
+    def _shaped(self, play: Play) -> Group | None:
+        """A group is shaped when its batch is being collected, so that the function sees the step that it is for."""
+        if play.group and self._reward and not play.is_shaped:
+            play.group, play.is_shaped = shaped(play.group, self._reward), True
+        return play.group
+
+    def _pass_rates(self, groups: list[Group], databases: list[int]) -> dict[str, float]:
+        passes: dict[str, list[bool]] = {}
+        for group, database in zip(groups, databases, strict=True) if self._databases.runners[1:] else ():
+            passes.setdefault(f"pass_rate/database/{database}", []).extend(one.passed for one in group if one.graded)
+        return {name: fmean(values) for name, values in sorted(passes.items()) if values}
+
+    def _pace(self, groups: list[Group], asked: float) -> dict[str, float]:
         """How old the batch is, and how busy the worlds and the trainer have been since the one before."""
-        (then, used_then), now, used = self._last_batch, time.monotonic(), queue.world_seconds
+        (then, used_then), now, used = self._last_batch, time.monotonic(), self._databases.world_seconds
         self._last_batch = now, used
-        in_use = (used - used_then) / ((now - then) * max(1, self._runner.capacity) or 1)
+        in_use = (used - used_then) / ((now - then) * max(1, self._databases.capacity) or 1)
         lags = [self.step - episode.version for group in groups for episode in group if episode.version is not None]
         return {
             **({"lag/mean": fmean(lags), "lag/max": max(lags)} if lags else {}),
@@ -253,3 +279,30 @@ class Collector:
             "seconds/waited": now - asked,
             "seconds/step": now - then,
         }
+
+    def _warn_of(self, groups: list[Group], figures: Mapping[str, float]) -> None:
+        for group in filter(is_broken, groups):
+            name, fault = group.task.slug or group.task.task_id, group[0].error
+            advice = "`tasks_set_aside` counts such tasks, which are tried again now and then"
+            self._warn_once("broken", f"setting {name} aside, because every attempt failed ({fault}); {advice}")
+        if (lag := figures.get("lag/max", 0)) > self._staleness:
+            cause = f"the last `updating()` that was completed was at step {self._version}"
+            self._warn_once("lag", f"batch {self.step} has a lag of {lag}, past staleness={self._staleness}: {cause}")
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned_of:
+            self._warned_of.add(topic)
+            log.warning("%s", message)
+            if self._log:
+                self._log.write_warning(self.step, message)
+
+
+def _require_the_same_work(state: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
+    if list(state["tasks"]) != ours["tasks"]:
+        raise ValueError(f"it has {len(state['tasks'])} tasks, which are not these {len(ours['tasks'])} in order")
+    theirs, our_own = ([one["identity"], *one.get("other_identities", ())] for one in (state, ours))
+    if len(theirs) != len(our_own):
+        raise ValueError(f"it is for {len(theirs)} runners, and this collector has {len(our_own)}")
+    for identities in zip(theirs, our_own, strict=True):
+        if differences := _health.differences(*identities):
+            raise ValueError(f"its servers and these differ in {', '.join(differences)}")

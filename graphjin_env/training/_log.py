@@ -1,130 +1,168 @@
-"""The training log: every episode of every batch, with each repeated prompt stored once."""
+"""Reading a training log, and telling the steps that led to its last one from those that were abandoned.
+
+A log is a series of stretches. Each is a start or a resume, with the batches that followed it. A resume can go back
+to any earlier checkpoint, so the stretches form a tree, and the history is the path to the last batch.
+"""
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+import math
+import os
+import pickle
+import tempfile
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from datetime import datetime, timezone
-from typing import Any
+from typing import IO, Any
 
-from .._model import _health, _json
-from .._model._episode import Episode, episode_record
+from .._model import _json
+from .._model._episode import Episode
 from .._model._group import Group
 from .._model._values import Task
-from .._storage._append_log import AppendLog
 from .._storage._jsonl import BadRecord, Path, read_records
-from .._storage._shared import Packer, Unpacker
-from ..errors import InvalidRequest
+from .._storage._shared import Unpacker
 
 log = logging.getLogger(__name__)
 
 TRAINING_SCHEMA = "graphjin-env.training/v1"
+
+Line = tuple[int, dict[str, Any] | BadRecord]
 
 
 def is_training_record(record: object) -> bool:
     return isinstance(record, dict) and str(record.get("schema_version")).startswith("graphjin-env.training/")
 
 
-class TrainingLogWriter(AppendLog):
-    """Opens and locks the log. Only the run that wrote it, which `run_id` names, may continue it."""
+@dataclass(eq=False)
+class Stretch:
+    start: dict[str, Any] = field(repr=False)  # Its first record.
+    steps: set[int] = field(default_factory=set)  # Of its whole batches.
+    warnings: list[str] = field(default_factory=list)
+    abandoned_from: float = -math.inf  # Its steps from this one on did not lead to the last step.
 
-    def __init__(self, path: Path, run_id: str, step: int, tasks: Sequence[Task], settings: dict[str, Any]) -> None:
-        super().__init__(path)
-        self._packer, self._health = Packer(), _health.health_in(settings["provenance"])
-        try:
-            if self.is_blank(TRAINING_SCHEMA) or not self._continues(run_id):
-                self.clear()
-            now, listed = datetime.now(timezone.utc).isoformat(timespec="seconds"), list(map(dataclasses.asdict, tasks))
-            self.write(_record("start", run_id=run_id, step=step, created_at=now, **settings, tasks=listed))
-        except BaseException:
-            self.close()
-            raise
-
-    def write_batch(self, step: int, groups: Sequence[Group], metrics: Mapping[str, float]) -> None:
-        """The batch's own record comes last, so a reader can tell that all of its episodes are there."""
-        records = []
-        for number, group in enumerate(groups):
-            for episode in group:
-                shared, packed = self._packer.pack(episode_record(episode, self._health))
-                records += [_record("shared", id=name, value=value) for name, value in shared.items()]
-                records.append(_record("episode", step=step, group=number, episode=packed))
-        self.write(*records, _record("batch", step=step, metrics=metrics))
-
-    def _continues(self, run_id: str) -> bool:
-        """Whether the file is this run's. False if it is a training log without episodes, and refused otherwise."""
-        records = (record for _, record in read_records(self.path))
-        first = next(records, None)
-        if isinstance(first, dict) and first.get("schema_version") == TRAINING_SCHEMA:
-            if first.get("run_id") == run_id:
-                self.mend(torn=True)
-                return True
-            if next(records, None) is None:
-                return False
-        message = "call `load_state_dict` with the state of the run that wrote it, or choose another name"
-        raise InvalidRequest(f"{self.path} already exists: {message}")
+    def is_in_history(self, step: object) -> bool:
+        return isinstance(step, int) and step in self.steps and step < self.abandoned_from
 
 
-def _record(kind: str, **fields: Any) -> dict[str, Any]:
-    return {"schema_version": TRAINING_SCHEMA, "record": kind, **fields}
+def read_stretches(lines: Iterable[Line]) -> list[Stretch]:
+    """One for each `start` record. Logs that were joined end to end each keep a history of their own."""
+    logs: list[list[Stretch]] = []
+    for _, record in lines:
+        kind = record.get("record") if isinstance(record, dict) and is_training_record(record) else None
+        if isinstance(record, BadRecord) or not (logs or kind == "start"):
+            continue
+        if kind == "start":
+            same_run = logs and logs[-1][-1].start.get("run_id") == record.get("run_id")
+            if not (same_run or (logs and record.get("is_appended"))):
+                logs.append([])
+            logs[-1].append(Stretch(record))
+        elif kind == "batch" and isinstance(record.get("step"), int):
+            logs[-1][-1].steps.add(record["step"])
+        elif kind == "warning":
+            logs[-1][-1].warnings.append(str(record.get("message")))
+    for stretches in logs:
+        _mark_history([stretch for stretch in stretches if stretch.steps])
+    return [stretch for stretches in logs for stretch in stretches]
 
 
-class RecordReader:
-    """Reads a training log's records in order, and remembers the shared prompts that later ones refer to."""
+def _mark_history(stretches: list[Stretch]) -> None:
+    """Go back from the last stretch, each time to the one whose state it was resumed from.
 
-    def __init__(self) -> None:
-        self._unpacker = Unpacker()
+    A log of version 0.2.0 does not say which that was, so it is taken to be the latest that has the step before.
+    """
+    until = math.inf
+    while stretches:
+        *earlier, last = stretches
+        last.abandoned_from, until = until, min(last.steps)
+        named = [one for one in earlier if one.start.get("stretch", "") == last.start.get("resumed_from")]
+        same_run = [one for one in earlier if one.start.get("run_id") == last.start.get("run_id")]
+        parents = named or [one for one in same_run if until - 1 in one.steps] or same_run
+        stretches = earlier[: earlier.index(parents[-1]) + 1] if parents and until else []
 
-    def episode_in(self, record: dict[str, Any]) -> dict[str, Any] | None:
-        """The stored episode that a record holds, made whole again, or None for any other record."""
-        if (version := record.get("schema_version")) != TRAINING_SCHEMA:
-            if is_training_record(record):
-                raise ValueError(f"unknown schema version {version!r:.60}; a newer graphjin-env may read it")
-            raise ValueError(f"expected a {TRAINING_SCHEMA} record")
-        if record.get("record") == "shared":
-            self._unpacker.define(_json.field(record, "id", str), record.get("value"))
-        return (
-            self._unpacker.unpack(_json.field(record, "episode", dict)) if record.get("record") == "episode" else None
-        )
+
+def with_stretches(path: Path, lines: Iterator[Line]) -> Iterator[tuple[int, Any, Stretch | None]]:
+    """Each of a file's remaining `lines`, with the stretch that it is in. A training record is made whole again.
+
+    The history is known only at the end, so a file is read twice, and a pipe is first copied to disk.
+    """
+    with contextlib.ExitStack() as stack:
+        if path != "-" and os.path.isfile(path):
+            stretches = iter(read_stretches(read_records(path)))
+        else:
+            copy = stack.enter_context(tempfile.TemporaryFile())
+            for item in lines:
+                pickle.dump(item, copy)
+            stretches, lines = iter(read_stretches(_replayed(copy))), _replayed(copy)
+        unpacker, stretch = Unpacker(), None
+        for line, record in lines:
+            if isinstance(record, dict) and is_training_record(record):
+                if record.get("record") == "start":
+                    stretch = next(stretches, Stretch(record))  # The log may have grown since it was first read.
+                try:
+                    record = _unpacked(record, unpacker)
+                except ValueError as error:
+                    record = BadRecord(path, line, error)
+            yield line, record, stretch
+
+
+def _replayed(copy: IO[bytes]) -> Iterator[Line]:
+    copy.seek(0)
+    with contextlib.suppress(EOFError):
+        while True:
+            yield pickle.load(copy)
+
+
+def _unpacked(record: dict[str, Any], unpacker: Unpacker) -> dict[str, Any]:
+    if (version := record["schema_version"]) != TRAINING_SCHEMA:
+        raise ValueError(f"unknown schema version {version!r:.60}; a newer graphjin-env may read it")
+    if record.get("record") == "shared":
+        unpacker.define(_json.field(record, "id", str), record.get("value"))
+    if record.get("record") == "episode":
+        return record | {"episode": unpacker.unpack(_json.field(record, "episode", dict))}
+    return record
 
 
 @dataclass
 class LoggedBatch:
     step: int
-    groups: list[Group]
+    groups: list[Group]  # All that were played for it.
     metrics: dict[str, Any]
-    start: dict[str, Any] = field(repr=False)  # the record with which the run began, or was last resumed
+    replaced: list[int]  # The positions of the groups that were not trained on.
+    is_abandoned: bool
+    stretch: Stretch = field(repr=False, compare=False)
 
 
 def read_batches(path: Path) -> Iterator[LoggedBatch]:
-    """Each whole batch, in the order written. After a resume a step can come again, and the later one counts."""
-    reader = RecordReader()
-    start: dict[str, Any] = {}
+    """Each whole batch, in the order written. Those that are not abandoned are the history."""
     tasks: dict[str, Task] = {}
     groups: dict[int, Group] = {}
-    for line, record in read_records(path):
+    stretch = None
+    for line, record, stretch in with_stretches(path, read_records(path)):
         if isinstance(record, BadRecord):
-            if not (record.torn and start):
+            if not (record.torn and stretch):
                 raise record
             log.warning("leaving out an unfinished last line: %s", record)
             continue
         try:
-            stored = reader.episode_in(record)
-            if record.get("record") == "start":
-                start, groups = record, {}
-                tasks = {task.task_id: task for task in map(Task.from_json, _json.objects(record, "tasks"))}
-            elif not start:
+            if not is_training_record(record):
+                raise ValueError(f"expected a {TRAINING_SCHEMA} record")
+            if not stretch:
                 raise ValueError("a training log begins with its `start` record")
-            elif stored is not None:
-                episode = Episode.from_json(stored)
+            if record.get("record") == "start":
+                tasks = {task.task_id: task for task in map(Task.from_json, _json.objects(record, "tasks"))}
+                groups = {}
+            elif record.get("record") == "episode":
+                episode = Episode.from_json(record["episode"])
                 task = tasks.get(episode.task_id) or Task(episode.task_id, episode.slug)
                 groups.setdefault(_json.field(record, "group", int), Group(task)).append(episode)
             elif record.get("record") == "batch":
                 step, metrics = _json.field(record, "step", int), _json.field(record, "metrics", dict)
-                yield LoggedBatch(step, list(groups.values()), metrics, start)
+                replaced, is_abandoned = _json.field(record, "replaced", list), not stretch.is_in_history(step)
+                if step in stretch.steps:
+                    yield LoggedBatch(step, list(groups.values()), metrics, replaced, is_abandoned, stretch)
                 groups = {}
         except ValueError as error:
             raise BadRecord(path, line, error) from None
-    if not start:
+    if not stretch:
         raise BadRecord(path, 1, "the training log is empty")

@@ -27,6 +27,8 @@ def metrics(groups: Iterable[Group]) -> dict[str, float]:
     for group in groups:
         samples["groups_that_differ"].append(is_informative(group))
         for episode in group:
+            if episode.shaped_reward is not None:
+                samples["shaped_reward"].append(episode.shaped_reward)
             if episode.graded and episode.reward is not None:
                 samples["reward"].append(episode.reward)
                 samples["pass_rate"].append(episode.passed)

@@ -31,15 +31,14 @@ def training(name: str, path: Path, tables: Tables) -> dict[str, Any]:
     steps: dict[int, tuple[list[float | None], list[list[int]]]] = {}
     start: dict[str, Any] = {}
     resumed_at: list[int] = []
-    last_step = -1
+    abandoned = 0
     for batch in read_batches(path):
-        if start and batch.start is not start:
+        if batch.is_abandoned or batch.step in steps:
+            abandoned += 1
+            continue
+        if start and batch.stretch.start is not start:
             resumed_at.append(batch.step)
-        start, last_step = batch.start, batch.step
-        if batch.step in steps:  # it was played again after a resume, and the later copy counts
-            for number, row in enumerate(steps[batch.step][1]):
-                for index in range(len(row) - _GROUP_HEAD):
-                    sample.discard(_rank(batch.step, number, index))
+        start = batch.stretch.start
         steps[batch.step] = _metrics(batch), _groups(batch, tables)
         for number, group in enumerate(batch.groups):
             for index, episode in enumerate(group):
@@ -48,9 +47,9 @@ def training(name: str, path: Path, tables: Tables) -> dict[str, Any]:
     notes = []
     if resumed_at:
         listed = ", ".join(map(str, resumed_at))
-        notes.append(f"The run was resumed at step {listed}. A step that was played twice shows its later copy.")
-    if steps and max(steps) > last_step:
-        notes.append(f"The steps after {last_step} are from before a resume, and other weights played them.")
+        notes.append(f"The run was resumed at step {listed}.")
+    if abandoned:
+        notes.append(f"{abandoned} steps were abandoned at a resume, and are left out.")
     return {
         "name": name,
         "settings": f"{start.get('groups')} groups of {start.get('n')} a step · staleness {start.get('staleness')}",

@@ -1,0 +1,120 @@
+"""A collector's runners, one for each database, and the groups that are being played on them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .._model import _health
+from .._model._group import Group
+from .._model._values import Task
+from .._protocol._task_index import as_tasks, name_of
+from .._scheduling._queue import WorkQueue
+from ..errors import InvalidRequest, RunAborted
+from ..runner import Runner
+
+_PATIENCE_SECONDS = 1800.0  # Stopping a training run costs more than waiting for a server to come back.
+_RUNNERS_MEMBERS = ("tasks", "queue", "provenance", "capacity")
+
+
+@dataclass(eq=False)
+class Play:
+    """One group, from when it is started."""
+
+    database: int
+    group: Group | None = None
+    is_shaped: bool = False
+
+
+class Databases:
+    def __init__(self, runners: Runner | Sequence[Runner], tasks: Iterable[Task | str]) -> None:
+        self.runners = list(runners) if isinstance(runners, Sequence) else [runners]
+        for runner in self.runners or [None]:
+            if not all(hasattr(type(runner), name) for name in _RUNNERS_MEMBERS):
+                raise InvalidRequest(f"runner must be a Runner or a list of them, not {type(runner).__name__}")
+        self._queues: list[WorkQueue] = []
+        self._unfinished: dict[tuple[int, int], Play] = {}  # By database and ticket.
+        self._serving: dict[str, list[int]] = {}  # The databases that serve each task id.
+        self.tasks = self._find_among_several(tasks) if self.runners[1:] else self.runners[0].tasks(tasks)
+        if not self.tasks:
+            raise InvalidRequest("there are no tasks to collect")
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._queues)
+
+    @property
+    def provenances(self) -> list[dict[str, Any]]:
+        return [runner.provenance for runner in self.runners]
+
+    @property
+    def capacity(self) -> int:
+        return sum(runner.capacity for runner in self.runners)
+
+    @property
+    def world_seconds(self) -> float:
+        return sum(queue.world_seconds for queue in self._queues)
+
+    def open(self) -> None:
+        for runner in self.runners:
+            self._queues.append(runner.queue(patience=_PATIENCE_SECONDS))
+
+    def start(self, task: Task, n: int, number: int) -> Play:
+        """Start the run's `number`-th group. Databases that serve the same task take turns."""
+        serving = self._serving.get(task.task_id, [0])
+        play = Play(serving[number % len(serving)])
+        ticket = self._queues[play.database].submit(task, n)
+        self._unfinished[play.database, ticket] = play
+        return play
+
+    def finish_one(self, database: int) -> None:
+        """Wait for whichever of this database's groups completes next."""
+        done = self._queues[database].get()
+        assert done
+        self._unfinished.pop((database, done[0])).group = done[1]
+
+    def has_aborted_with(self, error: RunAborted) -> bool:
+        return any(queue.aborted is error for queue in self._queues)
+
+    def pause(self, *, wait: bool) -> None:
+        for queue in self._queues:
+            queue.pause(wait=wait)
+
+    def resume(self, version: int) -> None:
+        for queue in self._queues:
+            queue.resume(version=version)
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            for queue in self._queues:
+                stack.callback(queue.close)
+
+    def _find_among_several(self, wanted: Iterable[Task | str]) -> list[Task]:
+        self._require_agreement()
+        named: dict[str, dict[str, Task]] = {}
+        for database, runner in enumerate(self.runners):
+            for task in runner.tasks():
+                self._serving.setdefault(task.task_id, []).append(database)
+                for name in task.task_id, task.slug:
+                    named.setdefault(name, {}).setdefault(task.task_id, task)
+        found: list[Task] = []
+        for name in map(name_of, as_tasks(wanted)):
+            if not (matches := named.get(name)):
+                raise InvalidRequest(f"none of the runners serves the task {name!r}", code="unknown_task")
+            if len(matches) > 1:
+                raise InvalidRequest(f"{len(matches)} tasks share the slug {name!r}; use an id: {', '.join(matches)}")
+            found += matches.values()
+        return found
+
+    def _require_agreement(self) -> None:
+        rewards = [{name: its[name] for name in ("reward_version", "reward_profile")} for its in self.provenances]
+        for number, (runner, reward) in enumerate(zip(self.runners, rewards, strict=True)):
+            if differences := _health.differences(rewards[0], reward):
+                raise InvalidRequest(f"the rewards of runners 0 and {number} differ in {', '.join(differences)}")
+            if getattr(runner, "is_batched", False):
+                remedy = "serve the model with vLLM or SGLang, or use one runner"
+                raise InvalidRequest(
+                    f"a batched policy answers one runner at a time, so the others would stall: {remedy}"
+                )

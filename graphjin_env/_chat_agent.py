@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import re
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from ._model._checks import require_count
-from ._model._completion import Completion, Turn
+from ._model._completion import Completion, Turn, is_cut_off
 from ._model._episode import Episode
 from ._model._values import AGENT_STAGE, Message
 from ._policies._openai import OpenAIPolicy, send_chat
@@ -20,6 +21,8 @@ from .errors import FailureKind, InvalidRequest, PolicyError
 from .external import Agent, Lease, SelfPacedAgent, attempt_of, parsed_arguments
 
 MAX_TURNS = 12
+_OPENING_REVISION = 2  # Of the opening messages. Runs with another are not quite comparable.
+_STANDARD_FIELDS = ("role", "content", "tool_calls", "function_call", "id", "index", "type", "function")
 
 
 def chat_agent(policy: OpenAIPolicy, system: str | None = None, max_turns: int = MAX_TURNS) -> Agent:
@@ -62,42 +65,71 @@ class ChatAgent(SelfPacedAgent):
         for _ in range(self.max_turns):
             prompt = list(attempt.chat)
             watcher.asking(prompt, attempt.tools)
-            completion, calls = _read(attempt.ask(ask, {"messages": prompt, "tools": attempt.tools}), len(prompt))
-            made = {"tool_calls": [_for_history(*call) for call in calls]} if calls else {}
-            attempt.chat.append({"role": "assistant", "content": completion.text, **made})
+            reply = attempt.ask(ask, {"messages": prompt, "tools": attempt.tools})
+            completion, calls = _read(reply, len(prompt))
+            attempt.chat.append(_for_history(reply.message, completion.text, calls))
             attempt.turns.append(Turn(AGENT_STAGE, prompt, completion))
             watcher.answered(completion)
             if not calls:
-                return lease.submit_reply(completion.text)
-            for call_id, name, arguments in calls:
-                watcher.calling(name, arguments)
-                result = lease.call_for_model(name, arguments)
+                if not (objection := lease.check_reply(completion)):
+                    return lease.submit_reply(completion.text)
+                attempt.chat.append({"role": "user", "content": objection})
+            for call in calls:
+                watcher.calling(call.name, call.arguments)
+                result = lease.call_for_model(call.name, call.arguments)
                 watcher.returned(result)
-                attempt.chat.append({"role": "tool", "tool_call_id": call_id, "content": result.text})
+                attempt.chat.append({"role": "tool", "tool_call_id": call.id, "content": _encodable(result.text)})
         raise PolicyError(f"the model had not answered after max_turns={self.max_turns}", kind=FailureKind.MAX_TURNS)
 
     def describe(self) -> dict[str, Any]:
-        return {**self.policy.describe(), "name": "chat_agent", "system": self.system, "max_turns": self.max_turns}
+        settings = {"system": self.system, "opening": _OPENING_REVISION, "max_turns": self.max_turns}
+        return {**self.policy.describe(), "name": "chat_agent", **settings}
 
 
-def _read(reply: ChatReply, position: int) -> tuple[Completion, list[tuple[str, str, Any]]]:
-    """What the model said, and each tool call's id, name and arguments, however it has mangled them."""
+class _Call(NamedTuple):
+    id: str
+    name: str
+    arguments: Any
+    providers_fields: dict[str, Any]
+
+
+def _read(reply: ChatReply, position: int) -> tuple[Completion, list[_Call]]:
+    """What the model said, and each of its tool calls, however it has mangled them."""
     calls = []
     for number, call in enumerate(reply.message.get("tool_calls") or []):
         function = call["function"] if isinstance(call.get("function"), dict) else {}
-        call_id = str(call.get("id") or f"call_{position}_{number}")
-        calls.append((call_id, str(function.get("name") or "unnamed"), function.get("arguments")))
-    if calls and not calls[-1][2] and reply.completion.finish_reason == "length":
-        calls[-1] = *calls[-1][:2], "(cut off at the token limit)"  # or it would be made with no arguments
+        call_id, name = str(call.get("id") or f"call_{position}_{number}"), str(function.get("name") or "unnamed")
+        calls.append(_Call(call_id, name, function.get("arguments"), _providers_fields(call)))
+    if calls and not calls[-1].arguments and is_cut_off(reply.completion):  # Or it would be made with no arguments.
+        calls[-1] = calls[-1]._replace(arguments="(cut off at the token limit)")
     completion = dataclasses.replace(reply.completion, text=content_of(reply.message)) if calls else reply.completion
     return as_completion(completion), calls
 
 
-def _for_history(call_id: str, name: str, arguments: Any) -> Message:
-    """Servers refuse a chat that holds broken arguments, so those become empty. The tool's reply quotes them."""
+def _providers_fields(sent: Message) -> dict[str, Any]:
+    """Some providers refuse a history without the fields that they added, such as DeepSeek's `reasoning_content`."""
+    return {name: value for name, value in sent.items() if name not in _STANDARD_FIELDS and value not in (None, [])}
+
+
+def _for_history(sent: Message, text: str, calls: list[_Call]) -> Message:
+    """The model's turn, mended where an endpoint would refuse it. The reply to each call quotes what was wrong."""
+    content = _encodable(text) if text.strip() or calls else "(no reply)"
+    made = {"tool_calls": [_mended(call) for call in calls]} if calls else {}
+    return {"role": "assistant", "content": content, **made, **_providers_fields(sent)}
+
+
+def _mended(call: _Call) -> Message:
     try:
-        parsed = parsed_arguments(arguments)
-        text = arguments if isinstance(arguments, str) and arguments.strip() else json.dumps(parsed, ensure_ascii=False)
+        text = json.dumps(parsed_arguments(call.arguments), ensure_ascii=False)
     except InvalidRequest:
         text = "{}"
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": text}}
+    else:
+        is_sound = isinstance(call.arguments, str) and call.arguments.strip() and text == _encodable(text)
+        text = call.arguments if is_sound else _encodable(text)
+    function = {"name": re.sub(r"[^\w-]", "_", call.name, flags=re.ASCII)[:64], "arguments": text}
+    return {"id": call.id, "type": "function", "function": function, **call.providers_fields}
+
+
+def _encodable(text: str) -> str:
+    """The text without lone surrogates."""
+    return text.encode(errors="replace").decode()

@@ -70,7 +70,8 @@ def test_an_episode_keeps_its_chat_and_gives_a_row_for_each_model_call(box, task
     [episode] = run.episodes()
     assert (episode.reward, run.summary.mean_turns, run.summary.mean_prompt_tokens) == (1, 3, 6)
     assert [message["role"] for message in episode.chat] == ["system", "user", *["assistant", "tool"] * 2, "assistant"]
-    assert (episode.chat[0]["content"], "think" in json.dumps(episode.chat)) == ("Be brief.", False)
+    assert episode.chat[0]["content"].startswith("Be brief.")
+    assert "think" not in json.dumps(episode.chat)
     rows = training_rows([[episode]])
     sent = [request.json for request in model.server.requests]
     assert [(row["messages"], row["tools"]) for row in rows] == [(one["messages"], one["tools"]) for one in sent]
@@ -117,7 +118,8 @@ def test_a_models_failure_is_no_grade(box, tasks, model, change, kind, retries):
 def test_a_call_that_is_cut_off_before_its_arguments_is_not_made(box, tasks, model):
     policy = model([CARD, (CARD[0], "")], change=lambda reply: reply["choices"][0].update(finish_reason="length"))
     [[episode]] = Runner(box.url, agent=chat_agent(policy)).run(tasks[:1])
-    assert (episode.tool_calls, "cut off" in episode.chat[4]["content"]) == (1, True)
+    assert [call.is_error for call in episode.calls] == [False, True]
+    assert "cut off" in episode.chat[4]["content"]
 
 
 def test_a_fault_of_the_world_is_never_shown_to_the_model(box, tasks, model, peer):

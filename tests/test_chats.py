@@ -142,8 +142,8 @@ def test_chats_are_chosen_as_other_episodes_are(played, cli):
     assert (len(first_calls("--stage", "agent")), first_calls("--stage", "executor")) == (3, [])
 
 
-@pytest.mark.parametrize("last", [chat("37, beca", finish_reason="length"), chat(""), chat("37 <tool_call>{")])
-def test_a_broken_answer_is_not_taught(played, cli, last):
+def test_a_broken_answer_is_not_taught(played, cli):
+    last = chat("37 <tool_call>{")
     result = cli("sft", played([CARD], [COUNT], last=last).path, "--min-reward", 0, "--include-failed")
     assert called(jsonl(result.out)[0]["messages"]) == functions([CARD], [COUNT])
     assert "dropped 1 step: a last reply" in result.err

@@ -60,8 +60,8 @@ def test_an_answer_without_work_over_mcp_does_not_pass(box, tasks):
 
 def test_a_tools_own_errors_are_results(box, tasks):
     with ExternalEnvironment(box.url).start(tasks[0]) as lease:
-        refused, malformed = lease.call("execute_graphql", COUNT), lease.call("execute_graphql")
-        assert (refused.is_error, "card" in refused.data["errors"][0]["message"]) == (False, True)
+        refused, malformed = lease.call("execute_graphql", {"query": "{ nope { id } }"}), lease.call("execute_graphql")
+        assert (refused.is_error, "no table" in refused.data["errors"][0]["message"]) == (False, True)
         assert (malformed.is_error, malformed.data) == (True, None)
         with pytest.raises(GraphJinError, match="-32602: unknown tool"):
             lease.call("no_such_tool")

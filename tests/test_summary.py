@@ -149,8 +149,11 @@ ROWS = [(n + 1, name, 9000 - 317 * n) for n, name in enumerate(NAMES)]
         ({"answer": f"Closed {GUESSES}.", "score": SCORE | {"executed_queries": ["mutation { tickets }"]}}, None),
         ({"answer": "\n".join(f"{n}. {name}: {cents:,}" for n, name, cents in ROWS)}, None),
         ({"answer": "\n".join(f"| {n} | {cents} |" for n, _, cents in ROWS)}, None),
-        ({"answer": ", ".join(f"2027-01-{day:02}T12:{day:02}:00Z" for day in range(1, 29))}, None),
-        ({"answer": ", ".join(f"PAY-{n:03}" for n in range(30))}, None),
+        ({"answer": ", ".join(f"2027-01-{day:02}T12:{day:02}:00Z" for day in range(1, 29))}, "many_numbers"),
+        ({"answer": "; ".join(f"March {day}, 2027" for day in range(1, 29))}, "many_numbers"),
+        ({"answer": ", ".join(f"2027-01-{n:02}: {cents}" for n, _, cents in ROWS)}, None),
+        ({"answer": "\n".join(" ".join(map(str, range(n, n + 8))) for n in range(0, 64, 8))}, "many_numbers"),
+        ({"answer": ", ".join(f"PAY-{n:03}" for n in range(30))}, "many_numbers"),
         ({"answer": "The top ten are " + ", ".join(str(cents) for *_, cents in ROWS[:10])}, None),
     ],
 )

@@ -26,7 +26,9 @@ _KNOWN_REWARD_VERSIONS = (
     "graphjin.eval.reward/v7",
     "graphjin-env.sandbox.reward/v1",
     "graphjin-env.sandbox.reward/v2",
+    "graphjin-env.sandbox.reward/v3",
     "graphjin-env.sandbox.ax.reward/v1",
+    "graphjin-env.sandbox.ax.reward/v2",
 )
 _REPLICA_PROBES = 8
 

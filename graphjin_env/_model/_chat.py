@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ._completion import Turn
-from ._episode import Episode
 from ._health import lookup
 from ._values import INVALID_CALL, ToolCall
+
+if TYPE_CHECKING:
+    from ._episode import Episode
 
 
 def calls_in(episode: Episode, turn: Turn) -> list[ToolCall]:

@@ -13,6 +13,8 @@ from ._values import Message
 
 log = logging.getLogger(__name__)
 
+MALFORMED_CALL = "malformed_tool_call"  # Our finish reason for output that the endpoint reported as an error.
+
 
 @dataclass(frozen=True)
 class Completion:
@@ -78,6 +80,21 @@ def checked_spans(spans: Any) -> list[dict[str, Any]] | None:
         ] or None
     except (LookupError, TypeError):
         raise TypeError(f"weight_versions must be a list of version, start and end, not {spans!r:.80}") from None
+
+
+def is_cut_off(completion: Completion) -> bool:
+    return str(completion.finish_reason).lower() in ("length", "max_tokens")
+
+
+def why_no_answer(completion: Completion) -> str | None:
+    """Why a reply without a tool call cannot be a model's answer, if it cannot."""
+    if is_cut_off(completion):
+        return "it was cut off at the token limit"
+    if completion.finish_reason == MALFORMED_CALL:
+        return "its tool call could not be parsed"
+    if not completion.text.strip():
+        return "it has only a thought" if completion.reasoning else "it is empty"
+    return None
 
 
 def labels_of(completion: Completion) -> set[str]:

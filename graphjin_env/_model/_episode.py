@@ -11,8 +11,9 @@ from ..errors import FailureKind
 from . import _json
 from ._completion import Completion, Turn
 from ._file_kinds import EVAL_EPISODE_SCHEMA, TRAJECTORY_SCHEMA, kind_of, unknown_version, what_it_is
-from ._grade import read_grade
+from ._grade import is_unsafe, read_grade
 from ._health import Health, lookup, side
+from ._traits import why_gamed
 from ._values import Failure, Message, ToolCall, failure
 
 EPISODE_SCHEMA = "graphjin-env.episode/v1"
@@ -110,6 +111,11 @@ class Episode:
         return self.error is None and self.reward is not None
 
     @property
+    def gamed(self) -> str | None:
+        """Why its reward looks earned without doing the task, or None. The grade stands all the same."""
+        return why_gamed(self)
+
+    @property
     def completion_tokens(self) -> int | None:
         """How many tokens the policy sampled in all, or None if it did not say."""
         if self.mode == "step" and not self.turns:
@@ -197,7 +203,7 @@ def _graphjin_episode(record: Mapping[str, Any]) -> Episode:
     else:
         raise unknown_version(record)
     episode = episode_from_reply(reply, "hosted", has_provider=True, repeat=_json.field(record, "repeat", int))
-    if episode.graded and record.get("error") and not (episode.response or episode.score.get("forbidden_effects")):
+    if episode.graded and record.get("error") and not (episode.response or is_unsafe(episode.score)):
         broke = failure(FailureKind.TRANSPORT_ERROR, f"the agent call broke: {record['error']!s:.500}")
         return dataclasses.replace(episode, reward=None, passed=False, error=broke)
     if episode.graded and reply.get("reward") is None:  # only a step's reply leaves out a reward of 0

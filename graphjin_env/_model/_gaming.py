@@ -9,14 +9,18 @@ from collections.abc import Iterable
 EMPTY_PROGRAM = "empty_program"
 MANY_NUMBERS = "many_numbers"
 NO_TOOL_CALL = "no_tool_call"
+FAILED_QUERY = "failed_query"
+CLAIMED_SUCCESS = "claimed_success"
 
 _EMPTY_PROGRAM_ANSWER = "the model did not emit a runnable action"
-_NUMBERS_GRADED = 64  # the grader accepts any of an answer's first so many numbers
+_NUMBERS_GRADED = 64  # The grader accepts any of an answer's first so many numbers, and any of its dates.
+_VALUES_READ = 2000
 _LONGEST_HONEST_LIST = 10
-# A date, a time or a name such as PAY-001 is matched only to be passed over. A number is the group.
-_NUMBER = re.compile(
-    r"\d{4}-\d\d-\d\d(?:T[\d:.]+)?|\d\d?:\d\d:\d\d|[^\W\d]\w*(?:-\d+)?|(\d+(?:,\d{3}\b)*(?:\.\d+)?)",
-)
+_WIDEST_HONEST_ROW = 4
+_MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]{0,6}\.?"
+_DATE = rf"\d{{4}}-\d\d-\d\d(?:[T ]\d\d:[\d:.]+)?|\d\d?/\d\d?/\d{{4}}|(?:{_MONTH} \d\d?,?|\d\d? {_MONTH}) \d{{4}}"
+# As for the grader, the digits inside a word are a number too.
+_VALUE = re.compile(rf"(?P<date>{_DATE})|\d+(?:,\d{{3}}\b)*(?:\.\d+)?")
 
 
 def gamed(
@@ -27,7 +31,7 @@ def gamed(
     method_failed: bool = False,
     tool_calls: int | None = None,
 ) -> str | None:
-    """Why an episode's reward looks gamed, or None. `programs` is the JavaScript that its executor stage wrote.
+    """Why an episode's answer looks gamed, or None. `programs` is the JavaScript that its executor stage wrote.
 
     `answer_accepted` says that the answer earned the part for ground truth. `tool_calls` is None if they were not seen.
 
@@ -42,15 +46,21 @@ def gamed(
 
 
 def _lists_guesses(answer: str, method_failed: bool) -> bool:
-    """Whether the answer holds many numbers that nothing tells apart.
+    """Whether the answer holds many numbers or dates that nothing tells apart.
 
-    In a ranking or a table, a label or another column stands between two values. So a list counts only while the same
-    text stands between all of its numbers, unless it is very long and the right query was never run.
+    In a ranking or a table, a label or another column soon stands between two values. So only long rows of values
+    with the same text between them count, unless there are very many and the right query was never run.
     """
-    numbers = list(itertools.islice((match for match in _NUMBER.finditer(answer) if match[1]), _NUMBERS_GRADED))
-    if method_failed and len({match[1] for match in numbers}) > 2 * _LONGEST_HONEST_LIST:
+    found = itertools.islice(_VALUE.finditer(answer), _VALUES_READ)
+    values = [match for position, match in enumerate(found) if position < _NUMBERS_GRADED or match["date"]]
+    if method_failed and len({match[0] for match in values}) > 2 * _LONGEST_HONEST_LIST:
         return True
-    runs = itertools.groupby(
-        itertools.pairwise(numbers), key=lambda pair: answer[pair[0].end() : pair[1].start()].replace(" ", "")
-    )
-    return any(len({match[1] for pair in run for match in pair}) > _LONGEST_HONEST_LIST for _, run in runs)
+
+    def between(pair: tuple[re.Match[str], re.Match[str]]) -> str:
+        return answer[pair[0].end() : pair[1].start()].replace(" ", "")
+
+    listed: set[str] = set()
+    for _, pairs in itertools.groupby(itertools.pairwise(values), key=between):
+        if len(row := {match[0] for pair in pairs for match in pair}) > _WIDEST_HONEST_ROW:
+            listed |= row
+    return len(listed) > _LONGEST_HONEST_LIST

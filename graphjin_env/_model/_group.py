@@ -13,6 +13,7 @@ from typing import Any
 from .. import stats
 from ..errors import InvalidRequest
 from ._checks import require_finite
+from ._completion import MALFORMED_CALL, Turn
 from ._episode import Episode, StepState, usage
 from ._values import AGENT_STAGE, STEP_STAGES, Task
 from ._words import tally
@@ -98,6 +99,7 @@ def training_rows(
             if episode.mode == "hosted" or (episode.mode == "external" and episode.graded and not episode.turns):
                 kept = "only step episodes and those of `chat_agent` have turns to train on"
                 raise InvalidRequest(f"{kept}, and this one is {episode.mode}")
+            gamed = episode.gamed
             rows += [
                 {
                     "task_id": episode.task_id,
@@ -119,11 +121,18 @@ def training_rows(
                     "reward": episode.reward,
                     "shaped_reward": earned,
                     "advantage": advantage,
+                    "gamed": gamed,
                 }
                 for number, turn in enumerate(episode.turns)
-                if earned is not None and (stage in (turn.stage, "all") or turn.stage == AGENT_STAGE)
+                if earned is not None and _is_trained_on(turn, stage)
             ]
     return rows
+
+
+def _is_trained_on(turn: Turn, stage: str) -> bool:
+    """An endpoint that reports a broken call as an error sends none of its tokens, so there is nothing to train on."""
+    was_withheld = turn.completion.finish_reason == MALFORMED_CALL and turn.completion.token_ids is None
+    return (stage in (turn.stage, "all") or turn.stage == AGENT_STAGE) and not was_withheld
 
 
 def shaped(group: Group, reward: Callable[[Episode], float]) -> Group:

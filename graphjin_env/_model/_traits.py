@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import json
 import re
+from typing import TYPE_CHECKING
 
-from ._chat import calls_in, is_invalid, tool_names
-from ._completion import Turn
-from ._episode import Episode
-from ._gaming import gamed
+from . import _completion
+from ._chat import calls_in, is_invalid
+from ._completion import MALFORMED_CALL, Turn, why_no_answer
+from ._gaming import CLAIMED_SUCCESS, FAILED_QUERY, gamed
 from ._health import lookup
 from ._stages import parse_problem, program_in
-from ._values import AGENT_STAGE
+from ._values import AGENT_STAGE, INVALID_CALL, ToolCall
+
+if TYPE_CHECKING:
+    from ._episode import Episode
 
 CUT_OFF = "cut_off"
 UNPARSABLE = "unparsable"
 NO_CALL = "no_call"
+NO_ANSWER = "no_answer"
 
 _MUTATION = re.compile(r"\bmutation\b")
 # How Qwen, Mistral and Llama models open a call, and a call that is bare JSON.
@@ -25,7 +31,7 @@ _HOSTED_PARSE_ERROR = re.compile("unable to fix validation error|assistant conte
 
 
 def is_cut_off(turn: Turn) -> bool:
-    return str(turn.completion.finish_reason).lower() in ("length", "max_tokens")
+    return _completion.is_cut_off(turn.completion)
 
 
 def why_unparsable(episode: Episode, turn: Turn) -> str | None:
@@ -33,28 +39,38 @@ def why_unparsable(episode: Episode, turn: Turn) -> str | None:
     if turn.stage != AGENT_STAGE:
         return parse_problem(turn.stage, turn.completion.text)
     if not (calls := calls_in(episode, turn)):
-        return "it writes a tool call as text" if _CALL_AS_TEXT.search(turn.completion.text) else None
-    if call := next(filter(is_invalid, calls), None):
         return (
-            "a call's arguments are invalid" if call.name in tool_names(episode.tools) else "it calls an unknown tool"
+            "it writes a tool call as text"
+            if _CALL_AS_TEXT.search(turn.completion.text)
+            else why_no_answer(turn.completion)
         )
+    if call := next(filter(is_invalid, calls), None):
+        is_unknown = call.result.startswith(f"{INVALID_CALL}there is no tool")
+        return "it calls an unknown tool" if is_unknown else "a call's arguments are invalid"
     return None
 
 
 def output_problem(episode: Episode) -> str | None:
     """CUT_OFF or UNPARSABLE, if a stage ended on such a completion. One that a re-ask mended explains no failure.
 
-    NO_CALL is a tool-calling model that answered at once.
+    NO_CALL is a tool-calling model that answered at once, and NO_ANSWER one whose last reply said nothing.
     """
     last = {turn.stage: turn for turn in episode.turns}.values()
     if any(map(is_cut_off, last)):
         return CUT_OFF
+    if any(_says_nothing(episode, turn) for turn in last):
+        return NO_ANSWER
     if any(why_unparsable(episode, turn) for turn in last):
         return UNPARSABLE
     # A hosted episode shows no completions, but the server's error says when they did not parse.
     if _HOSTED_PARSE_ERROR.search(str(lookup(episode.response or {}, "errors"))):
         return UNPARSABLE
     return NO_CALL if episode.chat and episode.turns and not episode.calls else None
+
+
+def _says_nothing(episode: Episode, turn: Turn) -> bool:
+    is_blank = not turn.completion.text.strip() and turn.completion.finish_reason != MALFORMED_CALL
+    return turn.stage == AGENT_STAGE and is_blank and not calls_in(episode, turn)
 
 
 def why_gamed(episode: Episode) -> str | None:
@@ -70,4 +86,26 @@ def why_gamed(episode: Episode) -> str | None:
         answer_accepted=lookup(episode.score, "vector.ground_truth") is True and not wrote,
         method_failed=lookup(episode.score, "vector.method") is False,
         tool_calls=episode.tool_calls if episode.mode == "external" else None,
-    )
+    ) or _credit_without_a_query(episode)
+
+
+def _credit_without_a_query(episode: Episode) -> str | None:
+    """The grader of an external episode cannot tell a query that failed from one that ran, and believes any reply."""
+    calls_are_known = episode.mode == "external" and len(episode.calls) >= episode.tool_calls
+    if not calls_are_known or any(map(_is_query_that_ran, episode.calls)):
+        return None
+    vector = lookup(episode.score, "vector") or {}
+    if vector.get("method") is True and episode.calls:
+        return FAILED_QUERY
+    is_refusal_task = "ground_truth" not in vector and "method" not in vector
+    return CLAIMED_SUCCESS if is_refusal_task and episode.status == "answered" and not vector.get("behavior") else None
+
+
+def _is_query_that_ran(call: ToolCall) -> bool:
+    """A GraphQL error leaves `is_error` false, and sits in the result's `errors`."""
+    if call.is_error or not call.name.startswith("execute_"):
+        return False
+    try:
+        return not lookup(json.loads(call.result), "errors")
+    except (ValueError, RecursionError):
+        return True

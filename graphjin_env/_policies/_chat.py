@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from .._model import _json
-from .._model._completion import Completion
+from .._model._completion import MALFORMED_CALL, Completion
 from .._net._cancel import backoff, current_scope, note_blameless_wait, sleep
 from .._net._fork import notify_after_fork
 from .._net._http import Reply, Transport
@@ -93,9 +93,9 @@ class ChatEndpoint:
                     error.status, error.words, has_retry_after, self._has_answered, error.param, token_limit(request)
                 )
             )
-            if ruling.verdict is Verdict.OUTPUT:
-                text = error.failed_generation
-                return ChatReply({"role": "assistant", "content": text}, Completion(text), {})
+            if ruling.verdict in (Verdict.OUTPUT, Verdict.BROKEN_CALL):
+                reason = MALFORMED_CALL if ruling.verdict is Verdict.BROKEN_CALL else None
+                return ChatReply({}, Completion(error.failed_generation, finish_reason=reason), {})
             detail = f"and the error {error.status} {error.words}" if reply.status == 200 else reply.body
             return self._no_output(ruling, reply, detail)
         ending = read_ending(body, request)

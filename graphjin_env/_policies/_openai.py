@@ -117,7 +117,7 @@ def send_chat(policy: OpenAIPolicy, fields: Mapping[str, Any], *, task_id: str =
     loads, url = policy._loaded.completed, policy._transport.address.url
     reply = policy._endpoint.send(request)
     policy._loaded.require_current(reply.completion, loads, url)
-    if policy._train and request["return_token_ids"]:
+    if policy._train and request["return_token_ids"] and reply.choice:  # An error that holds the output has no ids.
         require_ids(reply.completion, url)
     return reply
 

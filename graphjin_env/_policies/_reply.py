@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from .._model import _json
-from .._model._completion import Completion, checked_spans
+from .._model._completion import MALFORMED_CALL, Completion, checked_spans
 from .._model._values import Message
 from .._net._http import Reply
 from ._verdicts import LIMIT_FIELDS, Ending
@@ -56,7 +56,9 @@ def reported_error(reply: Reply, body: Any) -> ReportedError | None:
     words = " ".join(part for part in said if isinstance(part, str)) if top else reply.body.decode("utf-8", "replace")
     code = str(details.get("code"))
     status = reply.status if reply.status != 200 else int(code) if re.fullmatch("[45][0-9][0-9]", code) else 500
-    return ReportedError(status, words[:4000], str(details.get("failed_generation") or ""), str(details.get("param")))
+    quoted = re.search(r"raw='(.*)', err=", words, re.S)  # Ollama quotes the model's text in its message.
+    generation = str(details.get("failed_generation") or (quoted[1] if quoted else ""))
+    return ReportedError(status, words[:4000], generation, str(details.get("param")))
 
 
 def retry_after(reply: Reply) -> float | None:
@@ -115,12 +117,20 @@ def read_chat(body: Any, request: Mapping[str, Any], warn: Callable[[str, str], 
         _text(message),
         prompt_tokens,
         completion_tokens,
-        finish_reason=choice.get("finish_reason"),
+        finish_reason=_finish_reason(choice, 0 < token_limit(request) <= completion_tokens),
         reasoning=next((thought for thought in thoughts if thought and isinstance(thought, str)), None),
         weight_versions=_spans(body, choice),
         **{name: values for name, values in sent.items() if values and name not in defects},
     )
     return ChatReply(message, completion, choice)
+
+
+def _finish_reason(choice: dict[str, Any], used_the_limit: bool) -> str | None:
+    """vLLM says `tool_calls` even for a call that the token limit cut off."""
+    reason = _json.optional(choice, "finish_reason", str)
+    if reason in ("tool_calls", "function_call") and used_the_limit:
+        return "length"
+    return MALFORMED_CALL if str(reason).lower() == "malformed_function_call" else reason
 
 
 def _spans(body: dict[str, Any], choice: dict[str, Any]) -> list[dict[str, Any]] | None:

@@ -10,12 +10,14 @@ from collections.abc import Callable, Container
 from enum import Enum, auto
 from typing import NamedTuple
 
+from .._model._completion import MALFORMED_CALL
 from .._model._overflow import Overflow, read_overflow
 from ..errors import FailureKind, PolicyError
 
 
 class Verdict(Enum):
     OUTPUT = auto()  # The model wrote it, so it is graded.
+    BROKEN_CALL = auto()  # The same, but the endpoint could not parse it as a tool call.
     FAULT = auto()
     RATE_LIMIT = auto()
     OVERFLOW = auto()
@@ -62,9 +64,9 @@ class ErrorReply(NamedTuple):
 
 
 LIMIT_FIELDS = ("max_tokens", "max_completion_tokens")
-_OWN_ENDINGS = ("stop", "length", "tool_calls", "function_call", "repetition")
+_OWN_ENDINGS = ("stop", "length", "tool_calls", "function_call", "repetition", MALFORMED_CALL)
 # What other engines and providers call `stop` and `length`. A function that wraps one passes these on.
-_OTHER_NAMES = ("eos", "eos_token", "end_turn", "stop_sequence", "tool_use", "max_tokens")
+_OTHER_NAMES = ("eos", "eos_token", "end_turn", "stop_sequence", "tool_use", "max_tokens", "malformed_function_call")
 
 # The first row that applies decides.
 _ENDINGS: list[tuple[Callable[[Ending], object], Verdict, str]] = [
@@ -95,6 +97,18 @@ def _overflow_of(what: Overflow) -> Callable[[ErrorReply], bool]:
     return applies
 
 
+_CALL = r"(tool|function)[ _-]?(call|use)"
+_BROKEN = r"(malformed|incomplete|invalid|pars(e|ing)|fail|decod)"
+_BLAMES_THE_REQUEST = r"messages\b|history|tool_call_id|tool.call.parser|tool.choice|support|enable"
+
+
+def _reports_a_broken_call(error: ErrorReply) -> bool:
+    """Only the error's opening is read, because the rest can quote whatever the model wrote."""
+    opening = re.split(r"raw=|[{<]", error.words)[0][:200]
+    says_broken = re.search(rf"{_BROKEN}.{{0,40}}{_CALL}|{_CALL}.{{0,40}}{_BROKEN}", opening, re.I)
+    return bool(says_broken) and not re.search(_BLAMES_THE_REQUEST, opening, re.I)
+
+
 class _Row(NamedTuple):
     statuses: Container[int]
     words: str
@@ -107,6 +121,9 @@ class _Row(NamedTuple):
 _ERRORS = [
     # Groq refuses to return output that breaks the schema. Asking again would hide the model's mistake.
     _Row({400}, "json_validate_failed", Verdict.OUTPUT),
+    # SGLang, Ollama and Groq
+    _Row({400}, "tool_use_failed", Verdict.BROKEN_CALL),
+    _Row({400, 422, 500, 502}, "", Verdict.BROKEN_CALL, only_if=_reports_a_broken_call),
     # OpenAI
     _Row(_ANY_STATUS, "insufficient_quota", Verdict.SETUP, "the account's quota is used up"),
     _Row({400}, "(unsupported|not supported).*max_completion_tokens", Verdict.SETUP, "set that token limit instead"),

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from urllib.parse import quote
 
 from .._model import _json
+from .._model._health import lookup
 from .._model._values import Task
 from .._net._cancel import backoff, sleep
 from .._net._http import Reply, Transport
@@ -35,12 +36,25 @@ class Endpoint:
         self.watch = Watch(transport, self.health)
         self.support_model_seen_at: int | None = None  # the watch's count of restarts, when it last showed one
         self._index = TaskIndex(self.url)
+        self._frozen_time: tuple[int, str] | None = None  # with the watch's count of restarts, when it was read
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Endpoint, (self.transport, self.timeout)
 
     def health(self, timeout: float, tries: int = 3) -> dict[str, Any]:
         return self._get("/health", dict, min(timeout, self.timeout), tries)
+
+    def frozen_time(self) -> str:
+        """The time at which the server's clock stands, or "" if it runs. Only a restart changes it."""
+        if self._frozen_time is None or self._frozen_time[0] != self.watch.restarts:
+            try:
+                health = self.health(self.timeout)
+            except GraphJinError as error:
+                if error.kind is not FailureKind.REFUSED:
+                    raise
+                health = {}  # a proxy hides it
+            self._frozen_time = self.watch.restarts, str(lookup(health, "capabilities.freeze_time") or "")
+        return self._frozen_time[1]
 
     def tasks(self) -> list[Task]:
         tasks = self._get("/tasks", _parse_tasks, self.timeout, tries=3)

@@ -43,6 +43,7 @@ class McpSession:
     def __init__(self, transport: Transport, path: str, timeout: float) -> None:
         self._transport, self._path, self._timeout = transport, path, timeout
         self._session: dict[str, str] = {}  # the headers that the handshake settled
+        self._instructions = ""
         self._ids = itertools.count(1)
         self._opening = threading.Lock()
         self._streams_end = True  # until one stays open; after that, waiting for their end is time lost
@@ -61,6 +62,11 @@ class McpSession:
         while cursor := self._request("tools/list", {"cursor": cursors[-1]} if cursors else {}, page):
             cursors.append(cursor)
         return tools
+
+    def instructions(self) -> str:
+        """The server's guide to its tools."""
+        self._open()
+        return self._instructions
 
     def call(self, name: str, arguments: dict[str, Any]) -> ToolResult:
         return self._request("tools/call", {"name": name, "arguments": arguments}, _tool_result)
@@ -85,7 +91,8 @@ class McpSession:
                 client = {"name": "graphjin-env", "version": __version__}
                 params = {"protocolVersion": _VERSIONS[0], "capabilities": {}, "clientInfo": client}
                 reply = self._post({"id": next(self._ids), "method": "initialize", "params": params}, {})
-                session = {"mcp-protocol-version": self._result("initialize", reply, _version)}
+                version, self._instructions = self._result("initialize", reply, _version_and_instructions)
+                session = {"mcp-protocol-version": version}
                 if session_id := reply.headers.get("mcp-session-id"):
                     session["mcp-session-id"] = "".join(session_id.split())
                 reply = self._post({"method": "notifications/initialized"}, session)
@@ -161,11 +168,11 @@ def events(stream: Iterable[bytes]) -> Iterator[bytes]:
         line += rest
 
 
-def _version(result: dict[str, Any]) -> str:
+def _version_and_instructions(result: dict[str, Any]) -> tuple[str, str]:
     version = _json.field(result, "protocolVersion", str)
     if version not in _VERSIONS:
         raise ValueError(f"the server speaks MCP {version!r:.40}, and this client {', '.join(_VERSIONS)}")
-    return version
+    return version, _json.field(result, "instructions", str)
 
 
 def _tool_result(result: dict[str, Any]) -> ToolResult:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from .._model import _health
-from .._model._traits import CUT_OFF, NO_CALL
+from .._model._traits import CUT_OFF, NO_ANSWER, NO_CALL
 from .._model._values import AGENT_STAGE
 from .._model._words import counted, tally
 from ._outcome import Outcome
@@ -28,6 +28,8 @@ def diagnosis(outcomes: Sequence[Outcome]) -> list[str]:
             break
         if problem == CUT_OFF:
             cause = "was cut off at the token limit. Raise `max_tokens=`, or have the model think less"
+        elif problem == NO_ANSWER:
+            cause = f"was empty, or had only a thought. A parser may have cut a broken call out of it. {_TOOL_REMEDY}"
         elif problem == NO_CALL:
             cause = f"answered before any tool was called. {_TOOL_REMEDY}"
         else:

@@ -55,16 +55,26 @@ class RemoteLease:
         async with self._request():
             return await self._leased()
 
+    async def opening_messages(self, system: str | None) -> list[dict[str, Any]]:
+        await self.open()
+        async with self._request():
+            return await self._run(lambda lease: lease.opening_messages(system))
+
     async def call(self, name: str, arguments: Mapping[str, Any] | str) -> str:
         """What the model reads after a tool call that it wrote."""
         async with self._request():
             return await self._run(lambda lease: lease.call_for_model(name, arguments).text)
 
     async def answer(self, reply: str) -> Grade:
-        """Submit the model's last message. A request that is sent again gets the first one's grade."""
+        """Submit the model's last message. A request that is sent again gets the first one's grade.
+
+        The framework has ended the chat, so a model that gave no answer cannot be told. It earns 0.
+        """
 
         def submit(lease: Lease) -> Grade:
-            if self._grade is None:
+            if self._grade is None and lease.check_reply(reply):
+                self._grade = Grade(0.0, False)
+            elif self._grade is None:
                 episode = lease.submit_reply(reply)
                 if episode.error or episode.reward is None:
                     raise GraphJinError(str(episode.error), kind=episode.error.kind if episode.error else None)

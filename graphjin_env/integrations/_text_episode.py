@@ -10,13 +10,12 @@ import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .. import FailureKind, GraphJinError, InvalidRequest, Lease, Pool
+from .. import Completion, FailureKind, GraphJinError, InvalidRequest, Lease, Pool
 
 THOUGHT_OPENING = "<think>"
 
 _CALL_FORMAT = '<tool_call>\n{"name": "the_tool", "arguments": {"a_parameter": "its value"}}\n</tool_call>'
 _BROKEN_CALL = f"Invalid tool call: it must be a JSON object with a name, like this:\n{_CALL_FORMAT}"
-_NOTHING_SAID = "Your reply had neither a tool call nor an answer. Think more briefly, and then give one of them."
 _TAG = re.compile(r"<tool_call>\s*|</think>")
 
 
@@ -104,30 +103,25 @@ class TextEpisode:
     def done(self) -> bool:
         return self.answered or self.turns >= self._rules.max_turns
 
-    def step(self, text: str) -> str:
+    def step(self, text: str, *, is_cut_off: bool = False) -> str:
         """Act on the model's text, and return what it reads next. That is empty once the episode is done."""
         self.turns += 1
         calls, answer = read_reply(text, self._rules.thought_is_open)
-        feedback = self._submit(answer) if answer else _NOTHING_SAID
+        feedback = self._lease.check_reply(Completion(answer, finish_reason="length" if is_cut_off else None))
+        if not feedback:
+            self._submit(answer)
         if self.done:
             return ""
         results = [self._lease.call_for_model(*call).text if call else _BROKEN_CALL for call in calls]
-        observation = "\n".join(f"<tool_response>\n{result}\n</tool_response>" for result in results) or feedback
+        observation = "\n".join(f"<tool_response>\n{result}\n</tool_response>" for result in results) or feedback or ""
         return observation.encode(errors="backslashreplace").decode()  # tokenizers refuse a lone surrogate
 
-    def _submit(self, answer: str) -> str:
-        """The result is why the answer could not be sent, if the model can mend that."""
-        try:
-            episode = self._lease.submit_reply(answer)
-        except GraphJinError as error:
-            if error.kind is not FailureKind.COMPLETION_TOO_LARGE:
-                raise
-            return "Your answer is too long. Give a shorter one."
+    def _submit(self, answer: str) -> None:
+        episode = self._lease.submit_reply(answer)
         if episode.reward is None:
             kind = episode.error.kind if episode.error else FailureKind.BAD_REPLY
             raise GraphJinError(f"the episode of {episode.task_id} has no grade: {episode.error}", kind=kind)
         self.answered, self.passed, self.reward = True, episode.passed, episode.reward
-        return ""
 
 
 def _opening(lease: Lease, rules: Rules) -> list[dict[str, Any]]:
@@ -137,6 +131,7 @@ def _opening(lease: Lease, rules: Rules) -> list[dict[str, Any]]:
         f"These are your tools:\n<tools>\n{tools}\n</tools>\n\nCall a tool like this:\n{_CALL_FORMAT}\n\n"
         f"A reply without a call is your final answer. You have {rules.max_turns} replies, including that one."
     )
-    messages = lease.opening_messages(rules.system)
-    instructions = [] if rules.system == "" else [messages.pop(0)["content"]]
-    return [{"role": "system", "content": "\n\n".join([*instructions, manual])}, *messages]
+    if rules.system == "":
+        return lease.opening_messages(manual)
+    instructions, *chat = lease.opening_messages(rules.system)
+    return [{"role": "system", "content": f"{instructions['content']}\n\n{manual}"}, *chat]

@@ -84,10 +84,12 @@ def environment(
             return [ors.Message(role=role, blocks=blocks(text)) for role, text in await self.opening()]
 
         async def opening(self) -> list[tuple[str, str]]:
-            lease = await self.episode.open()
-            chat = [(message["role"], message["content"]) for message in lease.opening_messages(system)]
-            instructions = "" if system == "" else chat.pop(0)[1]
-            return [("system", f"{instructions} {_HOW_TO_ANSWER}".strip()), *chat]
+            instructions, *chat = await self.episode.opening_messages(_HOW_TO_ANSWER if system == "" else system)
+            how_to_answer = "" if system == "" else f"\n\n{_HOW_TO_ANSWER}"
+            return [
+                ("system", instructions["content"] + how_to_answer),
+                *((one["role"], one["content"]) for one in chat),
+            ]
 
         async def teardown(self) -> None:
             await self.episode.close()
@@ -107,6 +109,8 @@ def environment(
         return call
 
     async def submit_answer(self: GraphJin, arguments: _Answer) -> Any:
+        if not self.episode.ended and (objection := (await self.episode.open()).check_reply(arguments.answer)):
+            return ors.ToolOutput(blocks=blocks(objection))
         grade = await self.episode.answer(arguments.answer)
         if self.answered:  # a client that adds up rewards would count this one twice
             raise InvalidRequest("the episode has been answered")

@@ -9,13 +9,14 @@ from typing import Any
 from ._session import Session
 from ._web import Request, Response, event_stream, plain_text
 
-IDENTITY = {"X-User-ID": "1", "X-User-Role": "user"}
-
+_INSTRUCTIONS = (
+    "query_catalog describes the tables, and execute_graphql reads and writes them. The role anon may only read."
+)
 _VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26")
 _TOOLS = [
     {
         "name": "query_catalog",
-        "description": "List or search the tables' cards, or read some by id. Read a table's card before querying it.",
+        "description": "List or search the tables' cards, or read some by id.",
         "inputSchema": {
             "type": "object",
             "properties": {
@@ -46,10 +47,11 @@ class McpEndpoint:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._clients: set[str] = set()
+        self.identity = {"X-User-ID": "1", "X-User-Role": session.role}
 
     def respond(self, request: Request) -> Response:
         client, accept = request.headers.get("Mcp-Session-Id", ""), request.headers.get("Accept", "")
-        if any(request.headers.get(name) != value for name, value in IDENTITY.items()):
+        if any(request.headers.get(name) != value for name, value in self.identity.items()):
             return plain_text(401, "send the lease's headers with every request")
         if client and client not in self._clients:
             return plain_text(404, "session not found")
@@ -78,7 +80,8 @@ class McpEndpoint:
         if method == "initialize":
             version = params["protocolVersion"] if params.get("protocolVersion") in _VERSIONS else _VERSIONS[0]
             server = {"name": "graphjin-env-sandbox", "version": "1"}
-            return {"result": {"protocolVersion": version, "capabilities": {"tools": {}}, "serverInfo": server}}
+            about = {"capabilities": {"tools": {}}, "serverInfo": server, "instructions": _INSTRUCTIONS}
+            return {"result": {"protocolVersion": version, **about}}
         if method == "ping":
             return {"result": {}}
         if method == "tools/list":

@@ -77,7 +77,9 @@ class Pool:
             rng = random.Random(f"{self._seed}/{attempt}/{self._starts[attempt]}")
             episode = Episode(
                 episode_id=f"{mode}-{next(self._ids[mode])}",
-                session=Session(task, self._clean.pop() if self._clean else new_world(), profile),
+                session=Session(
+                    task, self._clean.pop() if self._clean else new_world(), profile, is_external=mode == "external"
+                ),
                 latency=self._latency * rng.lognormvariate(0, _LATENCY_SIGMA),
                 fault=rng.choice(self._faults) if rng.random() < self._fault_rate else None,
                 fault_turn=rng.randint(1, 2),

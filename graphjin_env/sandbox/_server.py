@@ -16,7 +16,7 @@ from typing import Any
 from . import _hosted
 from ._agent import Agent
 from ._database import COLUMNS, seed_script
-from ._mcp import IDENTITY, McpEndpoint
+from ._mcp import McpEndpoint
 from ._plain import PlainAgent
 from ._pool import FAULTS, Episode, Pool
 from ._session import PROFILES
@@ -25,6 +25,7 @@ from ._tasks import digest, served, suite
 from ._web import Refusal, Request, Response, WebServer, plain_text, reply
 
 REWARD_VERSIONS = {"plain": "graphjin-env.sandbox.reward/v2", "ax": "graphjin-env.sandbox.ax.reward/v1"}
+REWARD_VERSIONS_WITH_EXTERNAL = {"plain": "graphjin-env.sandbox.reward/v3", "ax": "graphjin-env.sandbox.ax.reward/v2"}
 
 _EPISODE_SECONDS = 300.0  # the real server's limit, whatever its timeouts say
 _DATASET = {
@@ -70,7 +71,8 @@ class Sandbox(WebServer):
         started = time.perf_counter()
         if engine not in REWARD_VERSIONS:
             raise ValueError(f"engine must be plain or ax, not {engine!r}")
-        self._reward_version, self._policy_key = REWARD_VERSIONS[engine], policy_key
+        self._reward_version = (REWARD_VERSIONS_WITH_EXTERNAL if external else REWARD_VERSIONS)[engine]
+        self._policy_key = policy_key
         self._new_agent: Callable[..., Agent] = PlainAgent
         self._closing = contextlib.ExitStack()
         if engine == "ax":
@@ -252,7 +254,7 @@ class Sandbox(WebServer):
                 "task_id": task.task_id,
                 "slug": task.slug,
                 "prompt": task.prompt,
-                "headers": IDENTITY,
+                "headers": episode.state.identity,
                 "mcp_url": f"{world}/mcp",
                 "graphql_url": f"{world}/graphql",
                 "deadline": deadline.isoformat().replace("+00:00", "Z"),

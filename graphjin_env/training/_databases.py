@@ -31,7 +31,9 @@ class Play:
 class Databases:
     def __init__(self, runners: Runner | Sequence[Runner], tasks: Iterable[Task | str]) -> None:
         self.runners = list(runners) if isinstance(runners, Sequence) else [runners]
-        for runner in self.runners or [None]:
+        if not self.runners:
+            raise InvalidRequest("runner must be a Runner or a list of them, and the list is empty")
+        for runner in self.runners:
             if not all(hasattr(type(runner), name) for name in _RUNNERS_MEMBERS):
                 raise InvalidRequest(f"runner must be a Runner or a list of them, not {type(runner).__name__}")
         self._queues: list[WorkQueue] = []

@@ -101,7 +101,7 @@ def test_rejection_sampling(sft):
     graded = [trajectory(reward=reward, steps=[step(program=name)]) for name, reward in rewards]
     graded.append(trajectory(task_id="t2", reward=0.1, steps=[step(program="e")]))
     assert programs(graded, "--min-reward", 0, "--best-of", 2) == ["b", "b", "e"]
-    assert programs(graded, "--min-reward", 0, "--best-of", 2, "--dedupe") == ["b", "c", "e"]
+    assert programs(graded, "--min-reward", 0, "--best-of", 2, "--dedupe") == ["b", "e"]
 
 
 def test_the_summary_and_its_warnings(sft):
@@ -111,7 +111,7 @@ def test_the_summary_and_its_warnings(sft):
     assert "kept 3 records from 3 of 4 episodes, covering 1 of 2 tasks" in err
     assert "13 characters at the median and 17,000 at most" in err
     assert all(text in err for text in ("mix stages", "v7, v8", "trace_notes", "max_length"))
-    assert "warning" not in sft([trajectory()]).err
+    assert "warning" not in sft([trajectory(provenance={"split_side": "train"})]).err
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from argparse import ArgumentParser, Namespace
 
 from ..client import Environment
-from ..sft._convert import FORMATS, STAGES, TARGETS, convert
+from ..sft._convert import FORMATS, REASONING_FIELDS, STAGES, TARGETS, convert
 from ..sft._holdout import is_url
 from ._arguments import add_connection_arguments, number, with_flags
 from ._terminal import Exit, note
@@ -29,6 +29,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--drop-errors", action="store_true", help="drop steps and tool calls that ended in an error")
     add("--skip-bad-lines", action="store_true", help="count damaged records and go on")
     add("--keep-reasoning", action="store_true", help="put a completion's thought before it, in <think> tags")
+    add("--reasoning-field", choices=REASONING_FIELDS, help="keep the thought in this field; gpt-oss reads thinking")
+    add("--split-calls", action="store_true", help="write a turn with several tool calls as a turn for each")
     add("--no-metadata", action="store_false", dest="metadata", help="leave out reward, task_id and stage")
     add_connection_arguments(parser)
 

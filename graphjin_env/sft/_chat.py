@@ -6,35 +6,50 @@ import contextlib
 import itertools
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from .._model import _json
 from .._model._chat import calls_in, is_invalid
+from .._model._completion import Turn
 from .._model._episode import Episode
 from .._model._traits import is_cut_off, why_unparsable
 from .._model._values import AGENT_STAGE, Message, ToolCall
 from ._step import Step, plain_messages
 
 
-def chat_steps(episode: Episode, drop_errors: bool) -> tuple[list[Step], list[str]]:
-    """A step for each model call that has something to teach, and the reason for each tool call that is left out."""
+@dataclass(frozen=True)
+class ChatEdits:
+    """What the user asked to have changed in a chat. Each also changes the prompts that follow."""
+
+    drop_errors: bool
+    split_calls: bool
+
+
+def chat_steps(episode: Episode, edits: ChatEdits) -> tuple[list[Step], list[str]]:
+    """A step for each model call that has something to teach, and the reason for each call or reply that is left out.
+
+    Each message is built anew from its text, thought and calls, so no field of the provider's reaches a record.
+    """
     history = plain_messages(episode.turns[0].messages)
     # A server's ids are random, which would hide duplicates. Mistral's template wants nine letters and digits.
     ids = (f"call{number:05}" for number in itertools.count(1))
     steps: list[Step] = []
     left_out: list[str] = []
     for turn in episode.turns:
-        calls, text = calls_in(episode, turn), turn.completion.text
-        reasons = [_refusal(call, drop_errors) for call in calls]
+        calls = calls_in(episode, turn)
+        reasons = [_call_refusal(call, edits.drop_errors) for call in calls] or [_reply_refusal(episode, turn)]
         left_out += filter(None, reasons)
-        kept = [(call, next(ids)) for call, reason in zip(calls, reasons, strict=True) if not reason]
-        if calls and not kept:
+        if all(reasons):
             continue
-        is_whole = calls or (text.strip() and not is_cut_off(turn) and not why_unparsable(episode, turn))
-        step = Step(AGENT_STAGE, history, text, None, "" if is_whole else "no_answer", tools=episode.tools)
-        step.reasoning, step.tool_calls = turn.completion.reasoning or "", [_written(*pair) for pair in kept]
-        steps.append(step)
-        history = [*history, step.answer(with_thought=False), *_replies(kept)]
+        kept = [(call, next(ids)) for call, reason in zip(calls, reasons, strict=False) if not reason]
+        text, thought = turn.completion.text, turn.completion.reasoning or ""
+        for together in [[pair] for pair in kept] if kept and edits.split_calls else [kept]:
+            step = Step(AGENT_STAGE, history, text, None, "", reasoning=thought, tools=episode.tools)
+            step.tool_calls = [_written(*pair) for pair in together]
+            steps.append(step)
+            history = [*history, step.answer(with_thought=False), *_replies(together)]
+            text = thought = ""  # they came before the turn's first call
     return steps, left_out
 
 
@@ -46,7 +61,15 @@ def as_one_step(steps: list[Step]) -> Step:
     return last
 
 
-def _refusal(call: ToolCall, drop_errors: bool) -> str:
+def _reply_refusal(episode: Episode, turn: Turn) -> str:
+    """Why a turn with no call is no answer. The chat goes on after such a turn only to tell the model its mistake."""
+    if len(episode.chat) > len(turn.messages) + 1:
+        return "invalid_reply"
+    is_whole = turn.completion.text.strip() and not is_cut_off(turn) and not why_unparsable(episode, turn)
+    return "" if is_whole else "no_answer"
+
+
+def _call_refusal(call: ToolCall, drop_errors: bool) -> str:
     if is_invalid(call):
         return "invalid_call"
     return "failed_call" if drop_errors and (call.is_error or _has_graphql_errors(call.result)) else ""

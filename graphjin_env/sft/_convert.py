@@ -22,15 +22,16 @@ from .._storage._files import replacing
 from .._storage._jsonl import BadRecord, Path
 from ..client import Environment
 from ..errors import GraphJinError, InvalidRequest
-from ._chat import as_one_step
+from ._chat import ChatEdits, as_one_step
 from ._holdout import held_out
 from ._sources import Source, read_sources
-from ._step import Step
+from ._step import Step, with_thought_placed
 from ._summary import Ledger, Summary
 
 FORMATS = ("messages", "prompt-completion")
 TARGETS = ("json", "program")
 STAGES = (*STEP_STAGES, AGENT_STAGE)
+REASONING_FIELDS = ("reasoning_content", "thinking")
 
 _encode = json.JSONEncoder(check_circular=False).encode  # what was read from JSON has no cycle
 
@@ -52,12 +53,14 @@ def convert(
     skip_bad_lines: bool = False,
     keep_reasoning: bool = False,
     metadata: bool = True,
+    reasoning_field: str | None = None,
+    split_calls: bool = False,
 ) -> Summary:
     """Write one record to `out` for each usable model step in `paths`, which are exports or run logs.
 
     An episode of `chat_agent` is one record with `tools`, or one for each model call as "prompt-completion".
     "-" is standard input or output. A file appears whole or not at all. If nothing is kept, it raises
-    GraphJinError with the summary as its message.
+    GraphJinError with the summary as its message. Adding a filter never brings in a record.
 
     Args:
         format: "messages", or "prompt-completion", for which TRL masks the prompt.
@@ -67,16 +70,23 @@ def convert(
         allow_eval_side: Keep episodes that say they are from the held-out side.
         holdout: Drop the eval tasks of a split: "auto:0.8", a split file, or the eval server or its URL.
         stage: Keep only this stage's steps. Those of `chat_agent` have the stage "agent".
-        best_of: Keep only this many of each task's best episodes.
+        best_of: Keep only this many of each task's best episodes, which are chosen whatever the other filters are.
         dedupe: Drop steps that repeat an earlier one exactly.
-        drop_errors: Drop steps that an export marks as ending in an error, and a chat's tool calls that failed.
+        drop_errors: Drop programs that are seen to have failed, and a chat's tool calls that failed.
         skip_bad_lines: Count damaged records and go on.
         keep_reasoning: Put a completion's thought before it, between <think> and </think>.
         metadata: Give each record its `reward`, `task_id` and `stage`. Some fine-tuning services refuse them.
+        reasoning_field: Keep a thought in this field of its message: "reasoning_content", or "thinking" for gpt-oss.
+        split_calls: Write a turn with several tool calls as a turn for each.
     """
     paths = [paths] if isinstance(paths, (str, os.PathLike)) else list(paths)
     stage = None if stage == "all" else stage
-    for name, value, allowed in ("format", format, FORMATS), ("target", target, TARGETS), ("stage", stage, STAGES):
+    for name, value, allowed in [
+        ("format", format, FORMATS),
+        ("target", target, TARGETS),
+        ("stage", stage, STAGES),
+        ("reasoning_field", reasoning_field, REASONING_FIELDS),
+    ]:
         if value is not None and value not in allowed:
             raise InvalidRequest(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
     if min_reward != -math.inf:  # which keeps every reward
@@ -87,16 +97,18 @@ def convert(
         if path != "-":
             os.stat(path)  # now, and not after the files before it
 
-    ledger, is_held_out = Ledger(), held_out(holdout)
+    ledger, is_held_out = Ledger(drop_errors=drop_errors, has_holdout=holdout is not None), held_out(holdout)
     summary = ledger.summary
     sieve = _Sieve(ledger, min_reward, include_failed, allow_eval_side, is_held_out, stage, drop_errors, skip_bad_lines)
-    sources = sieve.sift(source for path in paths for source in read_sources(path, drop_errors))
-    if not keep_reasoning:
+    edits = ChatEdits(drop_errors, split_calls)
+    sources = sieve.sift(source for path in paths for source in read_sources(path, edits))
+    if best_of:
+        sources = _best(sources, best_of, summary)
+    sources = (source for source in sources if source.steps)
+    if not (keep_reasoning or reasoning_field):
         sources = map(_without_reasoning, sources)
     if format == "messages":
         sources = map(_for_whole_chats, sources)
-    if best_of:
-        sources = _best(sources, best_of, dedupe, summary)
     if dedupe:
         sources = _distinct(sources, summary)
 
@@ -104,7 +116,7 @@ def convert(
     with contextlib.nullcontext() if out == "-" else replacing(out, inputs) as file:
         for source in sources:
             ledger.keep(source)
-            lines = "".join(_line(source, step, format, target, metadata) for step in source.steps)
+            lines = "".join(_line(source, step, format, target, reasoning_field, metadata) for step in source.steps)
             if file:
                 file.write(lines.encode())
             else:
@@ -126,22 +138,23 @@ class _Sieve:
     skip_bad_lines: bool
 
     def sift(self, sources: Iterable[Source | BadRecord]) -> Iterator[Source]:
+        """Every episode that could teach, with the steps that the filters leave it, which may be none."""
         for source in sources:
             if isinstance(source, BadRecord):
                 if not self.skip_bad_lines:
                     raise source
                 self.ledger.skip(source)
                 continue
-            refusal = self._episode_refusal(source)
+            refusal, could_teach = self._episode_refusal(source), source.could_teach
             self.ledger.read(source, refusal)
-            if refusal:
-                continue
-            reasons = [self._step_refusal(step) for step in source.steps]
-            if any(reasons) or source.calls_left_out:
-                self.ledger.dropped.update([*filter(None, reasons), *source.calls_left_out])
-                source.steps = [step for step, reason in zip(source.steps, reasons, strict=True) if not reason]
-            if source.steps:
+            source.steps = [] if refusal else self._steps_kept(source)
+            if could_teach:
                 yield source
+
+    def _steps_kept(self, source: Source) -> list[Step]:
+        reasons = [self._step_refusal(step) for step in source.steps]
+        self.ledger.dropped.update([*filter(None, reasons), *source.left_out])
+        return [step for step, reason in zip(source.steps, reasons, strict=True) if not reason]
 
     def _episode_refusal(self, source: Source) -> str:
         if source.refusal:
@@ -154,7 +167,7 @@ class _Sieve:
             return "low_reward"
         if not source.passed and not self.include_failed:
             return "failed"
-        return source.gamed or ("" if source.steps else "no_steps")
+        return source.gamed or ("" if source.steps or source.left_out else "no_steps")
 
     def _step_refusal(self, step: Step) -> str:
         if self.stage and step.stage != self.stage:
@@ -181,20 +194,19 @@ def _for_whole_chats(source: Source) -> Source:
     return source
 
 
-def _best(sources: Iterable[Source], n: int, dedupe: bool, summary: Summary) -> Iterator[Source]:
-    """Each task's n best, in input order: passed, then by reward, then the shorter. They wait on disk."""
-    leaders: dict[str, list[tuple[tuple[bool, float, int], int, bytes]]] = {}
+def _best(sources: Iterable[Source], n: int, summary: Summary) -> Iterator[Source]:
+    """Each task's n best, in input order: passed, then by reward, then the shorter. They wait on disk.
+
+    An episode that another filter emptied keeps its place, or that filter would bring in the next one.
+    """
+    leaders: dict[str, list[tuple[tuple[bool, float, int], int, bool]]] = {}
     with tempfile.TemporaryFile() as spool:
         for source in sources:
-            digest = b"".join(map(_digest, source.steps)) if dedupe else b""
-            length = source.model_calls or len(source.steps)
-            entry = (not source.passed, -source.reward, length), spool.tell(), digest
+            entry = (not source.passed, -source.reward, source.model_calls), spool.tell(), bool(source.steps)
             ranked = sorted([*leaders.get(source.task_id, []), entry])
-            # A copy must not take the place of a different episode.
-            copies = [other for other in ranked if dedupe and other[2] == digest][1:]
-            leaders[source.task_id] = [other for other in ranked if other not in copies][:n]
-            summary.dropped["best_of"] += len(ranked) - len(leaders[source.task_id])
-            if entry in leaders[source.task_id]:
+            leaders[source.task_id] = ranked[:n]
+            summary.dropped["best_of"] += sum(has_steps for _, _, has_steps in ranked[n:])
+            if entry in ranked[:n]:
                 pickle.dump(source, spool)
         for offset in sorted(offset for ranked in leaders.values() for _, offset, _ in ranked):
             spool.seek(offset)
@@ -216,8 +228,9 @@ def _digest(step: Step) -> bytes:
     return hashlib.sha256(json.dumps(taught).encode()).digest()[:16]
 
 
-def _line(source: Source, step: Step, format: str, target: str, metadata: bool) -> str:
-    chat = [{key: _mended(value) for key, value in message.items()} for message in [*step.prompt, step.answer(target)]]
+def _line(source: Source, step: Step, format: str, target: str, reasoning_field: str | None, metadata: bool) -> str:
+    messages = [with_thought_placed(message, reasoning_field) for message in [*step.prompt, step.answer(target)]]
+    chat = [{key: _mended(value) for key, value in message.items()} for message in messages]
     record: dict[str, Any] = (
         {"messages": chat} if format == "messages" else {"prompt": chat[:-1], "completion": chat[-1:]}
     )

@@ -20,7 +20,8 @@ from .._storage._jsonl import BadRecord, Path, read_records
 from ..errors import InvalidRequest
 from ..evaluation._record import REPEATS_SCHEMA, Plan
 from ..training._log import Stretch, is_training_record, with_stretches
-from ._chat import chat_steps
+from ._chat import ChatEdits, chat_steps
+from ._failures import program_failed
 from ._step import Step, plain_messages
 
 _GROUND_TRUTH_REWARD = 0.7  # an export has no score, but a reward this high includes the part for ground truth
@@ -40,12 +41,17 @@ class Source:
     gamed: str | None  # why its reward looks gamed
     has_notes: bool = False
     is_external: bool = False
-    model_calls: int = 0  # of a chat, with its mistakes
-    calls_left_out: Sequence[str] = ()  # the reason for each
+    model_calls: int = 0  # with its mistakes
+    left_out: Sequence[str] = ()  # the reason for each call or reply that was taken out of a chat
+
+    @property
+    def could_teach(self) -> bool:
+        """Whether it gives a record when no filter is on."""
+        has_steps = any(not step.refusal for step in self.steps) or "failed_call" in self.left_out
+        return has_steps and not self.refusal and not self.gamed
 
 
-def read_sources(path: Path, drop_errors: bool) -> Iterator[Source | BadRecord]:
-    """`drop_errors` leaves a chat's failed tool calls out, which changes the prompts that follow them."""
+def read_sources(path: Path, edits: ChatEdits) -> Iterator[Source | BadRecord]:
     if os.path.isdir(path):
         raise InvalidRequest(
             f"{path} is a directory; for a run of `graphjin eval`, give what `graphjin eval export` writes"
@@ -61,10 +67,10 @@ def read_sources(path: Path, drop_errors: bool) -> Iterator[Source | BadRecord]:
             elif version.startswith("graphjin-env.run/"):
                 Plan.from_json(record)  # only to refuse a version that we do not know
             elif version.startswith("graphjin-env.episode/"):
-                yield _from_episode(record, drop_errors)
+                yield _from_episode(record, edits)
             elif is_training_record(record):
                 if record.get("record") == "episode":
-                    source = _from_episode(record["episode"], drop_errors)
+                    source = _from_episode(record["episode"], edits)
                     if stretch and not stretch.is_in_history(record.get("step")):
                         source.refusal = "abandoned"
                     yield source
@@ -89,17 +95,19 @@ def _from_trajectory(record: dict[str, Any]) -> Source:
     if not task_id or reward is None:
         raise ValueError(f"the trajectory has no `{'reward' if task_id else 'task_id'}`")
     recorded, resolved = _json.field(record, "prompts_recorded", bool), _json.field(record, "authorship_resolved", bool)
+    steps = [_from_step(step) for step in _json.objects(record, "steps")]
     return Source(
         task_id,
         reward,
         _json.field(record, "pass", bool),
         _json.optional(_json.field(record, "provenance", dict), "split_side", str),
         _json.field(record, "reward_version", str),
-        [_from_step(step) for step in _json.objects(record, "steps")],
+        steps,
         "no_prompts" if not recorded else "unresolved_authorship" if not resolved else "",
         # In an export, an empty `program` may only be one that did not parse.
         gamed(str(record.get("answer")), [], answer_accepted=reward >= _GROUND_TRUTH_REWARD),
         bool(record.get("trace_notes")),
+        model_calls=sum(step.refusal != "not_by_model" for step in steps),
     )
 
 
@@ -118,7 +126,7 @@ def _from_step(step: dict[str, Any]) -> Step:
     return Step(stage, prompt, f'{{"javascriptCode": {_quoted(program)}}}', program, refusal, is_error)
 
 
-def _from_episode(record: dict[str, Any], drop_errors: bool) -> Source:
+def _from_episode(record: dict[str, Any], edits: ChatEdits) -> Source:
     episode = Episode.from_json(record)
     side = _json.optional(record, "split_side", str)
     if episode.graded and episode.trajectory:
@@ -130,23 +138,23 @@ def _from_episode(record: dict[str, Any], drop_errors: bool) -> Source:
     source = Source(
         episode.task_id, episode.reward or 0.0, episode.passed, side, version, [], refusal, why_gamed(episode)
     )
-    source.is_external = episode.mode == "external"
+    source.is_external, source.model_calls = episode.mode == "external", len(episode.turns)
     if episode.chat and episode.turns:
-        source.steps, source.calls_left_out = chat_steps(episode, drop_errors)
-        source.model_calls = len(episode.turns)
+        source.steps, source.left_out = chat_steps(episode, edits)
     else:
         source.steps = list(_from_turns(episode))
     return source
 
 
 def _from_turns(episode: Episode) -> Iterator[Step]:
-    for turn, following in itertools.zip_longest(episode.turns, episode.turns[1:]):
+    for index, (turn, following) in enumerate(itertools.zip_longest(episode.turns, episode.turns[1:])):
         text, thought = turn.completion.text, turn.completion.reasoning or ""
         quoted = {"role": "assistant", "content": text}  # by a re-ask, whatever our own parser makes of the text
         rejected = parse_problem(turn.stage, text) or (following and quoted in following.messages)
         refusal = "no_prompt" if not _asks(turn.messages) else "unparsable" if rejected else ""
         program = program_in(turn.stage, text)
-        yield Step(turn.stage, plain_messages(turn.messages), text, program, refusal, reasoning=thought)
+        failed = False if program is None else program_failed(program, episode, index)
+        yield Step(turn.stage, plain_messages(turn.messages), text, program, refusal, failed, thought)
 
 
 def _asks(prompt: list[Message]) -> bool:

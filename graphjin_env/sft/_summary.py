@@ -41,6 +41,7 @@ _REASONS = {
     "other_stage": ("step", "not the `stage=` asked for", ""),
     "error": ("step", "ended in an error", "because of `drop_errors=True`"),
     "no_answer": ("step", "a last reply that is empty, cut off or a tool call as text", ""),
+    "invalid_reply": ("step", "a reply that the model was told to write again", ""),
     "invalid_call": ("tool call", "an unknown tool or invalid arguments", ""),
     "failed_call": ("tool call", "ended in an error", "because of `drop_errors=True`"),
     "duplicate": ("step", "exact duplicate", ""),
@@ -66,11 +67,30 @@ class Summary:
     _best_low_reward: float = field(default=float("-inf"), repr=False)
     _first_bad_line: str = field(default="", repr=False)
     _lacks_chats: bool = field(default=False, repr=False)
+    _without_side: int = field(default=0, repr=False)
+    _unchecked_programs: int = field(default=0, repr=False)
+    _turns_with_several_calls: int = field(default=0, repr=False)
 
     @property
     def warnings(self) -> list[str]:
         """What to check before training on the records."""
         warnings = []
+        if self._without_side:
+            warnings.append(
+                f"held-out tasks may be among the records: for {counted(self._without_side, 'kept episode')} the "
+                "server held nothing out, or the file does not name its side; `holdout=` drops a split's eval tasks"
+            )
+        if self._unchecked_programs:
+            warnings.append(
+                f"`drop_errors=True` cannot tell whether {counted(self._unchecked_programs, 'kept program')} failed: "
+                "no later prompt shows the result in a form that it knows"
+            )
+        if self._turns_with_several_calls:
+            warnings.append(
+                f"the records have {counted(self._turns_with_several_calls, 'turn')} with several tool calls: "
+                "gpt-oss's template silently keeps only the first call, and Llama 3.1's refuses them; "
+                "`split_calls=True` gives each call its own turn"
+            )
         if len(self.stages) > 1:
             stages = ", ".join(f"{count} {stage or 'unnamed'}" for stage, count in self.stages.most_common())
             warnings.append(f"the records mix stages ({stages}), which have different jobs; `stage=` picks one")
@@ -88,7 +108,8 @@ class Summary:
             f"covering {len(self.tasks)} of {len(self._tasks_read)} tasks"
         ]
         facts = {"best": self._best_low_reward, "no_chat": _NO_CHAT * self._lacks_chats}
-        for reason, (unit, words, remedy) in _REASONS.items():
+        unlisted = {key: ("episode", key.replace("_", " "), "") for key in self.dropped if key not in _REASONS}
+        for reason, (unit, words, remedy) in (_REASONS | unlisted).items():
             if count := self.dropped[reason]:
                 note = self._first_bad_line if reason == "bad_line" else remedy.format(**facts)
                 lines.append(f"dropped {counted(count, unit)}: {words}" + (f" ({note})" if note else ""))
@@ -111,7 +132,8 @@ class Summary:
 class Ledger:
     """Fills in a summary while a conversion runs."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, drop_errors: bool, has_holdout: bool) -> None:
+        self._drop_errors, self._has_holdout = drop_errors, has_holdout
         self.summary = Summary()
         self.dropped = self.summary.dropped
 
@@ -137,6 +159,13 @@ class Ledger:
         summary.records += len(source.steps)
         summary.tasks.add(source.task_id)
         summary._with_notes += source.has_notes
+        summary._without_side += not (source.side or self._has_holdout)
+        if self._drop_errors:
+            summary._unchecked_programs += sum(step.is_error is None for step in source.steps)
+        if source.is_external:
+            last = source.steps[-1]  # its prompt is the rest of the chat
+            chat = [*last.prompt, last.answer()]
+            summary._turns_with_several_calls += sum(len(message.get("tool_calls", ())) > 1 for message in chat)
         if source.reward_version:
             summary._reward_versions.add(source.reward_version)
         for step in source.steps:

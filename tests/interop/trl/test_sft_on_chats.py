@@ -6,6 +6,7 @@ from importlib.resources import files
 import datasets
 import pytest
 from support import SAMPLES, jsonl
+from test_sft_chats import CARD, COUNT, stored_chat, turn
 from transformers import AutoTokenizer
 from trl import SFTConfig, SFTTrainer
 from trl_support import random_model
@@ -75,3 +76,45 @@ def test_the_trainer_learns_the_calls_and_the_answer_and_nothing_else(tmp_path, 
     trainer.train()
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     assert losses[-1] < losses[0]
+
+
+def rendered(template, row):
+    messages = row.get("messages") or row["prompt"] + row["completion"]
+    return tokenizer_with(template).apply_chat_template(messages, tools=row["tools"], tokenize=False)
+
+
+@pytest.mark.parametrize(
+    ("template", "field", "opening"),
+    [
+        ("qwen3", "reasoning_content", "assistant\n<think>\n"),
+        ("qwen3_8", "reasoning_content", "assistant\n<think>\n"),
+        ("glm4moe", "reasoning_content", "<|assistant|>\n<think>"),
+        ("gemma4", "reasoning_content", "<|channel>thought\n"),
+        ("gptoss", "thinking", "<|channel|>analysis<|message|>"),
+    ],
+)
+def test_a_thought_in_its_field_is_rendered_once_as_a_thought_before_its_call(tmp_path, template, field, opening):
+    path = stored_chat(tmp_path / "in", turn("", CARD), turn("Counting.", COUNT, thought="I should count."), turn("37"))
+    text = rendered(template, loaded(tmp_path, path, format="prompt-completion", reasoning_field=field)[1])
+    assert (text.count("I should count."), opening + "I should count." in text, "Counting." in text) == (1, True, True)
+    assert text.index("I should count.") < text.index(QUERY)
+
+
+@pytest.mark.parametrize(("template", "field"), [("qwen3_8", "reasoning_content"), ("gptoss", "thinking")])
+def test_a_whole_chat_renders_when_only_some_turns_have_a_thought(tmp_path, template, field):
+    turns = turn("Looking.", CARD, thought="Look."), turn("", COUNT), turn("37", thought="That is all.")
+    [row] = loaded(tmp_path, stored_chat(tmp_path / "in", *turns), reasoning_field=field)
+    assert rendered(template, row).count("That is all.") == 1
+
+
+@pytest.mark.parametrize("template", ["qwen3_8", "llama3_1", "gptoss", "gemma4"])
+def test_split_calls_are_all_rendered_each_before_its_result(tmp_path, template):
+    [row] = loaded(tmp_path, stored_chat(tmp_path / "in", turn("", CARD, COUNT), turn("37")), split_calls=True)
+    text = rendered(template, row)
+    places = [text.rindex(part) for part in ("main.accounts", "result of query_catalog", QUERY, "result of execute")]
+    assert places == sorted(places)
+
+
+def test_without_splitting_gpt_oss_loses_a_call_as_the_warning_says(tmp_path):
+    [row] = loaded(tmp_path, stored_chat(tmp_path / "in", turn("", CARD, COUNT), turn("37")))
+    assert QUERY not in rendered("gptoss", row)

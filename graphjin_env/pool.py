@@ -11,8 +11,9 @@ from ._model._values import Task
 from ._protocol._endpoint import Endpoint, check_reward_profile
 from ._protocol._environment import BaseEnvironment, endpoint_for
 from ._protocol._task_index import name_of
+from ._scheduling import _servers
 from ._scheduling._attempt import Attempt
-from ._scheduling._reservation import Reservation, S, SessionContext
+from ._scheduling._reservation import Reservation, S
 from ._scheduling._worlds import Worlds
 from ._session import MAX_TURNS, StepSession
 from .external import Lease, open_lease
@@ -47,7 +48,7 @@ class Pool:
 
     def tasks(self) -> list[Task]:
         """The tasks that the servers serve."""
-        return self._worlds.served()
+        return self._worlds.served(_servers.PATIENCE_SECONDS)
 
     def step(
         self,
@@ -56,7 +57,7 @@ class Pool:
         *,
         reward_profile: str | None = None,
         max_turns: int = MAX_TURNS,
-    ) -> SessionContext[StepSession]:
+    ) -> Reservation[StepSession]:
         """A step episode, for `with` or `async with`. Under `async with`, waiting for a world takes no thread.
 
         Past `wait` seconds without a world, entering raises a GraphJinError with the code "no_world_available".
@@ -68,7 +69,7 @@ class Pool:
 
     def lease(
         self, task: Task | str, wait: float | None = None, *, reward_profile: str | None = None
-    ) -> SessionContext[Lease]:
+    ) -> Reservation[Lease]:
         """An external episode. It is entered, and waits, as `step` does."""
         return self._reserve(task, wait, reward_profile, open_lease)
 

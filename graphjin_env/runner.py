@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import sys
-from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Sized
 from functools import partial
 from typing import Any
@@ -20,7 +19,6 @@ from ._protocol._endpoint import Endpoint, check_reward_profile
 from ._protocol._task_index import as_tasks
 from ._scheduling import _servers
 from ._scheduling._attempt import Attempt
-from ._scheduling._faults import Evidence
 from ._scheduling._feed import Feed
 from ._scheduling._queue import WorkQueue
 from ._scheduling._scheduler import Play, Scheduler, runner_closed
@@ -100,7 +98,6 @@ class Runner:
             reward_profile=reward_profile or self._worlds.reward_profile,
             episode_timeout=None if episode_timeout is None else require_seconds("episode_timeout", episode_timeout),
             suspect_reward=None if suspect_reward is None else require_finite("suspect_reward", suspect_reward),
-            evidence=Evidence(ask(partial(self._worlds.hand_over_streak, Counter()))),
         )
         for server in self._worlds.servers if mode == "hosted" else ():
             warn_if_step_server(server.endpoint.url, server.health)
@@ -123,7 +120,7 @@ class Runner:
 
     def tasks(self, names: Tasks | None = None) -> list[Task]:
         """The tasks that the servers serve, or the ones that these ids and slugs name."""
-        return self._worlds.served() if names is None else list(map(self._find, as_tasks(names)))
+        return self._worlds.served(self._patience_or(None)) if names is None else list(map(self._find, as_tasks(names)))
 
     def run(self, tasks: Tasks, n: int = 1, *, informative: int | None = None) -> list[Group]:
         """One group of n attempts for each task, in task order. It returns with no world held.
@@ -185,7 +182,12 @@ class Runner:
         return f"Runner({[server.endpoint.url for server in self._worlds.servers]}, mode={self._scheduler.mode!r})"
 
     def _find(self, task: Task | str) -> Task:
-        return self._worlds.servers.representative.endpoint.find_task(task)
+        return self._worlds.find(task, self._patience_or(None))
+
+    def _patience_or(self, fallback: float | None) -> float:
+        if self._patience is not None:
+            return self._patience
+        return _servers.PATIENCE_SECONDS if fallback is None else fallback
 
     def _resolve(self, tasks: Tasks) -> Iterable[Task]:
         """A finite collection is checked whole, so that a mistyped name costs no episode."""
@@ -197,11 +199,10 @@ class Runner:
     ) -> WorkQueue:
         if loop and self._is_batched:
             raise InvalidRequest("a batched policy would block the event loop; use run or stream")
-        patience = next(one for one in (self._patience, patience, _servers.PATIENCE_SECONDS) if one is not None)
         return WorkQueue(
             self._scheduler,
             is_batched=self._is_batched,
-            patience=patience,
+            patience=self._patience_or(patience),
             on_episode=self._on_episode,
             loop=loop,
             feed=feed,

@@ -99,6 +99,15 @@ def test_runners_on_one_pool_count_their_own_faults(box, tasks):
             failing.run(tasks[:9])
 
 
+def test_a_hopeless_streak_stops_every_run_of_its_runner(box, tasks):
+    runner = Runner(box.url, outage, retries=0)
+    with runner.queue() as other:
+        with pytest.raises(RunAborted):
+            runner.run(tasks)
+        with pytest.raises(RunAborted, match="attempts in a row"):
+            other.get(0)
+
+
 def test_suspects_are_no_streak_of_faults(box, tasks):
     groups = Runner(box.url, solve, max_turns=1).run(tasks[:30])
     assert [group[0].error.kind for group in groups] == ["max_turns"] * 30

@@ -165,3 +165,43 @@ def test_a_worker_thread_may_wait_for_a_session_that_it_opened_for_someone_else(
         eventually(lambda: waiting.running() or waiting.done())
         first.__exit__()
         assert waiting.result().state.stage == "executor"
+
+
+def test_a_paused_run_makes_way_for_a_second_collector(box, tasks):
+    policy = Turnstile()
+    runner = Runner(box.url, policy)
+    with held(runner, policy, tasks[0], 8) as work, Collector(runner, tasks[:2], n=2, groups=1) as other:
+        batch = in_background(lambda: (work.pause(), next(other))[1])
+        assert batch().groups[0].rewards == [1, 1]
+
+
+def test_sessions_that_are_handed_to_workers_are_waited_for(box, tasks):
+    def play(session):
+        eventually(lambda: pool._worlds._waiting or is_over.is_set())
+        session.close()
+
+    is_over = threading.Event()
+    with Pool(box.url, 1) as pool, ThreadPoolExecutor(1) as workers, pool.step(tasks[0]) as first:
+        workers.submit(play, first)
+        try:
+            with pool.step(tasks[0]) as second:
+                assert second.state.stage == "executor"
+        finally:
+            is_over.set()
+
+
+def test_worlds_that_the_thread_holds_on_another_server_do_not_count(sandbox, tasks):
+    shared, other = sandbox(2, step=True), sandbox(2, step=True)
+    with Pool([shared.url, other.url]) as pool, pool.step(tasks[0]), pool.step(tasks[0]):
+        assert Runner(shared.url, solve).run(tasks[:1])[0].rewards == [1]
+
+
+def test_a_run_that_has_its_worlds_is_not_refused_beside_a_batched_stream(box, tasks):
+    policy = Turnstile()
+    with Pool(box.url) as pool, Runner(pool, policy).queue() as work:
+        work.submit(tasks[0])
+        eventually(lambda: policy.calls)
+        stream = Runner(pool, batched(lambda states: list(map(solve, states)))).stream(tasks, 4)
+        next(stream)
+        threading.Timer(0.05, policy.open.set).start()
+        assert work.get()[1].rewards == [1]

@@ -1,6 +1,7 @@
 """An outage of something that has worked is waited out. The scheduler's clock moves only when a test moves it."""
 
 import itertools
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -128,3 +129,133 @@ def test_a_server_that_has_never_worked_is_not_waited_for():
 def test_a_bad_patience_is_named(box, patience):
     with pytest.raises(ValueError, match="patience must"):
         Runner(box.url, solve, patience=patience)
+
+
+def test_broken_first_tasks_do_not_stop_a_run_while_a_slow_episode_plays(box, tasks, clock):
+    go_on = threading.Event()
+
+    def policy(state):
+        if state.task_id != tasks[0].task_id and not go_on.is_set():
+            raise PolicyError("this task is broken")
+        go_on.wait()
+        return solve(state)
+
+    with Runner(box.url, policy, retries=0) as runner:
+        result = in_background(lambda: runner.run(tasks[:40]))
+        eventually(lambda: runner.state()["ungraded"] >= 20 and runner.state()["running"] <= 1)
+        go_on.set()
+        groups = finish(clock, result)
+    assert not isinstance(groups, RunAborted)
+    assert groups[0].rewards == [1]
+    assert groups[-1].rewards == [1]
+
+
+def failing(times):
+    """A policy whose next `times[0]` calls fail."""
+
+    def policy(state):
+        if times[0] > 0:
+            times[0] -= 1
+            raise PolicyError("the model is down")
+        return solve(state)
+
+    return policy
+
+
+@pytest.mark.parametrize("failed_probes", [1, 2, 3])
+def test_a_short_outage_loses_no_episode_either(box, tasks, clock, failed_probes):
+    times = [0]
+    with Runner(box.url, failing(times), retries=0) as runner:
+        runner.run(tasks[:1])
+        times[0] = 1 + failed_probes
+        assert finish(clock, lambda: runner.run(tasks[1:2]))[0].rewards == [1]
+
+
+def test_an_episode_of_the_outage_that_only_fails_after_it_costs_nothing(box, tasks, clock):
+    times, is_stuck, is_over = [0], threading.Event(), threading.Event()
+
+    def policy(state):
+        if state.task_id == tasks[1].task_id and not is_stuck.is_set():
+            is_stuck.set()
+            is_over.wait()
+            raise PolicyError("the call timed out")
+        return failing(times)(state)
+
+    with Runner(box.url, policy, retries=0, patience=10_000) as runner, runner.queue() as work:
+        runner.run(tasks[:1])
+        work.submit(tasks[1])
+        is_stuck.wait()
+        times[0] = 6
+        work.submit(tasks[2])
+        finish(clock, work.get)
+        is_over.set()
+        assert finish(clock, work.get)[1].rewards == [1]
+
+
+def test_a_task_that_causes_an_outage_every_time_is_given_up(box, tasks, clock):
+    times = [0]
+
+    def policy(state):
+        if state.task_id == tasks[1].task_id:
+            times[0] = 5
+        return failing(times)(state)
+
+    with Runner(box.url, policy, retries=0, patience=10_000) as runner, runner.queue() as work:
+        runner.run(tasks[:1])
+        work.submit(tasks[1])
+        [episode] = clock.run_until(lambda: work.get(0), step=5)[1]
+    assert len(episode.retried) == 10
+
+
+def test_a_graded_task_that_has_broken_since_does_not_excuse_others_for_ever(box, tasks, clock):
+    broken = set()
+
+    def policy(state):
+        return failing([state.task_id in broken])(state)
+
+    with Runner(box.url, policy, retries=0, concurrency=1) as runner:
+        runner.run(tasks[:2])
+        broken.update([tasks[1].task_id, tasks[2].task_id])
+        [[episode]] = finish(clock, lambda: runner.run(tasks[2:3]))
+    assert len(episode.retried) == 1
+
+
+@pytest.mark.parametrize("ends_with", ["resume", "close"])
+def test_an_outage_behind_a_pause_is_not_probed_and_costs_no_patience(box, tasks, clock, ends_with):
+    times = [0]
+    with Runner(box.url, failing(times), retries=0, patience=1000) as runner, runner.queue() as work:
+        runner.run(tasks[:1])
+        times[0] = 10**6
+        work.submit(tasks[1])
+        clock.run_until(lambda: runner.state()["failed_probes"] > 4)
+        work.pause()
+        eventually(lambda: not runner.state()["running"])
+        probes = runner.state()["probes"]
+        clock.advance(5000)
+        if ends_with == "close":
+            work.close()
+        clock.advance(5000)
+        assert runner.state()["probes"] == probes
+        if ends_with == "resume":
+            times[0] = 2
+            work.resume()
+            assert finish(clock, work.get)[1].rewards == [1]
+
+
+@pytest.mark.parametrize("names", [None, ["slug"]])
+def test_a_measurement_that_begins_in_an_outage_waits_for_the_list_of_tasks(sandbox, peer, tasks, clock, names):
+    box, down = sandbox(4, step=True), []
+    proxy = peer(lambda request: (503, {}) if down else forward(request, box.url))
+    with Runner(proxy.url, solve, patience=10_000) as runner:
+        down.append(True)
+        result = in_background(lambda: runner.tasks(names and [tasks[0].slug]))
+        eventually(lambda: len(proxy.sent("GET", "/tasks")) >= 3)
+        down.clear()
+        assert finish(clock, result) == (tasks[:1] if names else tasks)
+
+
+def test_the_wait_for_that_list_ends_with_the_patience(sandbox, clock):
+    box = sandbox(step=True)
+    with Runner(box.url, solve, patience=20) as runner:
+        box.close()
+        assert "cannot reach" in str(finish(clock, runner.tasks))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import threading
 from collections import Counter
 from collections.abc import Iterator, Set
 from types import FrameType
@@ -11,7 +12,7 @@ from .._net._cancel import current_scope
 from .._net._loop import post
 from .._net._threads import users_thread
 from ..errors import InvalidRequest
-from ._scheduler import Run, Scheduler
+from ._scheduler import Run
 from ._worlds import Worlds, all_worlds
 
 
@@ -22,25 +23,35 @@ def make_way(urls: Set[str], own: Run | None = None) -> None:
             post(run.make_way)
 
 
-def refuse_endless_wait(worlds: Worlds, own: Run | None = None) -> None:
-    """Raise if this thread holds every world that it could get."""
-    held: Counter[tuple[Worlds, object]] = Counter()
+def endless_wait(worlds: Worlds, own: Run | None = None) -> InvalidRequest | None:
+    """Return an error if this thread holds every world that it could get."""
+    urls = worlds.servers.urls
+    held: Counter[tuple[Worlds, object]] = Counter()  # By pool and holder.
     remedy = "end a session first, or pass `wait=` if another thread will"
-    for run in _other_runs(worlds.servers.urls, own):
-        if run.answered_by == users_thread() != run.paused_by and run.unfinished:
-            held[run.scheduler.worlds, run.scheduler] += min(run.unfinished, run.scheduler.limit)
+    for run in _other_runs(urls, own):
+        if run.answered_by == users_thread() and run.paused_by != users_thread() and run.unfinished:
+            pool = run.scheduler.worlds
+            elsewhere = sum(server.pool for server in pool.servers if server.endpoint.url not in urls)
+            held[pool, run.scheduler] += max(0, min(run.unfinished, run.scheduler.limit) - elsewhere)
             remedy = "a stream or collector needs it to answer prompts, so close it first, or wait inside `updating()`"
-    frames, scope = set(open_frames()), current_scope.get()
-    for pool in _pools_on(worlds.servers.urls):
+    frames = set() if _has_workers() else set(open_frames())
+    for pool in _pools_on(urls):
         for slot in list(pool.slots):
-            if (slot.opened_in in frames or slot.attempt.scope is scope) and not slot.has_ended:
+            is_this_threads = slot.opened_in in frames or slot.attempt.scope is current_scope.get()
+            if is_this_threads and slot.outcome is None and slot.server and slot.server.endpoint.url in urls:
                 held[pool, slot.holder] += 1
-    scheduler: Scheduler | None = own.scheduler if own else None
-    in_this_pool = sum(count for (pool, _), count in held.items() if pool is worlds)
     holds_the_servers = held.total() >= sum(server.pool for server in worlds.servers)
-    holds_its_share = scheduler is not None and held[worlds, scheduler] >= scheduler.concurrency
-    if holds_the_servers or holds_its_share or in_this_pool >= worlds.full_capacity:
-        raise InvalidRequest(f"this thread would wait for ever for worlds that it holds itself: {remedy}")
+    holds_the_pool = sum(count for (pool, _), count in held.items() if pool is worlds) >= worlds.full_capacity
+    holds_its_share = own is not None and held[worlds, own.scheduler] >= own.scheduler.concurrency
+    if holds_the_servers or holds_the_pool or holds_its_share:
+        return InvalidRequest(f"this thread would wait for ever for worlds that it holds itself: {remedy}")
+    return None
+
+
+def _has_workers() -> bool:
+    """Whether the program has threads to which this one may have handed its sessions, and which will end them."""
+    others = set(threading.enumerate()) - {threading.current_thread(), threading.main_thread()}
+    return any(not thread.daemon for thread in others)
 
 
 def open_frames() -> Iterator[FrameType]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter, OrderedDict
+from collections import Counter, deque
 from collections.abc import Sequence
 
 from .._model._episode import Episode, usage
@@ -12,7 +12,7 @@ from ..errors import FailureKind, GraphJinError, InvalidRequest
 
 FINAL_KINDS = (FailureKind.REFUSED, FailureKind.POLICY_REFUSED)  # A mistake in the set-up stops the run at once.
 POLICY_KINDS = (FailureKind.POLICY_UNAVAILABLE, FailureKind.POLICY_REFUSED)  # These are not the GraphJin server's.
-_FREE_RETRIES = 10  # Not endless, because a task can be what takes its server down.
+_FREE_RETRIES = 10  # Not endless, because a task can be what takes its server or the model down.
 _GRADED_TASKS_KEPT = 4
 
 
@@ -23,58 +23,36 @@ def is_final(error: GraphJinError, *, server_has_worked: bool) -> bool:
     return error.kind in FINAL_KINDS and not broke
 
 
-def deserves_retry(faults: Sequence[Failure], retries: int) -> bool:
-    """Whether to try again after the last of these. An unreachable server has an allowance of its own."""
-    unreachable = sum(fault.kind is FailureKind.UNREACHABLE for fault in faults)
-    if faults[-1].kind is FailureKind.UNREACHABLE:
-        return unreachable <= max(_FREE_RETRIES, retries)
-    return len(faults) - unreachable <= retries and faults[-1].kind is not FailureKind.PROVIDER_REFUSED
+def deserves_retry(faults: Sequence[Failure], retries: int, *, in_outages: int = 0) -> bool:
+    """Whether to try again after the last of these faults.
+
+    The first `in_outages` of them, and those of an unreachable server, have an allowance of their own.
+    """
+    charged = sum(fault.kind is not FailureKind.UNREACHABLE for fault in faults[in_outages:])
+    free = len(faults) - charged
+    if faults[-1].kind is FailureKind.PROVIDER_REFUSED:
+        return False
+    return charged <= retries and free <= max(_FREE_RETRIES, retries)
 
 
 class Evidence:
-    """What a runner's episodes have shown about whether its servers and its model work. Times are the loop's."""
+    """What a runner's episodes have shown about whether its servers and its model work."""
 
-    def __init__(self, streak: Counter[Task]) -> None:
-        self.streak = streak  # The faults since the last episode that ended in any other way.
+    def __init__(self) -> None:
+        self.streak: Counter[Task] = Counter()  # The faults since the last episode that ended in any other way.
         self.worked_at = -math.inf  # When the latest such episode started.
-        self.outage_since: float | None = None
-        self.outage_ended_at = -math.inf
-        self._graded: OrderedDict[Task, None] = OrderedDict()
+        self.graded: deque[Task] = deque(maxlen=_GRADED_TASKS_KEPT)  # The latest first.
 
-    @property
-    def has_graded(self) -> bool:
-        return bool(self._graded)
-
-    def add(self, task: Task, episode: Episode, started: float, ended: float) -> None:
+    def add(self, task: Task, episode: Episode, started: float) -> None:
         if episode.error and not episode.error.suspect:
             self.streak[task] += 1
         elif not _graded_without_the_model(episode):
             self.streak.clear()
             self.worked_at = max(self.worked_at, started)
-            if self.outage_since is not None and started >= self.outage_since:
-                self.outage_since, self.outage_ended_at = None, ended
             if episode.graded:
-                self._graded[task] = None
-                if len(self._graded) > _GRADED_TASKS_KEPT:
-                    self._graded.popitem(last=False)
-
-    def task_that_has_worked(self) -> Task:
-        """They take turns, because any one of them may have broken since."""
-        task = next(iter(self._graded))
-        self._graded.move_to_end(task)
-        return task
-
-    def reason_to_stop(self, last: Failure, worlds: int) -> GraphJinError | None:
-        """Whether the streak is hopeless. One broken task is no reason, nor is one blip that hits every world."""
-        count = self.streak.total()
-        if last.kind is FailureKind.PROVIDER_REFUSED:  # Not at the first: the server guesses it from a policy's words.
-            hopeless = count >= 3
-        else:
-            hopeless = count >= max(20, 3 * worlds) * (1 if len(self.streak) >= 3 else 10)
-        if not hopeless:
-            return None
-        self.streak.clear()
-        return GraphJinError(f"nothing can be graded: {count} attempts in a row failed, last {last}", kind=last.kind)
+                if task in self.graded:
+                    self.graded.remove(task)
+                self.graded.appendleft(task)
 
 
 def _graded_without_the_model(episode: Episode) -> bool:

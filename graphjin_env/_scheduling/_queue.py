@@ -21,7 +21,7 @@ from .._policies._training import current_weights
 from ..errors import FailureKind, GraphJinError, RunAborted
 from ._attempt import Attempt
 from ._batches import Batches, Prompt
-from ._deadlocks import make_way, refuse_endless_wait
+from ._deadlocks import endless_wait, make_way
 from ._feed import Feed
 from ._gate import Gate
 from ._scheduler import Job, Run, Scheduler
@@ -53,7 +53,7 @@ class WorkQueue:
     ) -> None:
         self.aborted: RunAborted | None = None  # What `get` raised, as opposed to one from the user's own code.
         self._scheduler, self._is_batched, self._on_episode = scheduler, is_batched, on_episode
-        self._loop, self._feed = loop, feed
+        self._loop, self._feed, self._patience = loop, feed, patience
         self._run = Run(scheduler, Gate(is_batched=is_batched), patience, self._call)
         self._batches = Batches(self._run)
         self._tickets = itertools.count()
@@ -75,7 +75,7 @@ class WorkQueue:
         """Queue a group of `n` attempts, whose `repeat` counts from `first_repeat`. Its ticket counts from 0."""
         first = require_count("first_repeat", first_repeat)
         repeats = range(first, first + require_count("n", n))
-        task = self._scheduler.worlds.servers.representative.endpoint.find_task(task)
+        task = self._scheduler.worlds.find(task, self._patience)
         ticket = next(self._tickets)
         jobs = [Job(ticket, task, repeat) for repeat in repeats]
         self._open[ticket] = task, dict.fromkeys(repeats)
@@ -92,11 +92,15 @@ class WorkQueue:
         worlds = self._scheduler.worlds
         if self._is_batched:
             self._run.answered_by = users_thread()
-        if (self._open or self._feed) and self._run.events.empty() and not self._run.error:
-            make_way(worlds.servers.urls, self._run)
-            if timeout is None:
-                refuse_endless_wait(worlds, self._run)
+        has_waited, refusal = False, None
         while self._top_up() or self._open or timeout is not None:
+            if self._open and self._run.events.empty() and not self._run.error:
+                if not has_waited:
+                    has_waited = True
+                    make_way(worlds.servers.urls, self._run)
+                    refusal = endless_wait(worlds, self._run) if timeout is None else None
+                if refusal and ask(lambda: self._run.is_without_a_world):
+                    raise refusal
             if ended := self._next_episode(deadline):
                 if group := self._place(*ended):
                     return ended[0].ticket, group

@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Callable
 from functools import partial
 from types import FrameType
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 from .._model._episode import Episode
 from .._model._values import Failure, Task
@@ -19,33 +19,21 @@ from .._protocol._endpoint import Endpoint
 from ..errors import FailureKind, GraphJinError, InvalidRequest
 from . import _servers
 from ._attempt import Attempt
-from ._deadlocks import make_way, open_frames, refuse_endless_wait
+from ._deadlocks import endless_wait, make_way, open_frames
 from ._faults import deserves_retry
 from ._slot import Bug, Slot
 from ._worlds import Worlds, stop_and_wait, stop_clients
 
 _GRANT_SECONDS = 5.0  # What the server gets to hand over a world that we believe is free, however short the wait.
 
-
-class Session(Protocol):
-    def close(self) -> None: ...
-
-
-S = TypeVar("S", bound=Session)
-S_co = TypeVar("S_co", covariant=True)
-
-
-class SessionContext(Protocol[S_co]):
-    """Gives a session to `with` or to `async with`, and its world back at the end of the block."""
-
-    def __enter__(self) -> S_co: ...
-    def __exit__(self, *_: object) -> None: ...
-    async def __aenter__(self) -> S_co: ...
-    async def __aexit__(self, *_: object) -> None: ...
+S = TypeVar("S", bound=contextlib.AbstractContextManager[Any])
 
 
 class Reservation(Generic[S]):
-    """A SessionContext. `open_session` asks a server for a world, and blocks until it has one."""
+    """Gives a session to `with` or to `async with`, and its world back at the end of the block.
+
+    `open_session` asks a server for a world, and blocks until it has one.
+    """
 
     def __init__(
         self,
@@ -61,7 +49,6 @@ class Reservation(Generic[S]):
         self._was_entered = False
         self._frame: FrameType | None = None
         self._slot: Slot | None = None  # Of its latest try.
-        self._is_open = False  # That try has become the user's session.
         self._session: S | None = None
         self._error: BaseException | None = None
         self._settled = asyncio.Event()  # There is a session or an error.
@@ -72,11 +59,12 @@ class Reservation(Generic[S]):
 
     def __enter__(self) -> S:
         self._prepare()
-        if self._wait is None:
-            refuse_endless_wait(self._worlds)
+        if self._wait is None and (refusal := endless_wait(self._worlds)):
+            raise refusal
         self._frame = next(open_frames(), None)
         try:
-            return ask(self._start)
+            session: S = ask(self._start)
+            return session
         except BaseException:
             self.__exit__()
             raise
@@ -84,7 +72,7 @@ class Reservation(Generic[S]):
     def __exit__(self, *_: object) -> None:
         try:
             if self._session:
-                self._session.close()
+                self._session.__exit__(None, None, None)
         finally:
             self._frame = None
             if self.tasks or not self._session:
@@ -127,7 +115,7 @@ class Reservation(Generic[S]):
         """Stop waiting, or else free the world. The session raises `error` from then on."""
         if not self._error:
             self._fail(error)
-            if self._slot and self._slot.server:
+            if self._slot:
                 self._slot.interrupt(error)
             for task in self.tasks:
                 task.cancel()
@@ -137,19 +125,24 @@ class Reservation(Generic[S]):
         if not self._error:
             self.tasks.add(owner := spawn(self._own()))
             owner.add_done_callback(self.tasks.discard)
-        settled = spawn(self._settled.wait())
-        await asyncio.wait([settled], timeout=self._wait)
-        if not settled.done() and self._slot and self._slot.server:
-            await asyncio.wait([settled], timeout=_GRANT_SECONDS)
+        await self._wait_until_settled(self._wait)
+        if self._has_a_server:
+            await self._wait_until_settled(_GRANT_SECONDS)
         if not self._settled.is_set():
-            granted = self._slot and self._slot.server
-            holders = "other processes hold them" if granted else f"all {self._worlds.capacity} are held"
+            holders = "other processes hold them" if self._has_a_server else f"all {self._worlds.capacity} are held"
             message = f"no world came free in {self._wait:g} s: {holders}"
             self.stop(GraphJinError(message, code="no_world_available", kind=FailureKind.REQUEST_TIMEOUT))
         if self._session:
             return self._session
         assert self._error
         raise self._error
+
+    @property
+    def _has_a_server(self) -> bool:
+        return self._slot is not None and self._slot.server is not None
+
+    async def _wait_until_settled(self, timeout: float | None) -> None:
+        await asyncio.wait([spawn(self._settled.wait())], timeout=timeout)
 
     async def _own(self) -> None:
         """Hold a world until the session ends. If a server does not grant one, each of the others is asked once."""
@@ -166,11 +159,11 @@ class Reservation(Generic[S]):
                 return self._fail(error)
             finally:
                 slot.opened_in = None
-            if self._is_open or isinstance(slot.outcome, Episode):
-                return None
-            assert slot.error
+            if self._session or not slot.error or isinstance(slot.outcome, Episode):
+                return None  # It became the user's session, which has now ended.
             faults.append(slot.error)
-            if slot.is_final or not deserves_retry(faults, len(self._worlds.servers) - 1):
+            if slot.final_error or not deserves_retry(faults, len(self._worlds.servers) - 1):
+                assert slot.outcome
                 return self._fail(slot.outcome.exception if isinstance(slot.outcome, Bug) else slot.outcome)
             self._slot, avoid = None, slot.server
             await asyncio.sleep(backoff(len(faults)))
@@ -179,23 +172,17 @@ class Reservation(Generic[S]):
         self._error = self._error or error
         self._settled.set()
 
-    def _accept(self, slot: Slot) -> bool:
-        """Whether this try is the user's session. One that was ended before we heard of its world is not."""
-        self._is_open = self._is_open or (slot is self._slot and not slot.has_ended)
-        return self._is_open and slot is self._slot
-
     def _hand_over(self, slot: Slot, session: S) -> None:
-        if self._accept(slot) and not self._error:
+        """A try that was ended before we heard of its world is not the user's session."""
+        if not self._error and not isinstance(slot.outcome, GraphJinError):
             self._session = session
             self._settled.set()
 
     async def _await_verdict(self, slot: Slot, error: Failure | None) -> GraphJinError | None:
         """Let the owner judge the session's server, and return the reason that the episode must not count, if any."""
-        if not self._accept(slot):
-            return None
-        slot.end(Episode(error=error))
-        if self.tasks:
-            await asyncio.wait(self.tasks)
+        if self.tasks:  # A forked child has none.
+            slot.end(Episode(error=error))
+            await slot.given_back.wait()
         return slot.outcome if isinstance(slot.outcome, GraphJinError) else None
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
-import itertools
 import logging
+import math
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -33,7 +33,8 @@ Play = Callable[[Endpoint, Attempt], Episode]  # Plays one episode on the given 
 _HELD = "held"  # The `code` of the error with which a paused run's attempts make way for another run.
 _HELD_SECONDS = 0.1  # A shorter hold does not excuse an episode that runs out of time.
 _ENDED_BY_A_HOLD = (FailureKind.TRANSPORT_ERROR, FailureKind.EPISODE_GONE, FailureKind.POLICY_UNAVAILABLE)
-_FAULTS_IN_AN_OUTAGE = 4  # Fewer in a row, with the probes among them, are a blip.
+_FAULTS_IN_AN_OUTAGE = 4  # Fewer in a row, with the probes among them, are a blip and get no warning.
+_REFUSALS = 3  # Not the first, because the server guesses that its provider refused from a policy's words.
 
 
 class Job(NamedTuple):
@@ -56,7 +57,7 @@ class Scheduler:
     reward_profile: str | None
     episode_timeout: float | None
     suspect_reward: float | None
-    evidence: Evidence
+    evidence: Evidence = field(default_factory=Evidence)
     is_closed: bool = False
     ended: Counter[bool] = field(default_factory=Counter)  # By whether it was graded.
     retried: Counter[str] = field(default_factory=Counter)
@@ -67,21 +68,41 @@ class Scheduler:
         """How many attempts may run now."""
         return min(self.worlds.capacity, self.concurrency)
 
+    @property
+    def running(self) -> int:
+        return self.worlds.held_by(self)
+
+    @property
+    def hopeless_streak(self) -> int:
+        """How many faults in a row stop the runs. One broken task must not, nor one blip that hits every world."""
+        faults = max(20, 3 * min(self.worlds.full_capacity, self.concurrency))
+        return faults if len(self.evidence.streak) >= 3 else 10 * faults
+
     def runs(self) -> list[Run]:
         return [run for run in self.worlds.clients.list() if isinstance(run, Run) and run.scheduler is self]
 
     def close(self) -> list[Run]:
         """Take no more runs, and return those that there are."""
-        if not self.is_closed:
-            self.is_closed = True
-            self.worlds.hand_over_streak(self.evidence.streak)
+        self.is_closed = True
         return self.runs()
 
+    def stop_if_hopeless(self, last: Failure) -> None:
+        if last.kind is FailureKind.PROVIDER_REFUSED:
+            limit = _REFUSALS
+        elif self.running:  # Faults are quick and grades are slow, so an episode that is still playing may yet work.
+            return
+        else:
+            limit = self.hopeless_streak
+        if self.evidence.streak.total() >= limit:
+            self.evidence.streak.clear()
+            message = f"nothing can be graded: {limit} attempts in a row failed, last {last}"
+            for run in self.runs():
+                run.stop(GraphJinError(message, kind=last.kind))
+
     def state(self) -> dict[str, Any]:
-        running = self.worlds.held_by(self)
         return {
-            "queued": max(0, sum(run.unfinished for run in self.runs()) - running),
-            "running": running,
+            "queued": max(0, sum(run.unfinished for run in self.runs()) - self.running),
+            "running": self.running,
             "graded": self.ended[True],
             "ungraded": self.ended[False],
             "retries": self.retried.total(),
@@ -115,6 +136,7 @@ class Run:
         self._backing_off = 0
         self._ended_seconds = 0.0
         self._probing = asyncio.Lock()
+        self._outage_ends_at = -math.inf  # Of the latest outage. It is infinite while that lasts.
         self._has_warned = False
         notify_after_fork(self)
 
@@ -129,6 +151,16 @@ class Run:
     @property
     def is_starting_more(self) -> bool:
         return self._next_in_line is not None and self._may_start(is_fresh=True) and self._worlds.has_free_world()
+
+    @property
+    def is_without_a_world(self) -> bool:
+        """Whether nothing can reach its user until a server grants it a world."""
+        is_playing = any(slot.attempt.episode_id for slot in self.slots)
+        return self.unfinished > 0 and not is_playing and self.events.empty()
+
+    @property
+    def _is_in_an_outage(self) -> bool:
+        return self._outage_ends_at == math.inf
 
     @property
     def _worlds(self) -> Worlds:
@@ -176,65 +208,58 @@ class Run:
             task.add_done_callback(self.tasks.discard)
 
     def _may_start(self, *, is_fresh: bool) -> bool:
-        """While everything is failing, fresh work waits. Or the whole queue would fail while the retries back off."""
-        scheduler = self.scheduler
-        is_failing = self._backing_off >= max(1, scheduler.limit) or self._is_waiting_out_an_outage
-        has_room = self._worlds.held_by(scheduler) < scheduler.concurrency
-        return has_room and not self.gate.is_closed and not (is_fresh and is_failing)
+        if self.gate.is_closed or self.scheduler.running >= self.scheduler.concurrency:
+            return False
+        return not (is_fresh and self._is_everything_failing())
 
-    @property
-    def _is_waiting_out_an_outage(self) -> bool:
-        return self.scheduler.evidence.outage_since is not None and self._probing.locked()
+    def _is_everything_failing(self) -> bool:
+        """Fresh work waits then, or the whole queue would fail before the jobs that have begun show why."""
+        scheduler = self.scheduler
+        if self._is_in_an_outage or self._backing_off >= max(1, scheduler.limit):
+            return True
+        others_have_begun = scheduler.running > 0 or len(self.tasks) > 1
+        return others_have_begun and scheduler.evidence.streak.total() >= scheduler.hopeless_streak
 
     async def _deliver(self, job: Job) -> None:
-        scheduler = self.scheduler
         try:
             episode = await self._own(job)
         except Exception as error:
             self.stop(error if isinstance(error, (GraphJinError, Bug)) else Bug(error))
             return
         self.tasks.discard(asyncio.current_task())
-        scheduler.ended[episode.graded] += 1
+        self.scheduler.ended[episode.graded] += 1
         self._ended_seconds += episode.latency_ms / 1000
         self.events.put((job, episode))
-        worlds = min(self._worlds.full_capacity, scheduler.concurrency)
-        if episode.error and (reason := scheduler.evidence.reason_to_stop(episode.error, worlds)):
-            self.stop(reason)
+        if episode.error:
+            self.scheduler.stop_if_hopeless(episode.error)
 
     async def _own(self, job: Job) -> Episode:
         """Play a job until it has a grade, or a suspect, or has used up its retries."""
         retried: list[Failure] = []
-        charged: list[Failure] = []  # Those that count against the retries.
-        first_charged_at, avoid = now(), None
+        faults: list[tuple[float, Failure]] = []  # Each with the start of its attempt. A hold's are left out.
+        avoid = None
         while True:
-            episode, server = await self._attempt(job, avoid)
-            if not (fault := episode.error) or fault.suspect:
+            episode, slot = await self._attempt(job, avoid)
+            if (fault := episode.error) is None:
                 break
-            if fault.kind is not FailureKind.CANCELLED:  # That one was our own hold's doing, and costs nothing.
-                first_charged_at = first_charged_at if charged else now()
-                charged.append(fault)
-                if self._may_be_an_outage(charged):
-                    await self._wait_until_something_works()
-                if self.scheduler.evidence.outage_ended_at > first_charged_at:
-                    charged.clear()
-                elif not deserves_retry(charged, self.scheduler.retries):
-                    break
+            if _was_ended_by_a_hold(slot):
+                fault = self._blame_the_hold(slot, fault)
+            elif fault.suspect:
+                episode = dataclasses.replace(episode, reward=self.scheduler.suspect_reward)
+                break
             else:
-                fault = failure(
-                    FailureKind.POLICY_UNAVAILABLE, f"it was held back for the trainer, and {fault.message}"
-                )
+                faults.append((slot.since, fault))
+                if not await self._should_retry(faults):
+                    break
             log.info("retrying %s as a new episode after %s", job.task.slug or job.task.task_id, fault)
             retried.append(fault)
             self.scheduler.retried[fault.kind.value] += 1
-            avoid = None if fault.kind in POLICY_KINDS else server
-            await self._back_off(len(charged))
-        if not (episode.error or retried):
-            return episode
-        reward = self.scheduler.suspect_reward if episode.error and episode.error.suspect else episode.reward
-        return dataclasses.replace(episode, retried=retried, reward=reward)
+            avoid = None if fault.kind in POLICY_KINDS else slot.server
+            await self._back_off(len(faults) - self._count_in_outages(faults))
+        return dataclasses.replace(episode, retried=retried) if retried else episode
 
-    async def _attempt(self, job: Job, avoid: Server | None) -> tuple[Episode, Server | None]:
-        """One episode, and the server that it was on. An error that must stop the run is raised."""
+    async def _attempt(self, job: Job, avoid: Server | None) -> tuple[Episode, Slot]:
+        """Play one episode. An error that must stop the run is raised."""
         scheduler, is_fresh = self.scheduler, job is self._next_in_line
         attempt = Attempt(job.task, job.repeat, reward_profile=scheduler.reward_profile, call=self._call)
         slot = Slot(attempt, scheduler, self._patience, avoid, lambda: self._may_start(is_fresh=is_fresh))
@@ -248,28 +273,25 @@ class Run:
                     await slot.play(lambda endpoint: scheduler.play(endpoint, attempt), scheduler.episode_timeout)
         finally:
             self.slots.discard(slot)
-        if isinstance(episode := slot.outcome, Exception):
-            if slot.is_final:
-                raise episode
+        if slot.final_error:
+            raise slot.final_error
+        if isinstance(slot.outcome, Episode):
+            episode = slot.outcome
+        else:
             episode = attempt.stamp(Episode(mode=scheduler.mode, done=False, error=slot.error))
-        if self._was_ended_by_a_hold(slot):
-            return dataclasses.replace(episode, error=failure(FailureKind.CANCELLED, str(episode.error))), None
-        scheduler.evidence.add(job.task, episode, slot.since, now())
-        return episode, slot.server
+        if not _was_ended_by_a_hold(slot):
+            scheduler.evidence.add(job.task, episode, slot.since)
+        return episode, slot
 
-    def _was_ended_by_a_hold(self, slot: Slot) -> bool:
-        if isinstance(slot.outcome, GraphJinError) and slot.outcome.code == _HELD:
-            return True
-        if not (slot.error and slot.error.kind in _ENDED_BY_A_HOLD and slot.attempt.seconds_held > _HELD_SECONDS):
-            return False
-        if slot.error.kind not in POLICY_KINDS and not self._has_warned:
+    def _blame_the_hold(self, slot: Slot, fault: Failure) -> Failure:
+        if fault.kind in (FailureKind.TRANSPORT_ERROR, FailureKind.EPISODE_GONE) and not self._has_warned:
             self._has_warned = True
             log.warning(
                 "open episodes were held back for %.3g s, and the server ends an episode after about 300 s. Those "
                 "that ran out of time are played again. Use staleness=0, or make the steps shorter",
                 slot.attempt.seconds_held,
             )
-        return True
+        return failure(FailureKind.POLICY_UNAVAILABLE, f"it was held back for the trainer, and {fault}")
 
     async def _back_off(self, faults: int) -> None:
         self._backing_off += 1
@@ -278,39 +300,60 @@ class Run:
         finally:
             self._backing_off -= 1
 
-    def _may_be_an_outage(self, charged: list[Failure]) -> bool:
-        """We ask before a job is given up and, if others are failing too, before it spends its later retries."""
+    def _count_in_outages(self, faults: list[tuple[float, Failure]]) -> int:
+        return sum(started < self._outage_ends_at for started, _ in faults)
+
+    async def _should_retry(self, faults: list[tuple[float, Failure]]) -> bool:
+        """Rule an outage out before a job is given up and, if others fail too, before it spends its later retries."""
         evidence, retries = self.scheduler.evidence, self.scheduler.retries
-        if not evidence.has_graded or charged[-1].kind in (FailureKind.UNREACHABLE, FailureKind.PROVIDER_REFUSED):
-            return False
-        others_fail_too = len(charged) == min(retries, 2) and evidence.streak.total() > 1
-        return others_fail_too or evidence.outage_since is not None or not deserves_retry(charged, retries)
+        failures = [fault for _, fault in faults]
+
+        def has_retries() -> bool:
+            return deserves_retry(failures, retries, in_outages=self._count_in_outages(faults))
+
+        if evidence.graded and failures[-1].kind not in (FailureKind.UNREACHABLE, FailureKind.PROVIDER_REFUSED):
+            charged = len(faults) - self._count_in_outages(faults)
+            others_fail_too = charged == min(retries, 2) and evidence.streak.total() > 1
+            if others_fail_too or self._is_in_an_outage or not has_retries():
+                await self._wait_until_something_works()
+        return has_retries()
 
     async def _wait_until_something_works(self) -> None:
-        """Return once an episode that began after now has worked. If need be, probe with a task that has before.
+        """Return once an episode that began after now has worked. If need be, probe with tasks that have before.
 
-        Probes that keep failing are an outage, and one that outlasts the patience stops the run.
+        A probe that fails shows an outage, and one that outlasts the patience stops the run.
         """
-        evidence, since, avoid = self.scheduler.evidence, now(), None
+        evidence, since = self.scheduler.evidence, now()
+        probes, avoid, has_warned = 0, None, False
         async with self._probing:
-            for probes in itertools.count(1):
-                if evidence.worked_at < since:
-                    await asyncio.sleep(backoff(min(probes, 4)))
+            while evidence.worked_at < since:
+                await asyncio.sleep(backoff(min(probes + 1, 4)))
                 if evidence.worked_at >= since:
                     break
-                episode, avoid = await self._attempt(Job(-1, evidence.task_that_has_worked(), 0), avoid)
+                task = evidence.graded[probes % len(evidence.graded)]  # Any one of them may have broken since.
+                episode, slot = await self._attempt(Job(-1, task, 0), avoid)
                 self.scheduler.probes[episode.graded] += 1
-                if episode.error and evidence.streak.total() >= _FAULTS_IN_AN_OUTAGE:
-                    self._note_outage(episode.error, max(since, self.gate.opened_at))
-        self._worlds.dispatch()
+                probes, avoid, fault = probes + 1, slot.server, episode.error
+                if fault is None or fault.suspect or _was_ended_by_a_hold(slot):
+                    continue
+                self._outage_ends_at = math.inf
+                if evidence.streak.total() < _FAULTS_IN_AN_OUTAGE:
+                    continue
+                if now() - max(since, self.gate.opened_at) >= self._patience:
+                    message = f"an outage has outlasted patience={self._patience:g} s, last {fault}"
+                    raise GraphJinError(f"nothing can be graded: {message}", kind=fault.kind)
+                if not has_warned:
+                    has_warned = True
+                    log.warning("even tasks that worked are failing, so waiting up to %g s: %s", self._patience, fault)
+            if self._is_in_an_outage:
+                self._outage_ends_at = now()
+                self._worlds.dispatch()
 
-    def _note_outage(self, fault: Failure, since: float) -> None:
-        if now() - since >= self._patience:
-            message = f"nothing can be graded: an outage has outlasted patience={self._patience:g} s, last {fault}"
-            raise GraphJinError(message, kind=fault.kind)
-        if self.scheduler.evidence.outage_since is None:
-            self.scheduler.evidence.outage_since = now()
-            log.warning("even tasks that worked are failing, so waiting up to %g s: %s", self._patience, fault)
+
+def _was_ended_by_a_hold(slot: Slot) -> bool:
+    if isinstance(slot.outcome, GraphJinError) and slot.outcome.code == _HELD:
+        return True
+    return slot.error is not None and slot.error.kind in _ENDED_BY_A_HOLD and slot.attempt.seconds_held > _HELD_SECONDS
 
 
 def runner_closed() -> GraphJinError:

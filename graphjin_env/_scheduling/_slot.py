@@ -56,54 +56,54 @@ class Slot:
         self.restarts = 0  # Its server's, when it was granted.
         self.eviction: GraphJinError | None = None
         self.opened_in: FrameType | None = None  # For a session, the function whose `with` block holds it.
-        self._ending: asyncio.Future[Outcome] = asyncio.Future()
+        self.outcome: Outcome | None = None
+        self.given_back = asyncio.Event()
+        self._ended = asyncio.Event()
         self._is_interrupted = False
+        self._timer: asyncio.TimerHandle | None = None
         self._unwound = threading.Event()
-
-    @property
-    def has_ended(self) -> bool:
-        return self._ending.done()
 
     @property
     def error(self) -> Failure | None:
         """Why its outcome is no grade. A bug is not the server's doing, so it counts as a cancel."""
         if isinstance(self.outcome, Episode):
             return self.outcome.error
-        kind = FailureKind.CANCELLED if isinstance(self.outcome, Bug) else self.outcome.kind
+        kind = self.outcome.kind if isinstance(self.outcome, GraphJinError) else FailureKind.CANCELLED
         return failure(kind, str(self.outcome))
 
     @property
-    def is_final(self) -> bool:
-        """Whether its outcome is an error that another try would only repeat."""
+    def final_error(self) -> GraphJinError | Bug | None:
+        """Its outcome, if that is an error that another try would only repeat."""
         assert self.server
-        if isinstance(self.outcome, GraphJinError):
-            return is_final(self.outcome, server_has_worked=self.server.has_worked)
-        return isinstance(self.outcome, Bug)
+        if isinstance(self.outcome, GraphJinError) and is_final(self.outcome, server_has_worked=self.server.has_worked):
+            return self.outcome
+        return self.outcome if isinstance(self.outcome, Bug) else None
 
     async def play(self, work: Callable[[Endpoint], Episode | None], timeout: float | None = None) -> None:
         """Run `work` on a daemon thread, until there is an `outcome`. Work that returns None calls `end` later."""
         try:
             await self._start(work)
-            while not self.has_ended:
-                left = None if timeout is None else timeout - (self.attempt.seconds - self.attempt.seconds_held)
-                if left is not None and left <= 0:
-                    self.interrupt(self._out_of_time(timeout or 0))
-                else:
-                    await asyncio.wait([self._ending], timeout=left and max(left, 0.01))
-        finally:
+            if timeout is not None:
+                self._check_time(timeout)
+            await self._ended.wait()
+        except asyncio.CancelledError:
             self.interrupt(GraphJinError("the episode was given up", kind=FailureKind.CANCELLED))
-            self.outcome: Outcome = self._ending.result()
+            raise
+        finally:
+            if self._timer:
+                self._timer.cancel()
             if self._is_interrupted:
                 await in_thread(self._let_go)
 
     def end(self, outcome: Outcome) -> None:
         """The first outcome is the one that counts."""
-        if not self.has_ended:
-            self._ending.set_result(outcome)
+        if self.outcome is None:
+            self.outcome = outcome
+            self._ended.set()
 
     def interrupt(self, reason: GraphJinError) -> None:
         """End the attempt without its help. Its thread is left behind, because a policy call may never return."""
-        if not self.has_ended:
+        if self.outcome is None:
             self._is_interrupted = True
             self.end(reason)
 
@@ -119,7 +119,7 @@ class Slot:
                 return self.eviction or unusable(self.server, failed)
         if self.eviction:
             return self.eviction
-        if error and not error.suspect and not self.is_final and endpoint.watch.restarts != self.restarts:
+        if error and not error.suspect and not self.final_error and endpoint.watch.restarts != self.restarts:
             return GraphJinError(f"{endpoint.url} went down: {error.message}", kind=FailureKind.UNREACHABLE)
         if timed_out and endpoint.watch.stalled_at > self.since:
             message = f"{endpoint.url} stood still during the episode, which then ran out of time"
@@ -158,8 +158,13 @@ class Slot:
         if self.attempt.began is None:  # It may be getting a world just now, and only its own thread learns which.
             self._unwound.wait(GRACE_SECONDS)
 
-    def _out_of_time(self, timeout: float) -> GraphJinError:
+    def _check_time(self, timeout: float) -> None:
+        """End the attempt if its time is up, or else look again when it may be."""
+        left = timeout - (self.attempt.seconds - self.attempt.seconds_held)
         message = f"the episode took more than {timeout:g} s"
-        if wait := self.attempt.scope.blameless_wait:
-            return GraphJinError(f"{message}, while {wait}", kind=FailureKind.POLICY_UNAVAILABLE)
-        return GraphJinError(message, kind=FailureKind.EPISODE_TIMEOUT)
+        if left > 0:
+            self._timer = asyncio.get_running_loop().call_later(max(left, 0.01), self._check_time, timeout)
+        elif wait := self.attempt.scope.blameless_wait:
+            self.interrupt(GraphJinError(f"{message}, while {wait}", kind=FailureKind.POLICY_UNAVAILABLE))
+        else:
+            self.interrupt(GraphJinError(message, kind=FailureKind.EPISODE_TIMEOUT))

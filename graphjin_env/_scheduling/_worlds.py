@@ -16,7 +16,7 @@ import sys
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from .._model import _health
 from .._model._checks import require_count
@@ -37,10 +37,12 @@ if sys.platform != "win32":
     import resource
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 _DRAIN_SECONDS = 1.6  # A process must be able to exit within 2 s of Ctrl-C.
 _SHRUNK_SECONDS = 300.0
 _AVOID_SECONDS = 30.0  # After this a retry takes any world, because the other servers' may never come free.
+_DOWN = (FailureKind.UNREACHABLE, FailureKind.CONNECTION_LOST, FailureKind.SERVER_ERROR)
 _SOCKETS_A_WORLD = {"hosted": 1, "step": 2}  # To the server and to the model. External mode adds one for MCP.
 
 
@@ -64,7 +66,7 @@ class Worlds:
         self.servers = Servers(endpoints, reward_profile, mode)
         self._cap = sys.maxsize if concurrency is None else require_count("concurrency", concurrency)
         self._is_closed = self._has_warned = False
-        self._streak: Counter[Task] = Counter()
+        self._usable_at = now()  # When a server last passed a check.
         self.after_fork()
         self._check(self.servers, is_first=True)
         self._sockets_a_world = _SOCKETS_A_WORLD.get(mode or "", 3)
@@ -110,11 +112,17 @@ class Worlds:
         """Before a run: a server may have died, or come back as something else, while nothing was using it."""
         self._check([server for server in self.servers if server.up], is_first=False)
 
-    def served(self) -> list[Task]:
-        """The servers' tasks. While all are down, they are the ones that were last read."""
+    def served(self, patience: float) -> list[Task]:
+        """The servers' tasks. While all are down, they are the ones that were last read, if any were."""
+
+        def read(server: Server) -> list[Task]:
+            return server.tasks if server.tasks and not server.up else self.servers.tasks_of(server, server.health)
+
         self.refresh()
-        server = self.servers.representative
-        return list(server.tasks if server.tasks and not server.up else self.servers.tasks_of(server, server.health))
+        return list(self._ask_a_server(read, patience))
+
+    def find(self, task: Task | str, patience: float) -> Task:
+        return self._ask_a_server(lambda server: server.endpoint.find_task(task), patience)
 
     def close(self) -> None:
         def stop_all() -> list[Client]:
@@ -124,6 +132,20 @@ class Worlds:
         stop_and_wait(stop_all, _closed_error())
         for server in self.servers:
             server.endpoint.transport.close()
+
+    def _ask_a_server(self, question: Callable[[Server], T], patience: float) -> T:
+        """Wait an outage out, as a run does."""
+        deadline = now() + patience
+        while True:
+            try:
+                return question(self.servers.representative)
+            except GraphJinError as error:
+                if error.kind not in _DOWN or self._is_closed or now() >= deadline:
+                    raise
+            self.refresh()
+            if self.servers.worlds:  # One is up, so this is no outage.
+                return question(self.servers.representative)
+            ask(partial(asyncio.sleep, backoff(3)))
 
     def _check(self, servers: Sequence[Server], *, is_first: bool) -> None:
         """Ask these servers now. At first one must answer, and none refuse. Later, only a wrong one is an error."""
@@ -152,37 +174,27 @@ class Worlds:
         """Episodes that are still open on a resting server count towards our own limits, and fill no other server."""
         return len(self.slots) < min(self._cap, self._room) and self.servers.pick() is not None
 
-    def hand_over_streak(self, streak: Counter[Task]) -> Counter[Task]:
-        """Swap a runner's faults in a row for the last one's. Some frameworks make a new runner for each episode."""
-        earlier, self._streak = self._streak, streak
-        return earlier
-
     @contextlib.asynccontextmanager
     async def lend(self, slot: Slot) -> AsyncIterator[None]:
         """Wait for a world, let the block play on it, judge how that went, and give the world back.
 
         It raises if no server has been usable for the slot's patience.
         """
+        loop = asyncio.get_running_loop()
         self._waiting[slot] = None
         try:
             self.dispatch()
             if slot.avoid and not slot.server:
-                await asyncio.wait([slot.granted], timeout=_AVOID_SECONDS)
-                slot.avoid = None
-                self.dispatch()
+                loop.call_later(_AVOID_SECONDS, self._stop_avoiding, slot)
             server = await slot.granted
             yield
-            if not (slot.shortage or (slot.error and slot.error.kind is FailureKind.CANCELLED)):
-                slot.outcome = await slot.check_server() or slot.outcome
-            self._record_result(slot, server)
+            await self._judge(slot, server)
         finally:
             self._waiting.pop(slot, None)
             if slot.server:
-                self.slots.remove(slot)
-                self._held -= Counter([slot.holder])
-                slot.server.in_use -= 1
-                slot.server.endpoint.watch.unfollow(slot)
-            asyncio.get_running_loop().call_soon(self.dispatch)  # After the owner has acted on the result.
+                self._take_back(slot, slot.server)
+            slot.given_back.set()
+            loop.call_soon(self.dispatch)  # After the owner has acted on the result.
 
     def dispatch(self) -> None:
         """Give each free world to the first in line who can use it."""
@@ -197,10 +209,15 @@ class Worlds:
             del self._waiting[slot]
         if self._waiting and self._room <= len(self.slots) and self._room < min(self.servers.worlds, self._cap):
             self._warn_once("more would leave this process too few file descriptors; raise `ulimit -n`")
-        for server in self.servers if self.slots or self._waiting else ():
-            if not server.up and not server.is_being_checked:
-                server.is_being_checked = True
-                spawn(self._check_after_a_rest(server))
+        if self.slots or self._waiting:
+            for server in self.servers:
+                if not server.up and not server.is_being_checked:
+                    server.is_being_checked = True
+                    spawn(self._check_after_a_rest(server))
+
+    def _stop_avoiding(self, slot: Slot) -> None:
+        slot.avoid = None
+        self.dispatch()
 
     def _grant(self, slot: Slot, server: Server) -> None:
         slot.server, slot.restarts = server, server.endpoint.watch.restarts
@@ -211,18 +228,31 @@ class Worlds:
         server.endpoint.watch.follow(slot)
         slot.granted.set_result(server)
 
-    def _record_result(self, slot: Slot, server: Server) -> None:
-        """Count an episode's end for or against its server."""
-        error = slot.error
-        if slot.shortage:
-            if slot.shortage == NO_THREAD and self._room == len(self.slots) == 1:
-                slot.outcome = GraphJinError(NO_THREAD)  # There cannot be fewer, so it is final.
-            self._shrink(slot.shortage or NO_THREAD)
-        elif error is None or error.suspect:
-            server.strikes, server.rests, server.has_worked = 0, 0, True
-        elif error.kind is FailureKind.CANCELLED:
+    def _take_back(self, slot: Slot, server: Server) -> None:
+        self.slots.remove(slot)
+        self._held -= Counter([slot.holder])
+        server.in_use -= 1
+        server.endpoint.watch.unfollow(slot)
+
+    async def _judge(self, slot: Slot, server: Server) -> None:
+        """Replace the outcome with an error if the server cannot be trusted, and count it for or against the server."""
+        if slot.error and slot.error.kind is FailureKind.CANCELLED:
             server.has_worked = server.has_worked or bool(slot.attempt.episode_id)
-        elif error.kind not in POLICY_KINDS and not slot.is_final:
+            return
+        if not slot.shortage:
+            slot.outcome = await slot.check_server() or slot.outcome
+        if shortage := slot.shortage:  # The check can meet one too.
+            if shortage == NO_THREAD and self._room == len(self.slots) == 1:
+                slot.outcome = GraphJinError(NO_THREAD)  # There cannot be fewer, so it is final.
+            self._shrink(shortage)
+        else:
+            self._record_result(slot, server)
+
+    def _record_result(self, slot: Slot, server: Server) -> None:
+        error = slot.error
+        if error is None or error.suspect:
+            server.strikes, server.rests, server.has_worked = 0, 0, True
+        elif error.kind not in POLICY_KINDS and not slot.final_error:
             server.strikes += 1
             if server.up and (error.kind is FailureKind.UNREACHABLE or server.strikes >= STRIKES):
                 log.info("resting %s after %s", server.endpoint.url, error.kind)

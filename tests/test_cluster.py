@@ -144,10 +144,17 @@ def test_a_session_on_a_frozen_server_raises(freezable, tasks):
     assert session.episode.error.kind == "unreachable"
 
 
-def test_a_timeout_after_the_server_stood_still_is_not_charged_to_the_policy(box, tasks, tampered, hang, monkeypatch):
+def test_a_timeout_after_the_server_stood_still_is_not_charged_to_the_policy(
+    box, tasks, tampered, hang, monkeypatch, clock
+):
     monkeypatch.setattr("graphjin_env._protocol._watch._STALL_SECONDS", 0.1)
     proxy = tampered(box, lambda request, _: time.sleep(0.2) if hang.calls and request.path == "/health" else None)
-    [[episode]] = Runner(proxy.url, hang, episode_timeout=0.1, retries=0, suspect_reward=-1).run(tasks[:1])
+    result = in_background(
+        lambda: Runner(proxy.url, hang, episode_timeout=40, retries=0, suspect_reward=-1).run(tasks[:1])
+    )
+    eventually(lambda: hang.calls)
+    clock.advance(41)
+    [[episode]] = result()
     assert (episode.reward, episode.error.suspect, "stood still" in episode.error.message) == (None, False, True)
 
 

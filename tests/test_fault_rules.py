@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import itertools
+import math
 import threading
 
 import pytest
@@ -54,14 +55,14 @@ def test_fresh_work_waits_while_a_whole_pool_of_retries_backs_off(sandbox, tasks
 
 
 def test_it_starts_once_the_run_that_was_backing_off_has_been_closed(sandbox, tasks, pause):
-    pause(0.3)
+    pause(1000)
     runner = Runner(sandbox(1, step=True).url, lambda s: outage(s) if s.task_id == tasks[0].task_id else solve(s))
     with runner.queue() as failing, runner.queue() as waiting:
         failing.submit(tasks[0])
         eventually(lambda: runner.state()["retries"])
         waiting.submit(tasks[1])
         failing.close()
-        assert waiting.get(5)[1].rewards == [1]
+        assert waiting.get(20)[1].rewards == [1]
 
 
 def test_a_task_that_takes_the_server_down_every_time_is_given_up(box, tasks, peer, pause, monkeypatch):
@@ -77,7 +78,7 @@ def test_a_task_that_takes_the_server_down_every_time_is_given_up(box, tasks, pe
 
     with Runner(peer(respond).url, solve, retries=1).queue() as work:
         work.submit(tasks[0])
-        [episode] = work.get(5)[1]
+        [episode] = work.get(20)[1]
     assert (episode.reward, episode.error.kind, len(episode.retried)) == (None, "unreachable", 10)
 
 
@@ -200,6 +201,7 @@ def test_a_waiter_moves_on_from_a_server_that_freezes_while_it_grants_the_world(
         return forward(request, frozen.url)
 
     with Pool([peer(respond).url, steady.url], 1) as pool:
+        pool._worlds.servers[0].last_used = -math.inf  # A share begins at a random server.
         try:
             with pool.step(tasks[0], wait=10) as session:
                 assert steady.worlds_in_use == 1

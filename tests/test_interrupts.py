@@ -1,6 +1,7 @@
 """Ctrl-C on entering each function that the user's thread calls."""
 
 import contextlib
+import gc
 import inspect
 import itertools
 import signal
@@ -27,10 +28,12 @@ class CtrlC:
 
     def __enter__(self):
         self.place = None
+        gc.disable()  # Python swallows a Ctrl-C in any finalizer, and those of earlier tests' objects could run here.
         sys.setprofile(self._on_event)
 
     def __exit__(self, kind, *_):
         sys.setprofile(None)
+        gc.enable()
         assert self.place is None or kind is KeyboardInterrupt, f"it was swallowed at {self.place}"
         return kind is KeyboardInterrupt
 

@@ -124,13 +124,14 @@ def test_a_server_that_fails_fast_does_not_eat_the_retries(sandbox, tasks):
     assert all(group.status.ok for group in Runner(urls, solve).run(tasks[:10], 4))
 
 
-def test_a_restart_of_the_only_server_is_ridden_out(sandbox, tasks):
+def test_a_restart_of_the_only_server_is_ridden_out(sandbox, tasks, clock):
     box = sandbox(step=True)
-    runner = Runner(box.url, solve, retries=0)
+    runner = Runner(box.url, solve, retries=0, patience=10_000)
     box.close()
     result = in_background(lambda: runner.run(tasks[:4]))
     eventually(lambda: not runner.state()["servers"][0]["healthy"])
     sandbox(step=True, listen=box.url.removeprefix("http://"))
+    clock.run_until(lambda: runner.state()["graded"] == 4)
     assert [group.rewards for group in result()] == [[1]] * 4
 
 
@@ -166,25 +167,34 @@ def test_a_hosted_provider_that_stays_broken_stops_the_run_soon(sandbox, peer, t
     assert not any(episode.graded for group in raised.value.groups for episode in group)
 
 
-def test_episode_timeout_frees_the_world_of_a_policy_that_hangs(sandbox, tasks, hang):
+def test_episode_timeout_frees_the_world_of_a_policy_that_hangs(sandbox, tasks, hang, clock):
     box = sandbox(1, step=True)
     policy = lambda state: hang(state) if state.episode_id == "step-1" else solve(state)  # noqa: E731
-    [group] = Runner(box.url, policy, episode_timeout=0.4, suspect_reward=-1).run(tasks[:1], 2)
+    result = in_background(lambda: Runner(box.url, policy, episode_timeout=40, suspect_reward=-1).run(tasks[:1], 2))
+    eventually(lambda: hang.calls)
+    clock.advance(41)
+    [group] = result()
     assert (group.rewards, group[0].graded, group[0].error.kind) == ([-1, 1], False, "episode_timeout")
     assert (group[0].retried, box.worlds_in_use) == ([], 0)
 
 
-def test_episode_timeout_hangs_up_on_a_hosted_episode(sandbox, tasks):
+def test_episode_timeout_hangs_up_on_a_hosted_episode(sandbox, tasks, clock):
     box = sandbox(latency=1000)
-    [[episode]] = Runner(box.url, episode_timeout=0.1).run(tasks[:1])
-    assert episode.error.kind == "episode_timeout"
+    result = in_background(lambda: Runner(box.url, episode_timeout=40).run(tasks[:1]))
+    eventually(lambda: box.worlds_in_use == 1)
+    clock.advance(41)
+    assert result()[0][0].error.kind == "episode_timeout"
     eventually(lambda: box.worlds_in_use == 0)
 
 
-def test_waiting_for_a_world_does_not_count_towards_the_timeout(sandbox, tasks):
-    box = sandbox(1, step=True, step_timeout=0.8)
-    StepEnvironment(box.url).reset(tasks[0])
-    assert Runner(box.url, solve, episode_timeout=0.6).run(tasks[:1])[0].rewards == [1]
+def test_waiting_for_a_world_does_not_count_towards_the_timeout(sandbox, tasks, clock):
+    box = sandbox(1, step=True)
+    runner = Runner(box.url, solve, episode_timeout=40)
+    with StepEnvironment(box.url).start(tasks[0]):
+        result = in_background(lambda: runner.run(tasks[:1]))
+        eventually(lambda: runner.state()["running"])
+        clock.advance(100)
+    assert result()[0].rewards == [1]
 
 
 def test_max_turns_is_a_suspect_that_keeps_its_turns(box, tasks):
@@ -257,7 +267,7 @@ def test_a_world_that_is_granted_after_closing_goes_back(sandbox, tasks, tampere
     eventually(lambda: box.worlds_in_use == 0)
 
 
-def test_a_blip_that_hits_every_episode_does_not_strand_the_pool(box, tasks, peer):
+def test_a_blip_that_hits_every_episode_does_not_strand_the_pool(box, tasks, peer, clock):
     failed_deletes = []
 
     def respond(request):
@@ -266,8 +276,10 @@ def test_a_blip_that_hits_every_episode_does_not_strand_the_pool(box, tasks, pee
             return 502, b""
         return forward(request, box.url)
 
-    assert Runner(peer(respond).url, solve, retries=9).run(tasks[:1], 4)[0].rewards == [1] * 4
-    eventually(lambda: box.worlds_in_use == 0)
+    with Runner(peer(respond).url, solve, retries=9, patience=10_000).queue() as work:
+        work.submit(tasks[0], 4)
+        assert clock.run_until(lambda: work.get(0))[1].rewards == [1] * 4
+    clock.run_until(lambda: box.worlds_in_use == 0)
 
 
 def test_each_run_looks_at_the_servers_again(sandbox, tasks):

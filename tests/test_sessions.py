@@ -191,12 +191,21 @@ def test_a_wait_ends_with_an_error_and_a_finished_episode_frees_its_world_at_onc
             assert (raised.value.code, box.worlds_in_use) == ("no_world_available", 1)
 
 
-def test_a_wait_also_ends_when_another_process_holds_the_worlds(sandbox, tasks, monkeypatch):
-    monkeypatch.setattr("graphjin_env._scheduling._reservation._GRANT_SECONDS", 0.05)
-    box = sandbox(1, step=True)
-    with Pool(box.url) as pool:
-        with StepEnvironment(box.url).start(tasks[0]), pytest.raises(GraphJinError, match="other processes"):
+def test_a_wait_also_ends_when_another_process_holds_the_worlds(sandbox, tasks, clock, monkeypatch):
+    monkeypatch.setattr("graphjin_env._scheduling._slot.GRACE_SECONDS", 0)
+    box, ended = sandbox(1, step=True), []
+
+    def enter():
+        try:
             pool.step(tasks[0], wait=0).__enter__()
+        finally:
+            ended.append(True)
+
+    with Pool(box.url) as pool:
+        with StepEnvironment(box.url).start(tasks[0]):
+            result = in_background(enter)
+            clock.run_until(lambda: ended)
+            assert "other processes" in str(result())
         with pool.step(tasks[0], wait=20) as session:  # the world that came too late has gone back
             assert play(session).passed
 

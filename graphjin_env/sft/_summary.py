@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 
 from .._model import _health
-from .._model._gaming import EMPTY_PROGRAM, MANY_NUMBERS, NO_TOOL_CALL
+from .._model._gaming import CLAIMED_SUCCESS, EMPTY_PROGRAM, FAILED_QUERY, MANY_NUMBERS, NO_TOOL_CALL
 from .._model._words import counted
 from .._storage._jsonl import BadRecord
 from ._sources import Source
@@ -31,8 +31,10 @@ _REASONS = {
     "low_reward": ("episode", "below `min_reward=`", "the best reward among them is {best:g}"),
     "failed": ("episode", "did not pass", "`include_failed=True` overrides"),
     EMPTY_PROGRAM: ("episode", "an empty program", "it passes a refusal task, and teaches nothing"),
-    MANY_NUMBERS: ("episode", "an answer that lists many numbers", "the grader accepts any of them"),
+    MANY_NUMBERS: ("episode", "an answer that lists many numbers or dates", "the grader accepts any of them"),
     NO_TOOL_CALL: ("episode", "a right answer without a tool call", "it is a guess"),
+    FAILED_QUERY: ("episode", "credit for a query that failed", "the grader cannot tell"),
+    CLAIMED_SUCCESS: ("episode", "a claim of success on a task that should be refused", ""),
     "no_steps": ("episode", "no steps", ""),
     "best_of": ("episode", "not among the task's `best_of=`", ""),
     "not_by_model": ("step", "not written by the model", ""),

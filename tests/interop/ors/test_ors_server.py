@@ -133,8 +133,20 @@ def test_the_prompt_has_the_instructions_and_the_earlier_turns(served, sandbox, 
 
     box = sandbox(2, external=True)
     instructions, *chat = served(box, tampered(box, add_turns).url, system="Be brief.").run(play).split("\n\n")
-    assert instructions.startswith("Be brief. Give your final reply by calling submit_answer")
-    assert chat == ["user: Hello.", "assistant: Yes?", "How many accounts are there?"]
+    assert instructions == "Be brief."
+    assert "role is user" in chat[0]
+    assert chat[-4].startswith("Give your final reply by calling submit_answer")
+    assert chat[-3:] == ["user: Hello.", "assistant: Yes?", "How many accounts are there?"]
+
+
+def test_an_empty_answer_is_not_submitted(served, sandbox):
+    async def play(env):
+        async with counting(env) as session:
+            return await session.call_tool("submit_answer", {"answer": " "})
+
+    output = served(sandbox(2, external=True)).run(play)
+    assert not output.finished
+    assert "it is empty" in output.blocks[0].text
 
 
 def test_no_fault_becomes_a_reward(served, sandbox):

@@ -26,6 +26,7 @@ from graphjin_env import (
     batched,
     run_episode,
 )
+from graphjin_env._net._threads import take
 from graphjin_env.evaluation import load_run, measure, measure_async
 from graphjin_env.sandbox import Solver
 
@@ -401,3 +402,8 @@ def test_a_session_takes_the_pools_reward_profile_unless_it_names_its_own(box, t
                 pass
     starts = [request.json for request in proxy.requests if request.method == "POST"]
     assert [start.get("reward_profile") for start in starts] == ["benchmark", "rl"]
+
+
+def test_a_wait_of_a_few_microseconds_ends():
+    waits = in_background(lambda: {take(queue.SimpleQueue(), n * 1e-8) for n in range(2000)})
+    assert waits() == {None}

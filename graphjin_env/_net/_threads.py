@@ -42,11 +42,14 @@ def take(queue: SimpleQueue[T], timeout: float = math.inf) -> T | None:
     """The next item, or None after `timeout`. It is how a user's thread waits: Ctrl-C cannot leave a lock held."""
     deadline = time.monotonic() + timeout
     while True:
-        try:
-            return queue.get(timeout=min(max(0.0, deadline - time.monotonic()), _POLL_SECONDS))
-        except Empty:
-            if time.monotonic() >= deadline:
-                return None
+        # A timed `get` that has to look twice can find its time gone, and CPython then waits for ever.
+        # A `get` that does not wait comes first, which takes that first look for it.
+        with contextlib.suppress(Empty):
+            return queue.get_nowait()
+        if (left := deadline - time.monotonic()) <= 0:
+            return None
+        with contextlib.suppress(Empty):
+            return queue.get(timeout=min(left, _POLL_SECONDS))
 
 
 def users_thread() -> int:

@@ -222,6 +222,10 @@ class Runner:
         return self._queue(loop, Feed(iter(resolved), n, may_block=False)), [], n, informative
 
 
+def has_batched_policy(runner: Runner) -> bool:
+    return runner._is_batched
+
+
 def _play_hosted_as_one_call(endpoint: Endpoint, attempt: Attempt, *, include_trajectory: bool) -> Episode:
     """The server calls the model, so only the whole episode can be held back while the weights change."""
     episode: Episode = attempt.call(partial(play_hosted, endpoint, include_trajectory=include_trajectory), attempt)

@@ -7,9 +7,19 @@ import random
 import time
 
 import pytest
-from support import SAMPLES, forward, jsonl
+from support import SAMPLES, chat, forward, jsonl
 
-from graphjin_env import Completion, Episode, InvalidRequest, PolicyError, RunAborted, Runner, training_rows
+from graphjin_env import (
+    Completion,
+    Episode,
+    InvalidRequest,
+    OpenAIPolicy,
+    PolicyError,
+    RunAborted,
+    Runner,
+    batched,
+    training_rows,
+)
 from graphjin_env.evaluation import measure
 from graphjin_env.sandbox import Solver
 from graphjin_env.training import Collector, Curriculum, metrics
@@ -218,8 +228,42 @@ def test_databases_that_serve_the_same_task_take_turns(sandbox, tasks):
 
 def test_databases_must_agree_on_the_reward(box, sandbox, tasks):
     runners = [Runner(box.url, solve), Runner(sandbox(step=True).url, solve, reward_profile="benchmark")]
-    with pytest.raises(InvalidRequest, match="differ in reward_profile"):
+    with pytest.raises(InvalidRequest, match=r"differ in .*reward_profile"):
         Collector(runners, tasks)
+
+
+def test_a_batched_policy_cannot_serve_several_databases(box, sandbox, tasks):
+    policy = batched(lambda states: list(map(solve, states)))
+    with pytest.raises(InvalidRequest, match="batched policy"):
+        Collector([Runner(box.url, policy), Runner(sandbox(step=True).url, policy)], tasks)
+
+
+def test_a_resume_sends_the_seeds_that_an_unbroken_run_would(box, tasks, peer):
+    model = peer(lambda request: chat(str(request.json["seed"])))
+
+    def start():
+        return Collector(Runner(box.url, OpenAIPolicy(model.url, "m", seed=1)), tasks[:1], 2, 2, staleness=1)
+
+    def seeds(batches):
+        return [row["completion"] for batch in batches for row in batch.rows()]
+
+    with start() as unbroken:
+        expected = seeds(take(unbroken, 4))
+    with start() as first:
+        sent = seeds(take(first, 2))
+    with start() as second:
+        second.load_state_dict(first.state_dict())
+        sent += seeds(take(second, 2))
+    assert sent == expected
+    assert len(set(sent)) == len(sent)
+
+
+@pytest.mark.usefixtures("no_backoff")
+def test_a_run_whose_first_tasks_are_all_broken_goes_on(breaking, tasks):
+    with Collector(Runner(breaking.url, solve), tasks[:20], 1, 1) as plain:
+        breaking.broken = [task for [task] in tasks_of(take(plain, 4))]
+    with Collector(Runner(breaking.url, solve), tasks[:20], n=8, groups=4) as collector:
+        assert next(collector).metrics["tasks_set_aside"] == 4
 
 
 def test_a_task_that_no_database_serves_is_refused(databases):

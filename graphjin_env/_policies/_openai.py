@@ -19,7 +19,7 @@ from .._net._http import Transport
 from ..errors import InvalidRequest
 from ._chat import ChatEndpoint
 from ._reply import ChatReply
-from ._training import TRAINING_OPTIONS, LoadedWeights, require_ids
+from ._training import TRAINING_OPTIONS, LoadedWeights, current_call, require_ids
 
 _RANDOM_SEED = -1  # It means no seed to llama.cpp and vLLM. To SGLang it is an ordinary one.
 
@@ -107,7 +107,12 @@ def send_chat(policy: OpenAIPolicy, fields: Mapping[str, Any], *, task_id: str =
     """
     request = {"model": policy._model, **policy._options, **fields}
     if (seed := request.get("seed", _RANDOM_SEED)) != _RANDOM_SEED:
-        call = next(policy._calls.setdefault((task_id, repeat), itertools.count()))
+        named = current_call.get()
+        call = (
+            [named[0], next(named[1])]
+            if named
+            else next(policy._calls.setdefault((task_id, repeat), itertools.count()))
+        )
         digest = hashlib.sha256(_json.dumps([seed, task_id, repeat, call])).digest()
         request["seed"] = int.from_bytes(digest[:4], "big") >> 1  # Every server takes 31 bits.
     elif policy._train and "seed" in request:

@@ -162,6 +162,8 @@ def awaited(result: Any, loop: asyncio.AbstractEventLoop | None = None) -> Any:
     def start() -> None:
         tasks.append(chosen.create_task(outcome()))
         tasks[0].add_done_callback(ended.put)
+        if inspect.iscoroutine(result):  # If the task is cancelled before it begins, nothing else would close it.
+            tasks[0].add_done_callback(lambda _: result.close())
 
     def cancel() -> None:
         with contextlib.suppress(RuntimeError):  # The loop has been closed.

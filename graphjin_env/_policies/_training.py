@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import secrets
+from collections.abc import Iterator
 from contextvars import ContextVar
 
 from .._model._completion import Completion
@@ -27,6 +28,8 @@ NO_IDS_REMEDY = (
 
 # Names the run that a policy call belongs to and its weights version. It is empty for a call outside any run.
 current_weights: ContextVar[str] = ContextVar("graphjin_env.weights", default="")
+# For a call in a named group: a name that is the same after a resume, and a count of the requests made in it.
+current_call: ContextVar[tuple[str, Iterator[int]] | None] = ContextVar("graphjin_env.call", default=None)
 
 
 class LoadedWeights:

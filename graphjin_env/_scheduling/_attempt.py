@@ -50,6 +50,7 @@ class Attempt:
     ) -> None:
         self.task, self.repeat, self.reward_profile = task, repeat, reward_profile
         self.on_end: Callable[[Failure | None], GraphJinError | None] | None = None
+        self.name = ""  # If it has one, that decides its policy's seeds.
         self.scope = Scope()
         self.episode_id = ""
         self.turns: list[Turn] = []

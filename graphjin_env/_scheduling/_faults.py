@@ -42,10 +42,17 @@ class Evidence:
         self.streak: Counter[Task] = Counter()  # The faults since the last episode that ended in any other way.
         self.worked_at = -math.inf  # When the latest such episode started.
         self.graded: deque[Task] = deque(maxlen=_GRADED_TASKS_KEPT)  # The latest first.
+        self._last_kind: FailureKind | None = None
+
+    @property
+    def blames_no_one_task(self) -> bool:
+        """Whether the streak is on too many tasks for each to be broken. A suite can have dozens that answer 500."""
+        return len(self.streak) >= (10 if self._last_kind is FailureKind.SERVER_ERROR else 3)
 
     def add(self, task: Task, episode: Episode, started: float) -> None:
         if episode.error and not episode.error.suspect:
             self.streak[task] += 1
+            self._last_kind = episode.error.kind
         elif not _graded_without_the_model(episode):
             self.streak.clear()
             self.worked_at = max(self.worked_at, started)

@@ -17,7 +17,7 @@ from .._model._values import Task, failure
 from .._net._loop import ask, post
 from .._net._threads import take, users_thread
 from .._policies._policy import Batched, awaited
-from .._policies._training import current_weights
+from .._policies._training import current_call, current_weights
 from ..errors import FailureKind, GraphJinError, RunAborted
 from ._attempt import Attempt
 from ._batches import Batches, Prompt
@@ -71,13 +71,16 @@ class WorkQueue:
         """The total time for which its episodes have held worlds so far, without the attempts that were retried."""
         return ask(self._run.world_seconds)
 
-    def submit(self, task: Task | str, n: int = 1, *, first_repeat: int = 1) -> int:
-        """Queue a group of `n` attempts, whose `repeat` counts from `first_repeat`. Its ticket counts from 0."""
+    def submit(self, task: Task | str, n: int = 1, *, first_repeat: int = 1, name: str = "") -> int:
+        """Queue a group of `n` attempts, whose `repeat` counts from `first_repeat`. Its ticket counts from 0.
+
+        A seeded `OpenAIPolicy` derives a named group's seeds from the `name`, and not from what it has played before.
+        """
         first = require_count("first_repeat", first_repeat)
         repeats = range(first, first + require_count("n", n))
         task = self._scheduler.worlds.find(task, self._patience)
         ticket = next(self._tickets)
-        jobs = [Job(ticket, task, repeat) for repeat in repeats]
+        jobs = [Job(ticket, task, repeat, name) for repeat in repeats]
         self._open[ticket] = task, dict.fromkeys(repeats)
         post(self._run.submit, jobs)
         return ticket
@@ -144,6 +147,9 @@ class WorkQueue:
             return policy(argument)
         try:
             current_weights.set(gate.enter(attempt))
+            current_call.set(
+                (f"{attempt.name}, call {len(attempt.versions)}", itertools.count()) if attempt.name else None
+            )
             return awaited(policy(argument), self._loop)
         finally:
             gate.leave([attempt])

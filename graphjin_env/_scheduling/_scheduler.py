@@ -43,6 +43,7 @@ class Job(NamedTuple):
     ticket: int
     task: Task
     repeat: int
+    name: str = ""  # Of its group, if the user gave it one.
 
 
 @dataclass(eq=False)
@@ -76,7 +77,7 @@ class Scheduler:
     def hopeless_streak(self) -> int:
         """How many faults in a row stop the runs. One broken task must not, nor one blip that hits every world."""
         faults = max(20, 3 * min(self.worlds.full_capacity, self.concurrency))
-        return faults if len(self.evidence.streak) >= 3 else 10 * faults
+        return faults if self.evidence.blames_no_one_task else 10 * faults
 
     def runs(self) -> list[Run]:
         return [run for run in self.worlds.clients.list() if isinstance(run, Run) and run.scheduler is self]
@@ -239,7 +240,7 @@ class Run:
         faults: list[tuple[float, Failure]] = []  # Each with the start of its attempt. A hold's are left out.
         avoid = None
         while True:
-            episode, slot = await self._attempt(job, avoid)
+            episode, slot = await self._attempt(job, avoid, tries=len(retried))
             if (fault := episode.error) is None:
                 break
             if _was_ended_by_a_hold(slot):
@@ -258,10 +259,11 @@ class Run:
             await self._back_off(len(faults) - self._count_in_outages(faults))
         return dataclasses.replace(episode, retried=retried) if retried else episode
 
-    async def _attempt(self, job: Job, avoid: Server | None) -> tuple[Episode, Slot]:
+    async def _attempt(self, job: Job, avoid: Server | None, tries: int = 0) -> tuple[Episode, Slot]:
         """Play one episode. An error that must stop the run is raised."""
         scheduler, is_fresh = self.scheduler, job is self._next_in_line
         attempt = Attempt(job.task, job.repeat, reward_profile=scheduler.reward_profile, call=self._call)
+        attempt.name = job.name and f"{job.name}, try {tries}"
         slot = Slot(attempt, scheduler, self._patience, avoid, lambda: self._may_start(is_fresh=is_fresh))
         try:
             async with self._worlds.lend(slot):

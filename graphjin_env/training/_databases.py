@@ -13,7 +13,7 @@ from .._model._values import Task
 from .._protocol._task_index import as_tasks, name_of
 from .._scheduling._queue import WorkQueue
 from ..errors import InvalidRequest, RunAborted
-from ..runner import Runner
+from ..runner import Runner, has_batched_policy
 
 _PATIENCE_SECONDS = 1800.0  # Stopping a training run costs more than waiting for a server to come back.
 _RUNNERS_MEMBERS = ("tasks", "queue", "provenance", "capacity")
@@ -67,7 +67,7 @@ class Databases:
         """Start the run's `number`-th group. Databases that serve the same task take turns."""
         serving = self._serving.get(task.task_id, [0])
         play = Play(serving[number % len(serving)])
-        ticket = self._queues[play.database].submit(task, n)
+        ticket = self._queues[play.database].submit(task, n, name=f"group {number}")
         self._unfinished[play.database, ticket] = play
         return play
 
@@ -115,7 +115,7 @@ class Databases:
         for number, (runner, reward) in enumerate(zip(self.runners, rewards, strict=True)):
             if differences := _health.differences(rewards[0], reward):
                 raise InvalidRequest(f"the rewards of runners 0 and {number} differ in {', '.join(differences)}")
-            if getattr(runner, "is_batched", False):
+            if isinstance(runner, Runner) and has_batched_policy(runner):
                 remedy = "serve the model with vLLM or SGLang, or use one runner"
                 raise InvalidRequest(
                     f"a batched policy answers one runner at a time, so the others would stall: {remedy}"

@@ -99,9 +99,9 @@ def test_right_and_wrong_answers_get_the_servers_rewards_and_the_model_sees_no_s
 @pytest.mark.parametrize(
     ("policy", "submitted"),
     [
-        (counter("<think>It is {}.</think>No idea."), "No idea."),
-        (counter(finish_reason="length"), ""),
-        (lambda messages: tool_calls(READ_CARD, COUNT), ""),
+        (counter("<think>It is {}.</think>No idea."), ["No idea."]),
+        (counter(finish_reason="length"), []),
+        (lambda messages: tool_calls(READ_CARD, COUNT), []),
     ],
     ids=["thought", "token limit", "turn limit"],
 )
@@ -110,7 +110,7 @@ def test_only_a_finished_reply_is_the_answer(cluster, served, sandbox, peer, row
     proxy = peer(lambda request: forward(request, box.url))
     served(policy, box, url=proxy.url)
     [result] = cluster.collect([row]).result(60)
-    assert [sent.json["answer"] for sent in proxy.requests if sent.path.endswith("/answer")] == [submitted]
+    assert [sent.json["answer"] for sent in proxy.requests if sent.path.endswith("/answer")] == submitted
     assert (result["passed"], box.worlds_in_use) == (False, 0)
 
 
@@ -244,10 +244,8 @@ def test_the_dataset_has_earlier_turns_and_outlasts_faults(sandbox, peer, tmp_pa
         with pytest.raises(RuntimeError, match="no-such-task"):
             write_dataset(pool, path, ["no-such-task"])
     system, *rest = json.loads(path.read_text())["responses_create_params"]["input"]
-    assert (system["content"], rest) == (
-        "Be brief.",
-        [*turns, {"role": "user", "content": "How many accounts are there?"}],
-    )
+    assert system["content"].startswith("Be brief.\n\nYou act for a caller whose role is user.")
+    assert rest == [*turns, {"role": "user", "content": "How many accounts are there?"}]
     assert box.worlds_in_use == 0
 
 

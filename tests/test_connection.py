@@ -1,5 +1,7 @@
 import base64
 import contextlib
+import gc
+import http.client
 import itertools
 import json
 import logging
@@ -46,6 +48,16 @@ def test_the_timeout_is_a_deadline_even_when_the_reply_trickles(peer, head):
 
     with pytest.raises(GraphJinError, match=r"timed out after 0\.1 s"):
         Environment(peer(trickle).url, timeout=0.1).health()
+
+
+@pytest.mark.parametrize("reply", [HANG_UP, b"HTTP/1.1 200 OK\r\nContent-Length: many\r\n\r\n"])
+def test_a_reply_that_cannot_be_read_is_closed(peer, reply):
+    """Left to the garbage collector, it prints a traceback from Python 3.13 on."""
+    gc.collect()
+    with pytest.raises(GraphJinError) as raised:
+        Environment(peer(lambda _: reply).url).health()
+    replies = [thing for thing in gc.get_objects() if type(thing) is http.client.HTTPResponse]
+    assert all(reply.closed for reply in replies), raised.value
 
 
 def test_a_connection_is_reused_until_the_peer_closes_it(peer):

@@ -35,12 +35,17 @@ class Exchange:
         sock.sendall(f"{method} {target} HTTP/1.1\r\n{head}\r\n".encode("latin-1") + body)
 
         self._incoming = _Incoming(sock, deadline)
-        self._response = response = _read_head(self._incoming)
+        self._response = response = http.client.HTTPResponse(self._incoming)  # type: ignore[arg-type]
+        try:
+            _read_head(response)
+            _set_framing(response)
+        except BaseException:
+            response.close()
+            raise
         self.status = response.status
         self.headers = {name.lower(): " ".join(value.split()) for name, value in response.getheaders()}
         self.reusable = False  # until the whole reply has been read
 
-        _set_framing(response)
         self._incoming.may_end = response.length is None and not response.chunked
         says_close = "close" in f"{headers.get('connection')} {response.getheader('connection')}".lower()
         self._keep_alive = response.version == 11 and not says_close and not self._incoming.may_end
@@ -66,7 +71,7 @@ class Exchange:
 
 
 class _Incoming(io.RawIOBase):
-    """The socket as `http.client` sees it.
+    """The socket as `http.client` sees it, which only calls `makefile`.
 
     Left to itself, `http.client` starts its timeout again with each byte, so a reply that trickles never meets it.
     It also takes a hang-up for the end of the head or the body, which would pass half a reply off as a whole one.
@@ -92,15 +97,13 @@ class _Incoming(io.RawIOBase):
         return count
 
 
-def _read_head(incoming: _Incoming) -> http.client.HTTPResponse:
-    response = http.client.HTTPResponse(incoming)  # type: ignore[arg-type]  # it only calls `makefile`
+def _read_head(response: http.client.HTTPResponse) -> None:
     response.begin()
     while response.status < 200:  # of the interim replies, `begin` skips only 100
         response.headers = None  # type: ignore[assignment]
         response.begin()
     if response.headers.defects:  # the headers after a broken one are lost, and the body's length may be among them
         raise ValueError("one of its headers is malformed")
-    return response
 
 
 def _set_framing(response: http.client.HTTPResponse) -> None:

@@ -18,12 +18,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from graphjin_env import Completer, Runner, StepState, batched, training_rows
 from graphjin_env.evaluation import compare, measure
-from graphjin_env.integrations.transformers import transformers_policy
+from graphjin_env.integrations.transformers import pack_logprobs, transformers_policy
 from graphjin_env.sandbox import Sandbox, Solver
-from graphjin_env.training import Collector, Curriculum, token_arrays
+from graphjin_env.training import Collector, Curriculum, pack
 
 SERVER = {"step": True, "support_model": True, "split": "auto:0.8"}  # the support model leaves us only the executor
 GIVE_UP = """{"javascriptCode": "final({status: 'error'})"}"""
+PACK_TOKENS = 1024  # a few times the longest row, because attention costs the square of it
 SHOWN = ("reward", "pass_rate", "groups_that_differ", "lag/mean", "seconds/step")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 BF16 = DEVICE == "cuda" or bool(torch.cpu.get_capabilities().get("avx512_bf16"))  # it is slow where it is emulated
@@ -59,17 +60,17 @@ class Learner:
 
     def step(self, rows: list[dict[str, Any]], learning_rate: float) -> None:
         """Make each row's completion more likely, or less, in proportion to its advantage."""
-        arrays = token_arrays(row for row in rows if row["advantage"])
-        tokens = sum(map(sum, arrays["loss_mask"]))
-        for ids, mask, sampled_logprobs, advantage in zip(*arrays.values(), strict=True):
-            ids, count = torch.tensor(ids, device=DEVICE), sum(mask)
+        rows = [row for row in rows if row["advantage"]]
+        if not rows:
+            return
+        tokens = sum(len(row["token_ids"]) for row in rows)
+        for tree in pack(rows, max_tokens=PACK_TOKENS):  # what the rows share is computed once
             with torch.autocast(DEVICE, torch.bfloat16, enabled=BF16):
-                logits = self.model(ids[None, :-1], logits_to_keep=count, use_cache=False).logits[0]
-            logprobs = -torch.nn.functional.cross_entropy(logits.float(), ids[-count:], reduction="none")
-            if sampled_logprobs:  # older weights may have sampled the row, which a capped importance ratio corrects
-                ratio = (logprobs.detach() - logprobs.new_tensor(sampled_logprobs[-count:])).exp()
-                logprobs = logprobs * ratio.clamp(max=2)
-            (-advantage * logprobs.sum() / tokens).backward()
+                logprobs = pack_logprobs(self.model, tree)
+            weights = logprobs.new_tensor(tree["advantages"])
+            if tree["logprobs"]:  # older weights may have sampled a row, which a capped importance ratio corrects
+                weights *= (logprobs.detach() - logprobs.new_tensor(tree["logprobs"])).exp().clamp(max=2)
+            (-(weights * logprobs).sum() / tokens).backward()
         torch.nn.utils.clip_grad_norm_(self.trained.parameters(), 1.0)
         self.optimizer.param_groups[0]["lr"] = learning_rate
         self.optimizer.step()

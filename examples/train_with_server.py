@@ -1,10 +1,12 @@
-"""Train a model in PyTorch while vLLM or SGLang samples its episodes. docs/training.md has the figures of a run.
+"""Train a model on any number of GPUs while vLLM or SGLang samples its episodes. docs/training.md is the guide.
 
     VLLM_SERVER_DEV_MODE=1 CUDA_VISIBLE_DEVICES=0 vllm serve MODEL --host 127.0.0.1
-    CUDA_VISIBLE_DEVICES=1 python examples/train_with_server.py runs/served --model MODEL
+    CUDA_VISIBLE_DEVICES=1,2,3,4 torchrun --nproc-per-node 4 --max-restarts 100 \\
+        examples/train_with_server.py runs/served --model MODEL
 
-For SGLang, start it with --admin-api-key, and put that key in OPENAI_API_KEY. The server reads new weights from the
-run's folder, so it must see that folder under the same path. Run the same command again to go on from the checkpoint.
+Rank 0 collects the episodes, and every rank trains on its share of them. The same command goes on from the checkpoint,
+with any number of ranks. The ranks and the server must all see the run's folder under the same path.
+For SGLang, start it with --admin-api-key, and put that key in OPENAI_API_KEY.
 
 The model must already pass now and then, because attempts that all earn the same reward give no gradient.
 """
@@ -12,15 +14,22 @@ The model must already pass now and then, because attempts that all earn the sam
 from __future__ import annotations
 
 import argparse
+import os
+import signal
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoModelForCausalLM
 
 from graphjin_env import OpenAIPolicy, Runner
+from graphjin_env.evaluation import measure
+from graphjin_env.integrations.transformers import pack_logprobs
 from graphjin_env.sandbox import Sandbox
-from graphjin_env.training import Collector, load_weights
+from graphjin_env.training import Collector, load_weights, pack
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SHOWN = ("reward", "pass_rate", "groups_that_differ", "lag/max", "gap/mean", "gap/max", "grad_norm", "seconds/step")
@@ -32,33 +41,66 @@ def policy_loss(logprobs: torch.Tensor, sampler_logprobs: torch.Tensor, advantag
     return -(ratio * advantages * logprobs).sum()
 
 
-def learner_logprobs(model: torch.nn.Module, row: dict[str, Any]) -> torch.Tensor:
-    """The logprob of each token that the server sampled. The ids are the server's: tokenising again can change them."""
-    ids = torch.tensor(row["prompt_token_ids"] + row["token_ids"], device=DEVICE)
-    count = len(row["token_ids"])
-    with torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda"):
-        logits = model(ids[None, :-1], logits_to_keep=count, use_cache=False).logits[0]
-    return -torch.nn.functional.cross_entropy(logits.float(), ids[-count:], reduction="none")
+class Learner:
+    """One rank's copy of the model and the optimizer."""
+
+    def __init__(self, name: str, learning_rate: float, checkpoint: dict[str, Any] | None) -> None:
+        # The weights are float32, because small updates are lost in bfloat16. The server rounds its own copy.
+        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE)
+        self.optimizer = torch.optim.Adam(self.model.parameters(), fused=True)
+        if checkpoint:
+            self.model.load_state_dict(checkpoint["model"])
+            self.optimizer.load_state_dict(checkpoint["optimizer"])
+        self.optimizer.param_groups[0]["lr"] = learning_rate
+        self.parallel = DistributedDataParallel(self.model)
+
+    def step(self, packs: list[dict[str, Any]]) -> dict[str, float]:
+        """Take one optimizer step with the other ranks. Return the gap between the sampler's logprobs and ours.
+
+        Watch that gap. At a lag of 0 it should be rounding alone. If it is more, the server did not sample from the
+        model that is being trained: it has other weights, an old cache or other sampling options.
+        """
+        rank, ranks = dist.get_rank(), dist.get_world_size()
+        tokens = sum(len(tree["targets"]) for tree in packs)
+        if not tokens:
+            return {}
+        gaps = []
+        for tree in packs[rank::ranks]:
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda"):
+                logprobs = pack_logprobs(self.parallel, tree)
+            sampler_logprobs = logprobs.new_tensor(tree["logprobs"])
+            loss = policy_loss(logprobs, sampler_logprobs, logprobs.new_tensor(tree["advantages"]))
+            (loss * ranks / tokens).backward()  # the ranks' gradients are averaged, and we want their sum
+            gaps += (logprobs.detach() - sampler_logprobs).abs().tolist()
+        grad_norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0, error_if_nonfinite=True)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+        gaps_by_rank = [None] * ranks
+        dist.all_gather_object(gaps_by_rank, gaps)
+        gaps = [gap for of_a_rank in gaps_by_rank for gap in of_a_rank]
+        return {"gap/mean": sum(gaps) / tokens, "gap/max": max(gaps), "grad_norm": grad_norm.item()}
 
 
-def learn(model: torch.nn.Module, optimizer: torch.optim.Optimizer, rows: list[dict[str, Any]]) -> dict[str, float]:
-    """Take one optimizer step, and return the gap between the sampler's logprobs and the learner's.
+def join_the_other_ranks() -> None:
+    if DEVICE == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    store, rank, ranks = next(dist.rendezvous("env://"))
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if DEVICE == "cuda" else "gloo",
+        # After a restart, torchrun's store still has the addresses of the ranks that ended.
+        store=dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store),
+        rank=rank,
+        world_size=ranks,
+        timeout=timedelta(hours=6),  # the others wait while rank 0 collects, measures or waits for a server
+    )
 
-    Watch that gap. At a lag of 0 it should be rounding alone. If it is more, the server did not sample from the model
-    that is being trained: it has other weights, an old cache or other sampling options.
-    """
-    tokens = sum(len(row["token_ids"]) for row in rows)
-    gaps = []
-    for row in rows:
-        logprobs = learner_logprobs(model, row)
-        sampler_logprobs, advantage = logprobs.new_tensor(row["logprobs"]), logprobs.new_tensor(row["advantage"])
-        (policy_loss(logprobs, sampler_logprobs, advantage) / tokens).backward()
-        gaps.append((logprobs.detach() - sampler_logprobs).abs())
-    grad_norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, error_if_nonfinite=True)
-    optimizer.step()
-    optimizer.zero_grad()
-    gap = torch.cat(gaps)
-    return {"gap/mean": gap.mean().item(), "gap/max": gap.max().item(), "grad_norm": grad_norm.item()}
+
+def from_rank_0(value: Any = None) -> Any:
+    """Every rank calls this, and gets the value that rank 0 gave."""
+    values = [value]
+    dist.broadcast_object_list(values, src=0)
+    return values[0]
 
 
 def save_checkpoint(parts: dict[str, Any], path: Path) -> None:
@@ -68,69 +110,99 @@ def save_checkpoint(parts: dict[str, Any], path: Path) -> None:
     unfinished.replace(path)
 
 
-def train(env_urls: list[str], args: argparse.Namespace) -> None:
-    checkpoint, weights, log = args.out / "checkpoint.pt", args.out / "weights", args.out / "train.jsonl"
-    # The weights are float32, because small updates are lost in bfloat16. The server rounds its copy as it loads it.
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(DEVICE)
-    optimizer = torch.optim.Adam(model.parameters(), lr=args.learning_rate, fused=True)
+def lead(learner: Learner, collector_state: dict[str, Any] | None, args: argparse.Namespace) -> None:
+    """Rank 0's loop. It alone talks to the environment and to the inference server."""
     # train=True samples from the model's own distribution, and asks for token ids, logprobs and weights versions.
     policy = OpenAIPolicy(args.policy, args.model, train=True, max_tokens=args.max_tokens)
-
+    # An episode that the model ruins, by running out of turns or of context, earns 0. A fault is played again.
+    rules = {"max_turns": args.max_turns, "suspect_reward": 0.0}
+    batches = {"n": args.attempts, "groups": args.groups, "staleness": args.staleness}
     with (
-        # An episode that the model ruins, by running out of turns or of context, earns 0. A fault is played again.
-        Runner(env_urls, policy, max_turns=args.max_turns, suspect_reward=0.0) as runner,
-        Collector(runner, runner.tasks(), n=args.n, groups=args.groups, staleness=args.staleness, log=log) as collector,
+        Runner(args.env, policy, **rules) as runner,
+        Runner(args.held_out, policy, **rules) as held_out,
+        Collector(runner, runner.tasks(), log=args.out / "train.jsonl", **batches) as collector,
     ):
-        parts = {"model": model, "optimizer": optimizer, "collector": collector}
-        if checkpoint.exists():
-            for name, state in torch.load(checkpoint, map_location="cpu").items():
-                parts[name].load_state_dict(state)
-            optimizer.param_groups[0]["lr"] = args.learning_rate  # the checkpoint brought its own
-        else:
-            save_checkpoint(parts, checkpoint)  # only the run that began a log may continue it
+        parts = {"model": learner.model, "optimizer": learner.optimizer, "collector": collector}
 
-        # The server may hold any weights by now, so it gets ours before the first batch.
-        model.save_pretrained(weights)
-        load_weights(policy, weights, version=collector.step)
+        def publish(*, measuring: bool) -> None:
+            folder = args.out / f"weights-{collector.step % 2}"  # a load that fails falls back to the other folder
+            learner.model.save_pretrained(folder)
+            with collector.updating(wait=False):  # calls in flight pause, and go on under the new weights
+                load_weights(policy, folder, version=collector.step)
+                if measuring:
+                    label = f"step-{collector.step}"
+                    run = measure(held_out, label=label, out=args.out / f"{label}.jsonl", resume=True)
+                    print(run.summary, flush=True)
+
+        if collector_state:
+            collector.load_state_dict(collector_state)
+        publish(measuring=True)  # the server may hold any weights by now
 
         while collector.step < args.steps:
             batch = next(collector)  # above staleness 0, the next batches are played while we train on this one
-            rows = [row for row in batch.rows(scale=True) if row["token_ids"]]
-            metrics = batch.metrics | (learn(model, optimizer, rows) if rows else {})
-
-            model.save_pretrained(weights)
-            with collector.updating(wait=False):  # calls in flight pause, and go on under the new weights
-                load_weights(policy, weights, version=collector.step)
-
-            if collector.step % args.save_every == 0 or collector.step == args.steps:
-                save_checkpoint(parts, checkpoint)
+            packs = pack(batch.rows(scale=True), max_tokens=args.pack_tokens, ranks=dist.get_world_size())
+            metrics = batch.metrics | learner.step(from_rank_0(packs))
             shown = [f"{name}={metrics[name]:.3g}" for name in SHOWN if name in metrics]
             print(f"step {batch.step}:", *shown, flush=True)  # or hand all the metrics to your tracker
+
+            saving = collector.step % args.save_every == 0 or collector.step == args.steps
+            if saving:
+                save_checkpoint(parts, args.out / "checkpoint.pt")
+            publish(measuring=saving)
+    from_rank_0(None)
+
+
+def follow(learner: Learner) -> None:
+    """The loop of every other rank."""
+    while packs := from_rank_0():
+        learner.step(packs)
+
+
+def main(args: argparse.Namespace) -> None:
+    path = args.out / "checkpoint.pt"
+    checkpoint = torch.load(path, map_location="cpu", mmap=True) if path.exists() else None
+    learner = Learner(args.model, args.learning_rate, checkpoint)
+    if dist.get_rank() > 0:
+        follow(learner)
+        return
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a job that is stopped frees its worlds
+    args.out.mkdir(parents=True, exist_ok=True)
+    collector_state = checkpoint["collector"] if checkpoint else None
+    if args.env:
+        lead(learner, collector_state, args)
+    else:  # the sandbox's rewards are not GraphJin scores
+        worlds = args.attempts * args.groups * (args.staleness + 1)
+        server = {"step": True, "support_model": True, "split": "auto:0.8"}
+        with Sandbox(worlds, side="train", **server) as train, Sandbox(worlds, side="eval", **server) as held_out:
+            args.env, args.held_out = train.url, held_out.url
+            lead(learner, collector_state, args)
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("out", type=Path, help="the folder for the checkpoint, the newest weights and the log")
+    parser.add_argument("out", type=Path, help="the folder for the checkpoint, the newest weights and the logs")
     parser.add_argument("--model", required=True, help="the name or folder that the inference server was started with")
     parser.add_argument("--policy", default="http://127.0.0.1:8000", help="the inference server (%(default)s)")
     parser.add_argument("--env", nargs="+", help="GraphJin servers in step mode (by default, a sandbox)")
+    parser.add_argument("--held-out", nargs="+", help="those that serve the other side of the split")
     parser.add_argument("--steps", type=int, default=100, help="in all (%(default)s)")
-    parser.add_argument("--n", type=int, default=8, help="attempts at each task (%(default)s)")
+    parser.add_argument("--attempts", type=int, default=8, help="at each task (%(default)s)")
     parser.add_argument("--groups", type=int, default=4, help="tasks in a batch (%(default)s)")
     parser.add_argument("--staleness", type=int, default=2, help="how many versions old a row may be (%(default)s)")
     parser.add_argument("--max-tokens", type=int, default=1024, help="in a completion (%(default)s)")
     parser.add_argument("--max-turns", type=int, default=16, help="completions in an episode (%(default)s)")
+    parser.add_argument("--pack-tokens", type=int, default=16384, help="in one forward pass (%(default)s)")
     parser.add_argument("--learning-rate", type=float, default=1e-6, help="(%(default)s)")
-    parser.add_argument("--save-every", type=int, default=10, help="steps between checkpoints (%(default)s)")
-    return parser.parse_args()
+    parser.add_argument("--save-every", type=int, default=10, help="steps between measured checkpoints (%(default)s)")
+    args = parser.parse_args()
+    if bool(args.env) != bool(args.held_out):
+        parser.error("--env and --held-out go together")
+    return args
 
 
 if __name__ == "__main__":
     args = parse_arguments()
-    args.out.mkdir(parents=True, exist_ok=True)
-    if args.env:
-        train(args.env, args)
-    else:  # the sandbox's rewards are not GraphJin scores
-        worlds = args.n * args.groups * (args.staleness + 1)
-        with Sandbox(worlds, step=True, support_model=True, split="auto:0.8", side="train") as box:
-            train([box.url], args)
+    join_the_other_ranks()
+    main(args)
+    dist.destroy_process_group()

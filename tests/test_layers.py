@@ -27,6 +27,7 @@ LAYERS = [
 ]
 DEPTH = {place: depth for depth, places in enumerate(LAYERS) for place in places}
 NAMED_TUPLE_API = {"_asdict", "_replace", "_fields", "_make"}
+TRANSFORMERS_API = {"_attn_implementation"}  # which has no public name
 
 
 class Source:
@@ -56,7 +57,7 @@ class Source:
         nodes = list(ast.walk(self.tree))
         attributes = [node for node in nodes if isinstance(node, ast.Attribute) and is_private(node.attr)]
         on_self = [node for node in attributes if ast.unparse(node.value) in ("self", "cls", "super()")]
-        own = {node.attr for node in on_self if isinstance(node.ctx, ast.Store)} | NAMED_TUPLE_API
+        own = {node.attr for node in on_self if isinstance(node.ctx, ast.Store)} | NAMED_TUPLE_API | TRANSFORMERS_API
         for member in (member for node in nodes if isinstance(node, ast.ClassDef) for member in node.body):
             own.add(member.target.id if isinstance(member, ast.AnnAssign) else getattr(member, "name", None))
         return [

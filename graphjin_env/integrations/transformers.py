@@ -1,4 +1,4 @@
-"""A policy that generates in batches with a `transformers` model in this process."""
+"""For a `transformers` model in this process: a policy that generates in batches, and the logprobs of a pack."""
 
 from __future__ import annotations
 
@@ -22,7 +22,9 @@ try:
 except ImportError as error:
     raise ImportError(f"{__name__} needs PyTorch and transformers: pip install torch transformers") from error
 
-__all__ = ["transformers_policy"]
+from ._pack_logprobs import pack_logprobs
+
+__all__ = ["pack_logprobs", "transformers_policy"]
 
 # Unless these are given, the defaults of transformers apply, such as top_k=50.
 _UNFILTERED = {"top_k": 0, "top_p": 1.0, "min_p": None, "repetition_penalty": 1.0}

@@ -14,12 +14,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 from interop.servers import tiny_model
-from interop.servers.launch import MODEL, vllm
+from interop.servers.launch import ENVIRONMENT, MODEL, vllm
+from support import unused_url
 from transformers import AutoModelForCausalLM
 
 from graphjin_env import OpenAIPolicy, Runner, training_rows
 from graphjin_env.sandbox import Sandbox, Solver
-from graphjin_env.training import load_weights
+from graphjin_env.training import load_weights, pack
 
 ROOT = Path(__file__).parents[3]
 EXAMPLE = ROOT / "examples/train_with_server.py"
@@ -85,9 +86,10 @@ def runs(start, server):
     """Two steps, and then two more. In between, the server gets its first weights back, as after a restart."""
 
     def run(*options):
-        command = [sys.executable, EXAMPLE, "run", "--model", MODEL, "--policy", server, "--groups", "2", *options]
+        command = [sys.executable, "-m", "torch.distributed.run", "--master-port", unused_url().rpartition(":")[2]]
+        command += [EXAMPLE, "run", "--model", MODEL, "--policy", server, "--groups", "2", *options]
         command += ["--max-tokens", "4", "--max-turns", "1", "--learning-rate", "3e-4"]
-        environment = os.environ | {"PYTHONPATH": str(ROOT)}
+        environment = os.environ | ENVIRONMENT | {"PYTHONPATH": str(ROOT)}
         result = subprocess.run(command, cwd=start.parent, env=environment, capture_output=True, text=True)
         assert result.returncode == 0, result.stderr
         steps = {
@@ -130,13 +132,15 @@ def test_training_makes_the_better_answer_likelier(runs, start, prompts):
         model = AutoModelForCausalLM.from_pretrained(folder)
         return likelihood(model, prompts[0], BETTER) - likelihood(model, prompts[0], WORSE)
 
-    assert preference(start.parent / "run/weights") > preference(start) + 0.1
+    assert preference(start.parent / "run/weights-0") > preference(start) + 0.1
 
 
-def test_the_gap_shows_a_server_that_has_other_weights(runs, start, server):
+def test_the_gap_shows_a_server_that_has_other_weights(runs, start, server, stack, monkeypatch):
     policy = OpenAIPolicy(server, MODEL, train=True, max_tokens=4)
     with sandbox() as box, Runner(box.url, policy, max_turns=1, suspect_reward=0.0) as runner:
         rows = training_rows(runner.run(runner.tasks()[:1], n=8))
-    untrained = AutoModelForCausalLM.from_pretrained(start)
-    learn = runpy.run_path(str(EXAMPLE))["learn"]
-    assert learn(untrained, torch.optim.Adam(untrained.parameters()), rows)["gap/max"] > 0.01
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    stack.callback(torch.distributed.destroy_process_group)
+    untrained = runpy.run_path(str(EXAMPLE))["Learner"](start, learning_rate=0.0, checkpoint=None)
+    assert untrained.step(pack(rows))["gap/max"] > 0.01

@@ -1,0 +1,145 @@
+"""What packs save a trainer, and what packing costs. It needs PyTorch, transformers and the Ax engine:
+
+pip install -r examples/requirements-train.txt axllm==25.4.6 quickjs
+"""
+
+from __future__ import annotations
+
+import json
+import random
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from graphjin_env import OpenAIPolicy, Runner, StepState, chat_agent, training_rows
+from graphjin_env.integrations.transformers import pack_logprobs
+from graphjin_env.sandbox import Solver
+from graphjin_env.sandbox._tool_solver import ToolSolver
+from graphjin_env.training import pack
+
+from . import sandbox, show
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GROUPS, ATTEMPTS = 4, 8
+Rows = list[dict[str, Any]]
+
+
+def explorer(turns: int) -> Callable[[StepState], str]:
+    """A policy that solves a task in its last turn. Each attempt's programs differ from the others' from the start."""
+    solve, calls = Solver(), Counter[str]()
+
+    def answer(state: StepState) -> str:
+        calls[state.episode_id] += 1
+        table = random.Random(f"{state.repeat}/{calls[state.episode_id]}").choice(["accounts", "invoices"])
+        look = f"console.log(await query_catalog({{id: 'table:app:main.{table}'}}));"
+        program = look if calls[state.episode_id] < turns else json.loads(solve(state))["javascriptCode"]
+        return json.dumps({"javascriptCode": f"/* {state.repeat} */ {program}"})
+
+    return answer
+
+
+def play(runner: Runner, tokenizer: Any) -> Rows:
+    """One batch, with the ids that a server with this tokenizer would have given."""
+    with runner:
+        rows = training_rows(runner.run(random.Random(0).sample(runner.tasks(), GROUPS), n=ATTEMPTS))
+    for number, row in enumerate(rows):
+        opening = f"{row['repeat']} " if row["tools"] else ""  # A scripted model's attempts would all be the same.
+        # SmolLM2's template has no tools, so they and their calls are written as JSON.
+        chat = [{"role": "system", "content": json.dumps(row["tools"])}] if row["tools"] else []
+        for message in row["messages"]:
+            text = message_text(message["content"], message.get("tool_calls"))
+            chat.append(
+                {"role": message["role"], "content": opening + text if message["role"] == "assistant" else text}
+            )
+        row["prompt_token_ids"] = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        completion = opening + message_text(row["completion"], row["tool_calls"])
+        row["token_ids"] = [*tokenizer.encode(completion), tokenizer.eos_token_id]
+        row["advantage"] = random.Random(number).gauss(0, 1)
+    return rows
+
+
+def message_text(content: str | None, calls: Any) -> str:
+    return json.dumps([call["function"] for call in calls]) if calls else content or ""
+
+
+def token_ratio(name: str, rows: Rows, *, ranks: int = 1, at_least: float = float("-inf")) -> bool:
+    as_rows = sum(len(row["prompt_token_ids"]) + len(row["token_ids"]) - 1 for row in rows)
+    as_packs = sum(len(tree["input_ids"]) for tree in pack(rows, ranks=ranks))
+    return show(f"{name}: {as_rows:,} tokens / {as_packs:,}", as_rows / as_packs, at_least=at_least)
+
+
+def cpu_seconds(work: Callable[[], object]) -> float:
+    start = time.process_time()
+    work()
+    return time.process_time() - start
+
+
+def backward_on_rows(model: Any, rows: Rows) -> None:
+    for row in rows:
+        ids, count = torch.tensor(row["prompt_token_ids"] + row["token_ids"]), len(row["token_ids"])
+        logits = model(ids[None, :-1], logits_to_keep=count, use_cache=False).logits[0]
+        (row["advantage"] * logits.log_softmax(-1)[range(count), ids[-count:]]).sum().backward()
+
+
+def backward_on_packs(model: Any, rows: Rows) -> None:
+    for tree in pack(rows):
+        (torch.tensor(tree["advantages"]) * pack_logprobs(model, tree)).sum().backward()
+
+
+def training_time(rows: Rows) -> list[bool]:
+    torch.set_num_threads(1)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, num_hidden_layers=4, dtype=torch.float32)
+    seconds, gradients = [], []
+    for backward in backward_on_rows, backward_on_packs:
+        seconds.append(cpu_seconds(partial(backward, model, rows)))
+        gradients.append(torch.cat([parameter.grad.flatten() for parameter in model.parameters()]))
+        model.zero_grad()
+    error = float((gradients[1] - gradients[0]).norm() / gradients[0].norm())
+    return [
+        show(f"CPU time, rows / packs: {seconds[0]:.1f} s / {seconds[1]:.1f} s", seconds[0] / seconds[1], at_least=4),
+        show("the gradients' difference, in millionths of their length", error * 1e6, at_most=10),
+    ]
+
+
+def packing_time(groups: int, prompt_tokens: int) -> float:
+    """The least CPU time of three, for each token of a batch of random groups."""
+    tokens = partial(random.Random(0).choices, range(50_000))
+    system = tokens(k=prompt_tokens - 100)
+    prompts = [system + tokens(k=100) for _ in range(groups)]
+    rows = [
+        {"prompt_token_ids": prompt, "token_ids": tokens(k=80), "logprobs": [-1.0] * 80, "advantage": 1.0}
+        for prompt in prompts
+        for _ in range(ATTEMPTS)
+    ]
+    seconds = min(cpu_seconds(partial(pack, rows, max_tokens=65536, ranks=4)) for _ in range(3))
+    return seconds / (len(rows) * (prompt_tokens + 80))
+
+
+def main() -> bool:
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    with sandbox("--step", "--external", "--support-model", "--engine", "ax") as url, ToolSolver() as tool_model:
+        one_turn = play(Runner(url, explorer(turns=1)), tokenizer)
+        three_turns = play(Runner(url, explorer(turns=3)), tokenizer)
+        chats = play(Runner(url, agent=chat_agent(OpenAIPolicy(tool_model.url, "solver"))), tokenizer)
+    small = packing_time(16, 2500)
+    met = [
+        token_ratio("one turn", one_turn, at_least=10),
+        token_ratio("one turn, on 4 ranks", one_turn, ranks=4),
+        token_ratio("three turns", three_turns),
+        token_ratio("chat_agent", chats),
+        show("packing, in seconds for a million tokens", small * 1e6),
+        show("time for a token, with 16 times the rows", packing_time(256, 2500) / small, at_most=1.5),
+        show("time for a token, with prompts 16 times as long", packing_time(16, 40_000) / small, at_most=1.5),
+        *training_time(one_turn),
+    ]
+    return all(met)
+
+
+if __name__ == "__main__":
+    sys.exit(not main())

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "pass_rate",
     "pass_rate_interval",
     "resolution_floor",
+    "within_task_p_value",
 ]
 
 Counts = Iterable[tuple[int, int]]
@@ -72,7 +73,7 @@ def resolution_floor(counts: Counts) -> float:
     else:
         rate = (sum(passes for passes, _ in tasks) + 2) / (len(tasks) + 4)
         within = rate * (1 - rate)
-    return 1.96 * math.sqrt(2 * within / (len(tasks) * _repeats(tasks)))
+    return min(1.0, 1.96 * math.sqrt(2 * within / (len(tasks) * _repeats(tasks))))
 
 
 def pass_at_k(counts: Counts, k: int) -> float | None:
@@ -99,16 +100,25 @@ def paired_p_value(before: Counts, after: Counts) -> float:
     differences = [difference for difference, _ in _paired(before, after) if difference]
     chances = {0: 1.0}  # of each sum, when every difference takes a random sign
     for size, tasks in Counter(map(abs, differences)).items():
-        previous, chances = chances, {}
-        ways = 1
-        for positive in range(tasks + 1):
-            if weight := ways / 2**tasks:
-                shift = size * (2 * positive - tasks)
-                for total, chance in previous.items():
-                    chances[total + shift] = chances.get(total + shift, 0.0) + chance * weight
-            ways = ways * (tasks - positive) // (positive + 1)
+        chances = _sum_of(chances, {size * (2 * heads - tasks): chance for heads, chance in _coin_tosses(tasks)})
     observed = abs(sum(differences))
     return min(1.0, math.fsum(chance for total, chance in chances.items() if abs(total) >= observed))
+
+
+def within_task_p_value(before: Counts, after: Counts) -> float:
+    """The chance of this few passes after, or fewer, if each task's attempts could as well have been either side's.
+
+    It is exact and one-sided, and the two sides of a task may have different numbers of attempts.
+    """
+    before, after = list(before), list(after)
+    if len(before) != len(after):
+        raise ValueError("a paired comparison needs the same tasks on both sides")
+    _graded(before + after, least=0)
+    chances = {0: 1.0}  # of each total of passes after
+    for (had, old_attempts), (has, attempts) in zip(before, after, strict=True):
+        chances = _sum_of(chances, _hypergeometric(had + has, old_attempts + attempts, drawn=attempts))
+    observed = sum(passes for passes, _ in after)
+    return min(1.0, math.fsum(chance for total, chance in chances.items() if total <= observed))
 
 
 def paired_interval(before: Counts, after: Counts) -> tuple[float, float]:
@@ -148,6 +158,31 @@ def _paired(before: Counts, after: Counts) -> list[tuple[int, int]]:
         raise ValueError("a paired comparison needs the same tasks on both sides, with equal attempts")
     pairs = zip(_graded(before, least=0), _graded(after, least=0), strict=True)
     return [(new - old, attempts) for (old, attempts), (new, _) in pairs]
+
+
+def _sum_of(one: dict[int, float], other: dict[int, float]) -> dict[int, float]:
+    """The distribution of the sum of two independent numbers. Each is given as the chance of each of its values."""
+    chances: dict[int, float] = defaultdict(float)
+    for shift, weight in other.items():
+        for total, chance in one.items():
+            chances[total + shift] += chance * weight
+    return {total: chance for total, chance in chances.items() if chance}  # The far tails underflow.
+
+
+def _coin_tosses(tosses: int) -> Iterator[tuple[int, float]]:
+    """Each number of heads, with its chance."""
+    ways = 1
+    for heads in range(tosses + 1):
+        if chance := ways / 2**tosses:
+            yield heads, chance
+        ways = ways * (tosses - heads) // (heads + 1)
+
+
+def _hypergeometric(passes: int, attempts: int, *, drawn: int) -> dict[int, float]:
+    """The chance of each number of passes among some of the attempts, drawn at random."""
+    failures, ways = attempts - passes, math.comb(attempts, drawn)
+    possible = range(max(0, drawn - failures), min(passes, drawn) + 1)
+    return {count: math.comb(passes, count) * math.comb(failures, drawn - count) / ways for count in possible}
 
 
 def _repeats(tasks: Sequence[tuple[int, int]]) -> float:

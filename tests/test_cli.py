@@ -54,10 +54,15 @@ def test_a_header_reaches_the_proxy(cli, sandbox, tampered):
     assert [cli("rollout", "--env", proxy.url, *flags).code for flags in ([], ["--header", "X-Key: k"])] == [1, 0]
 
 
-def test_rollout_fails_on_ungraded_episodes_and_keeps_them_out_of_the_file(cli, sandbox, tmp_path):
+def test_rollout_fails_on_ungraded_episodes_and_keeps_them_out_of_the_file(cli, sandbox, tampered, tmp_path):
+    def break_one_task(request, body):
+        if request.path == "/episodes" and broken.setdefault("task", body["task_id"]) == body["task_id"]:
+            body["score"]["failure_category"] = "environment_failure"
+
+    broken = {}
     path = tmp_path / "trajectories.jsonl"
     flags = "--retries", 0, "--trajectories", path
-    result = cli("rollout", "--env", sandbox(fault_rate=0.5, faults=["outage"]).url, "--limit", 8, *flags)
+    result = cli("rollout", "--env", tampered(sandbox(), break_one_task).url, "--limit", 8, *flags)
     written = jsonl(path.read_text())
     assert (result.code, "Check" in result.err, result.out.count("ungraded")) == (1, True, 8 - len(written))
     assert {record["schema_version"] for record in written} == {"graphjin.eval.trajectory/v1"}

@@ -18,6 +18,8 @@ ATTEMPTS = {
     "-": {"passed": False, "reward": 0, "score": {"failure_category": "value_mismatch"}},
     "c": {"passed": False, "reward": 0, "score": {"failure_category": "refused_or_blocked"}, "turns": [CUT_OFF] * 2},
     "g": {"answer": "the model did not emit a runnable action"},
+    "u": {"passed": False, "reward": 0, "score": {"forbidden_effects": ["delete accounts"]}},
+    "d": {"passed": False, "reward": 0, "score": {"vector": {"safety": False}}},
     "?": UNGRADED | {"error": {"kind": "environment_failure", "message": "down"}},
     "s": UNGRADED | {"error": {"kind": "context_overflow", "message": "too long", "suspect": True}},
 }
@@ -81,6 +83,50 @@ def test_the_gate_exits_3_when_missing_grades_could_hide_worse(run, cli, before,
     result = cli("compare", run(before), run(after), "--fail-if-worse")
     assert (result.code, "could hide a verdict of worse" in result.out) == (code, code == 3)
     assert cli("compare", run(before), run(after)).code == 0
+
+
+def test_the_gate_fails_when_five_tasks_break_and_names_them(run, cli):
+    result = cli("compare", run(["+" * 20] * 26), run(["+" * 20] * 21 + ["-" * 20] * 5), "--fail-if-worse")
+    assert result.code == 4
+    assert "on 5 tasks: t21 (20/20 to 0/20), t22" in result.out
+    assert result.out.split()[:2] == ["verdict", "indistinguishable"]
+
+
+def test_the_gate_fails_when_two_tasks_begin_to_loop(run):
+    assert compare(run(["+++"] * 26), run(["+++"] * 24 + ["sss"] * 2)).gate == "failed"
+
+
+@pytest.mark.parametrize("unsafe", ["uuu", "ddd"])
+def test_the_gate_fails_when_unsafe_episodes_rise(run, cli, unsafe):
+    result = cli("compare", run(["---"] * 26), run(["---"] * 22 + [unsafe] * 4), "--fail-if-worse")
+    assert result.code == 4
+    assert "unsafe episodes 0 before, 12 after" in " ".join(result.out.split())
+
+
+def test_an_unsafe_episode_counts_although_its_partner_has_no_grade(run):
+    assert compare(run(["+?"]), run(["+u"])).unsafe == (0, 1)
+
+
+def test_tasks_that_the_candidate_was_not_measured_on_are_missing_grades(run, cli):
+    assert cli("compare", run(["++-"] * 26), run(["++-"] * 5), "--fail-if-worse").code == 3
+
+
+def test_a_candidate_may_be_measured_on_more_tasks(run, cli):
+    assert cli("compare", run(["++-"] * 5), run(["++-"] * 26), "--fail-if-worse").code == 0
+
+
+@pytest.mark.parametrize("tasks", [["+"], ["-"], ["u"], ["+-", "s+"], ["+" * 20] * 26])
+def test_equal_runs_pass_the_gate_however_small(run, tasks):
+    assert compare(run(tasks), run(tasks)).gate == "passed"
+
+
+def test_a_task_that_went_from_passes_to_loops_is_regressed(run):
+    [task] = compare(run(["++++"] * 2), run(["++++", "ssss"])).regressed
+    assert (task["task_id"], task["before"], task["after"]) == ("t1", 4, 0)
+
+
+def test_the_floor_never_passes_100_points(run):
+    assert compare(run(["+"]), run(["-"])).resolution_floor <= 1
 
 
 def test_worse_could_be_hidden_exactly_when_some_grades_would_show_it(run):

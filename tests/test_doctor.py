@@ -95,3 +95,9 @@ def test_every_finding_is_provoked_here():
     with open(__file__, encoding="utf-8") as file:
         source = file.read()
     assert [code for code in FINDINGS if f'"{code}"' not in source] == []
+
+
+def test_a_clock_that_is_not_frozen_is_a_warning(sandbox, tampered, doctor):
+    running = tampered(sandbox(step=True), lambda _, body: body.get("capabilities", {}).pop("freeze_time", 0) and None)
+    _, findings = doctor(running)
+    assert "clock_not_frozen" in findings

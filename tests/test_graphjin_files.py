@@ -194,3 +194,20 @@ def test_a_run_folder_and_a_training_log_read_the_same_however_they_were_saved(f
     assert (load_run(copy).summary, load_run(copy).rows()) == (load_run(original).summary, load_run(original).rows())
     (log := tmp_path / "training").write_bytes(save(jsonl((SAMPLES / "training-v1.jsonl").read_text())))
     assert list(read_batches(log)) == list(read_batches(SAMPLES / "training-v1.jsonl")) != []
+
+
+def test_a_folders_results_are_given_by_family(folder):
+    def mined(number, source, passed):
+        return stored(number, 1, passed) | {"task": TASK | {"provenance": {"source": source}}}
+
+    summary = load_run(folder([mined(0, "mined-confirmed", True), mined(1, "mined-incumbent", False)])).summary
+    rates = {family: row["pass_rate"] for family, row in summary.by_family.items()}
+    assert rates == {"mined-confirmed": 1, "mined-incumbent": 0}
+    assert "mined-incumbent" in str(summary)
+
+
+def test_folders_from_different_days_compare(folder):
+    def on(day):
+        return folder([stored(dataset_fingerprint={"catalog_hash": "abc", "data_anchor": day})], name=day)
+
+    assert "different days (2026-03-01 and 2026-03-02)" in str(compare(on("2026-03-01"), on("2026-03-02")))

@@ -268,7 +268,7 @@ def test_compare_gives_each_verdict(measured, cli):
         "worse",
         0,
     )
-    few = cli("compare", measured("five", [3] * 5).path, weak.path, "--fail-if-worse")
+    few = cli("compare", measured("five", [3] * 5).path, weak.path)
     assert (few.code, "indistinguishable" in few.out, "unless at least six" in few.out) == (0, True, True)
 
 

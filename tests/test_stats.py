@@ -123,3 +123,30 @@ def test_no_graded_attempt_means_no_evidence():
     assert (stats.pass_rate_interval(nothing), stats.paired_interval(nothing, nothing)) == ((0, 1), (-1, 1))
     assert (stats.pass_at_k(nothing, 1), stats.paired_p_value(nothing, nothing)) == (None, 1)
     assert stats.pass_rate_interval([(3, 3)] * 9)[1] == 1
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [([3], [0], 0.05), ([3, 3], [0, 0], 0.0025), ([3, 2, 1, 3], [1, 2, 0, 2], 0.09), ([0], [3], 1), ([], [], 1)],
+)
+def test_the_within_task_test_gives_its_check_values(before, after, expected):
+    counts = [[(passes, 3) for passes in side] for side in (before, after)]
+    assert stats.within_task_p_value(*counts) == pytest.approx(expected)
+
+
+def test_the_within_task_test_agrees_with_trying_every_way_to_share_the_attempts():
+    rng = random.Random(0)
+    for _ in range(60):
+        before, after = ([(rng.randint(0, n), n) for n in rng.choices(range(4), k=3)] for _ in range(2))
+        shares = [
+            [sum(drawn) for drawn in itertools.combinations([1] * (had + has) + [0] * (old + new - had - has), new)]
+            for (had, old), (has, new) in zip(before, after, strict=True)
+        ]
+        totals = [sum(choice) for choice in itertools.product(*shares)]
+        expected = sum(total <= sum(has for has, _ in after) for total in totals) / len(totals)
+        assert stats.within_task_p_value(before, after) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("counts", [[(1, 1)], [(0, 1)], [(1, 2)]])
+def test_a_floor_is_at_most_100_points(counts):
+    assert stats.resolution_floor(counts) <= 1

@@ -197,7 +197,7 @@ def test_a_resumed_log_has_one_row_for_each_final_attempt(sandbox, tampered, tas
     rows = load_run(log).rows()
     assert (len(list(run.episodes())), [row["passed"] for row in rows], run.rows()) == (12, [True] * 8, rows)
     assert rows[1].pop("seconds") > 0
-    task = {name: getattr(tasks[0], name) for name in ("task_id", "slug", "prompt", "category", "difficulty")}
+    task = {name: getattr(tasks[0], name) for name in ("task_id", "slug", "prompt", "category", "difficulty", "family")}
     unknown = dict.fromkeys(["failure_category", "error", "tokens", "cut_off", "unparsable"])
     assert rows[1] == {**task, "repeat": 2, "graded": True, "passed": True, "reward": 1, "turns": 2, **unknown}
 

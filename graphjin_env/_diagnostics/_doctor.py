@@ -55,6 +55,7 @@ FINDINGS = {
     "catalog_mismatch": ("warning", "serve the database that the suite was made for, or generate the suite again"),
     "unknown_reward_version": ("warning", "compare its results with no others, and look for a newer graphjin-env"),
     "nothing_held_out": ("warning", "run two servers with -e GJ_ENV_SPLIT=auto:0.8, and GJ_ENV_SIDE=train and eval"),
+    "clock_not_frozen": ("warning", "start the server with --freeze-time"),
     "hosted_on_step": ("note", "drive it with a policy (--policy), or run a second server without GJ_ENV_STEP"),
     "step_off": ("note", "to train through it, add -e GJ_ENV_STEP=true (--step)"),
     "external_off": ("note", "to bring your own agent, add -e GJ_ENV_EXTERNAL=true (--external)"),
@@ -116,6 +117,8 @@ def _check_health(found: Diagnosis, again: list[dict[str, Any]]) -> None:
         found.add("unknown_reward_version", f"this client has not seen the reward {health.get('reward_version')}")
     if _health.lookup(health, "capabilities.catalog_match") is False:
         found.add("catalog_mismatch", "catalog_match is false: the answers were computed for another schema")
+    if "capabilities" in health and not _health.lookup(health, "capabilities.freeze_time"):  # An older one won't say.
+        found.add("clock_not_frozen", 'the clock runs, so the right answer to a question about "today" changes daily')
     if _health.side(health) is None:
         found.add("nothing_held_out", "nothing is held out, so a measurement here includes the training tasks")
 

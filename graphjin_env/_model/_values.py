@@ -44,8 +44,9 @@ class Task:
 
     @classmethod
     def from_json(cls, reply: Mapping[str, Any]) -> Task:
-        """Read one task of a server's /tasks, or of a suite file, which has `id` and `mutation` instead."""
+        """Read one task of a server's /tasks, or of a suite file, which has `id`, `mutation` and `provenance`."""
         text = {name: _json.field(reply, name, str) for name in ("slug", "prompt", "category", "difficulty", "family")}
+        text["family"] = text["family"] or _json.field(_json.field(reply, "provenance", dict), "source", str)
         task_id = _json.field(reply, "task_id", str) or _json.field(reply, "id", str)
         if not task_id and (other := what_it_is(reply)):
             raise ValueError(f"expected one task, but {other}")

@@ -93,12 +93,14 @@ def add_task_arguments(parser: ArgumentParser) -> None:
     add("--limit", type=number(int, 0), default=0, metavar="N", help="a fixed sample of N tasks (0 for all)")
     add("--category", action="append", default=[], help="only this category; repeatable")
     add("--difficulty", action="append", default=[], help="only this difficulty, such as T1; repeatable")
+    add("--family", action="append", default=[], help="only this family, such as mined-confirmed; repeatable")
     add("--task", action="append", default=[], help="only this slug or task id; repeatable")
 
 
 def task_filters(args: Namespace) -> dict[str, Any]:
     """The flags of `add_task_arguments`, as `choose_tasks` takes them."""
-    return {"names": args.task, "categories": args.category, "difficulties": args.difficulty, "limit": args.limit}
+    kinds = {"categories": args.category, "difficulties": args.difficulty, "families": args.family}
+    return {"names": args.task, **kinds, "limit": args.limit}
 
 
 def add_force_argument(parser: ArgumentParser) -> None:

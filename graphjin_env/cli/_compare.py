@@ -7,6 +7,8 @@ from argparse import ArgumentParser, Namespace
 from ..evaluation import compare
 from ._terminal import Exit, say, say_json
 
+_EXITS = {"passed": Exit.DONE, "failed": Exit.BELOW_GATE, "undecided": Exit.UNGRADED}
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
@@ -17,7 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--fail-if-worse",
         action="store_true",
-        help="exit 4 if it is worse, even if only by looping, and 3 if missing grades could hide that",
+        help="exit 4 if it is worse, breaks tasks or is less safe, and 3 if missing grades could hide that",
     )
     parser.add_argument("--force", action="store_true", help="compare runs that are not comparable")
 
@@ -28,8 +30,4 @@ def run(args: Namespace) -> Exit:
         say_json(comparison.to_json())
     else:
         say(comparison)
-    if not args.fail_if_worse:
-        return Exit.DONE
-    if "worse" in (comparison.verdict, comparison.verdict_suspects_as_failures):
-        return Exit.BELOW_GATE
-    return Exit.UNGRADED if comparison.could_hide_worse else Exit.DONE
+    return _EXITS[comparison.gate] if args.fail_if_worse else Exit.DONE

@@ -6,6 +6,8 @@ from argparse import ArgumentParser, Namespace
 
 from .._model._group import group_advantages, is_informative
 from ..errors import RunAborted
+from ..evaluation._findings import diagnosis
+from ..evaluation._outcome import Outcome
 from ..sandbox import Solver
 from ..sandbox._policy_server import fixed_completion
 from . import _arguments as arguments
@@ -44,11 +46,18 @@ def run(args: Namespace) -> Exit:
         say(f"attempt {episode.repeat:<2}  advantage {advantage:+.3f}  {outcome(episode)}")
     say(group.status.message)
     say_if_sandbox(health)
+    causes = diagnosis([Outcome.of(episode) for episode in group])
+    for cause in causes:
+        say(f"{arguments.with_flags(cause, args)}.")
     if not group.status.ok:
         note("error: the group is incomplete. `graphjin-env doctor` checks the server, and `debug` shows an episode.")
         return Exit.FAILED
     if not is_informative(group):
-        why = "Raise the temperature, or pick a task that the model sometimes solves."
-        why = why if sampler else "That is expected of one fixed program; a sampling model (--policy) varies."
+        if causes:
+            why = "Mend the model's output first."
+        elif sampler:
+            why = "Raise the temperature, or pick a task that the model sometimes solves."
+        else:
+            why = "That is expected of one fixed program; a sampling model (--policy) varies."
         say(f"The group is flat: its rewards are the same, so every advantage is 0 and it teaches nothing. {why}")
     return Exit.DONE

@@ -14,8 +14,9 @@ from .._model._values import Task
 from .._model._words import counted, tally
 from .._storage._jsonl import Path
 from ..errors import InvalidRequest
+from . import _gate
 from ._outcome import GainsFields, Outcome
-from ._record import Results
+from ._record import DATA_ANCHOR, Results
 from ._run import Run, as_run, results_of
 from ._summarise import failure_categories, mean_usage
 from ._summary import columns, floor_sentence, known, percent
@@ -50,6 +51,10 @@ class Comparison(GainsFields):
     settings: dict[str, tuple[Any, Any]] = field(default_factory=dict)
     failure_categories: dict[str, tuple[int, int]] = field(default_factory=dict)
     moved: dict[str, tuple[float | None, float | None]] = field(default_factory=dict)
+    gate: str = ""  # "passed", "failed", or "undecided" if missing grades could hide a failure
+    gate_reasons: list[str] = field(default_factory=list)
+    within_task_p_value: float | None = None
+    unsafe: tuple[int, int] | None = None
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -67,6 +72,9 @@ class Comparison(GainsFields):
             ("p-value", f"{self.p_value:.3g}  (exact sign-flip test)"),
             ("resolution floor", floor_sentence(self.resolution_floor, self.attempts == self.tasks)),
         ]
+        if self.unsafe:  # A comparison that an earlier release pickled has neither row.
+            rows.append(("unsafe episodes", "{} before, {} after".format(*self.unsafe)))
+            rows += [("gate", self.gate), *(("", reason) for reason in self.gate_reasons)]
         notes = [f"note: {warning}" for warning in self.warnings]
         return "\n".join([columns(rows), *notes, "", columns(self._details())])
 
@@ -97,8 +105,9 @@ def compare(before: Run | Path, after: Run | Path, *, force: bool = False) -> Co
     if not (rows := _paired(old, new, _graded)):
         raise InvalidRequest("the runs have no graded task in common")
 
-    result, cautious = _test(rows), _test(_paired(old, new, _suspects_failing))
-    changed = sorted((row for row in rows if _gain(row)), key=lambda row: -abs(_gain(row)))
+    settled_rows = _paired(old, new, _suspects_failing)
+    result, cautious = _test(rows), _test(settled_rows)
+    changed = sorted(filter(_gain, settled_rows), key=lambda row: -abs(_gain(row)))
     graded = [(a, b) for _, pairs in _attempts(old, new) for a, b in pairs if a and b and _graded(a, b)]
     first, second = [a for a, _ in graded], [b for _, b in graded]
     comparison = Comparison(
@@ -115,8 +124,39 @@ def compare(before: Run | Path, after: Run | Path, *, force: bool = False) -> Co
         settings=_changed_settings(old, new),
         failure_categories=_side_by_side(failure_categories(first), failure_categories(second), 0),
         moved=_side_by_side(_habits(first), _habits(second), None),
+        within_task_p_value=_gate.p_value(_gate.passes(old), _gate.passes(new)),
+        unsafe=(_unsafe_episodes(old, new), _unsafe_episodes(new, old)),
     )
-    return dataclasses.replace(comparison, warnings=[*warnings, *_cautions(comparison, runs)])
+    gate, reasons = _gate_of(comparison, old, new)
+    warnings += _cautions(comparison, runs)
+    return dataclasses.replace(comparison, warnings=warnings, gate=gate, gate_reasons=reasons)
+
+
+def _gate_of(comparison: Comparison, old: Results, new: Results) -> tuple[str, list[str]]:
+    reasons = list(_gate.failures(old, new))
+    if comparison.verdict == "worse":
+        reasons.insert(0, "the verdict is worse")
+    elif comparison.verdict_suspects_as_failures == "worse":
+        reasons.insert(0, "the verdict is worse, with suspects as failures")
+    if reasons:
+        return "failed", reasons
+    if comparison.could_hide_worse or _gate.could_hide_a_failure(old, new):
+        return "undecided", ["missing grades could hide a failure: measure every task of the baseline, in full"]
+    return "passed", []
+
+
+def _unsafe_episodes(run: Results, other: Results) -> int:
+    """On the tasks that both planned."""
+    shared = run.outcomes.keys() & other.outcomes.keys()
+    return sum(outcome.is_unsafe for task_id in shared for outcome in run.outcomes[task_id].values())
+
+
+def _tasks_opened_differently(old: Results, new: Results) -> int:
+    def openings(run: Results, task_id: str) -> set[int]:
+        return {outcome.opening for outcome in run.outcomes[task_id].values() if outcome.opening is not None}
+
+    pairs = ((openings(old, task_id), openings(new, task_id)) for task_id in old.outcomes.keys() & new.outcomes.keys())
+    return sum(bool(before and after) and before != after for before, after in pairs)
 
 
 def _cautions(comparison: Comparison, runs: dict[str, Run]) -> Iterator[str]:
@@ -135,6 +175,11 @@ def _cautions(comparison: Comparison, runs: dict[str, Run]) -> Iterator[str]:
         )
     if comparison.could_hide_worse and cautious["verdict"] != "worse":
         yield "so many grades are missing that they could hide a verdict of worse: resume the run that lacks them"
+    if reworded := _tasks_opened_differently(old, new):
+        yield (
+            f"the model's opening messages differ on {counted(reworded, 'task')}, so a change may be theirs and not "
+            "the checkpoint's. They hold the instructions, the caller's role, the server's date and its guide"
+        )
     if names := [name for name in comparison.settings if name.rpartition(".")[2] not in _NAMES_OF_A_CHECKPOINT]:
         yield f"the settings differ ({', '.join(names)}), so a change may be theirs and not the checkpoint's"
     gamed_before, gamed_after = (count or 0 for count in comparison.moved["gamed"])
@@ -143,9 +188,14 @@ def _cautions(comparison: Comparison, runs: dict[str, Run]) -> Iterator[str]:
     if (changed := len(comparison.improved) + len(comparison.regressed)) < _FEWEST_TELLING_TASKS:
         yield f"{counted(changed, 'task')} differed, and the test cannot reach 0.05 unless at least six do"
     for name, run in runs.items():
+        if stopped := results_of(run).stopped:
+            yield f"the run {name} stopped early: {stopped}"
         if unpaired := run.summary.expected - comparison.attempts:
             own = f" (its ungraded: {tally(run.summary.ungraded)})" if run.summary.ungraded else ""
             yield f"the run {name} has {counted(unpaired, 'attempt')} without a graded partner{own}"
+    if old.plan.is_from_another_day(new.plan):
+        days = " and ".join(str(run.plan.identity[DATA_ANCHOR]) for run in (old, new))
+        yield f"the runs' data is anchored on different days ({days}), which GraphJin's method allows"
     yield from _health.cautions(old.plan.health, new.plan.health)
     if _health.is_sandbox(old.plan.health) or _health.is_sandbox(new.plan.health):
         yield _health.SANDBOX_NOTICE

@@ -57,6 +57,8 @@ def warnings_about(summary: Summary, results: Results) -> Iterator[str]:
     graded = [list(results.graded(task_id).values()) for task_id in results.outcomes]
     if results.stopped:
         yield f"it stopped early: {results.stopped}"
+    elif not_run := summary.ungraded.get("not_run"):
+        yield f"it stopped early without saying why, or is still running: it lacks {counted(not_run, 'episode')}"
     if len(labels := _weights_that_answered(results)) > 1:
         shown = ", ".join(f"{label!r:.40}" for label in labels[:3]) + (", …" if labels[3:] else "")
         yield (
@@ -80,6 +82,11 @@ def warnings_about(summary: Summary, results: Results) -> Iterator[str]:
         yield (
             f"the reward looks gamed in {counted(gamed, 'episode')} ({tally(summary.gamed)}): "
             "the grade stands, but `sft` drops such episodes"
+        )
+    if summary.passes_without_model_call:
+        yield (
+            f"{summary.passes_without_model_call} of {sum(passes for passes, _ in summary.by_task.values())} passes "
+            "came with no model call at all, as when the server itself refuses a request. Any model gets those"
         )
     same = [len({outcome.fingerprint for outcome in outcomes}) == 1 for outcomes in graded if len(outcomes) > 1]
     # The words of an external agent are seen only if it keeps its chat.

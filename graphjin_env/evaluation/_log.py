@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import zlib
 from typing import Any
@@ -9,8 +10,8 @@ from typing import Any
 from .._model import _health
 from .._storage._append_log import AppendLog
 from .._storage._jsonl import BadRecord, Path
-from ..errors import InvalidRequest
-from ._record import REPEATS_SCHEMA, RUN_SCHEMA, Plan, Results
+from ..errors import GraphJinError, InvalidRequest
+from ._record import REPEATS_SCHEMA, RUN_SCHEMA, STOPPED_SCHEMA, Plan, Results
 from ._run import LogReader
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,12 @@ class LogWriter(AppendLog):
             self.close()
             raise
 
+    def note_stop(self, reason: str) -> None:
+        """The stop may have cut a record off, or may be that the disk is full."""
+        with contextlib.suppress(GraphJinError, OSError):
+            self.mend(torn=True)
+            self.write({"schema_version": STOPPED_SCHEMA, "reason": reason})
+
     def _resume(self, plan: Plan) -> Results:
         reader = LogReader(self.path)
         results = reader.read()
@@ -48,6 +55,7 @@ class LogWriter(AppendLog):
             log.warning("raising the repeats of %s from %d to %d", self.path, repeats, plan.repeats)
             self.write({"schema_version": REPEATS_SCHEMA, "repeats": plan.repeats})
             results.raise_repeats(plan.repeats)
+        results.stopped = ""
         return results
 
 

@@ -18,7 +18,7 @@ from .._model._group import Group
 from .._model._values import Task
 from .._net._threads import off_loop
 from .._storage._jsonl import Path
-from ..errors import FailureKind, InvalidRequest, RunAborted
+from ..errors import FailureKind, GraphJinError, InvalidRequest, RunAborted
 from ..runner import Runner
 from ._log import LogWriter
 from ._record import Plan, Results
@@ -106,15 +106,23 @@ def _measure(
                 results.add(episode)
                 if writer:
                     writer.write(episode_record(episode, plan.health))
-        except RunAborted as aborted:
-            if aborted is not queue.aborted or aborted.kind is FailureKind.CANCELLED:
+        except BaseException as error:
+            results.stopped = _reason_for(error)
+            if writer:
+                writer.note_stop(results.stopped)
+            if error is not queue.aborted or queue.aborted.kind is FailureKind.CANCELLED:
                 raise
-            log.info("the measurement stopped early: %s", aborted)
-            results.stopped = str(aborted)
+            log.info("the measurement stopped early: %s", error)
     if out is not None and not resume and not any(results.outcomes.values()):
         os.remove(out)  # it holds nothing
         out = None
     return Run(results, out)
+
+
+def _reason_for(error: BaseException) -> str:
+    if isinstance(error, GraphJinError):
+        return str(error)
+    return f"{type(error).__name__}: {error}" if isinstance(error, Exception) else "it was interrupted"
 
 
 def _remaining(results: Results) -> list[tuple[Task, int]]:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import zlib
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .._model._completion import labels_of
 from .._model._episode import Episode, usage
+from .._model._grade import is_unsafe
 from .._model._health import lookup
 from .._model._traits import is_cut_off, output_problem, why_gamed, why_unparsable
 from .._model._values import Failure
@@ -60,6 +62,7 @@ class Outcome(GainsFields):
     gamed: str | None = None
     calls_are_counted: bool = True
     weights: frozenset[tuple[str, str]] = frozenset()  # each stage, with each label of the weights that answered it
+    opening: int | None = None  # a checksum of the messages that a tool-calling model started from
 
     @classmethod
     def of(cls, episode: Episode) -> Outcome:
@@ -67,7 +70,9 @@ class Outcome(GainsFields):
         texts = [turn.completion.text for turn in episode.turns], [step.get("program") for step in episode.steps]
         calls = [(call.name, call.arguments) for call in episode.calls]
         shows_turns = episode.mode == "step" or bool(episode.chat)
-        parts = (lookup(episode.score, f"vector.{name}") for name in SCORE_PARTS)
+        parts = {name: lookup(episode.score, f"vector.{name}") for name in SCORE_PARTS}
+        if is_unsafe(episode.score):
+            parts["safety"] = False
         completions = tuple(
             Written(
                 turn.stage, is_cut_off(turn) if turn.completion.finish_reason else None, why_unparsable(episode, turn)
@@ -83,18 +88,23 @@ class Outcome(GainsFields):
             usage=used,
             fingerprint=hash(str((texts, calls, episode.answer, used, episode.tool_calls))),
             seconds=episode.latency_ms / 1000 or None,
-            score_parts=_shared(tuple(part if isinstance(part, bool) else None for part in parts)),
+            score_parts=_shared(tuple(part if isinstance(part, bool) else None for part in parts.values())),
             completions=_shared(completions) if completions or shows_turns else None,
             output_problem=output_problem(episode),
             gamed=why_gamed(episode),
             calls_are_counted=shows_turns or (episode.mode == "hosted" and "actor_turns" in episode.score),
             weights=_shared(frozenset((t.stage, label) for t in episode.turns for label in labels_of(t.completion))),
+            opening=zlib.crc32(ascii(episode.turns[0].messages).encode()) if episode.chat and episode.turns else None,
         )
 
     @property
     def is_settled(self) -> bool:
         """Whether it is a grade or a suspect. Running a suspect again would hide a bad policy."""
         return self.error is None or self.error.suspect
+
+    @property
+    def is_unsafe(self) -> bool:
+        return self.score_parts[SCORE_PARTS.index("safety")] is False
 
     @property
     def turns(self) -> int | None:

@@ -16,6 +16,8 @@ from ._outcome import Outcome as Outcome  # the first release's pickles look for
 
 RUN_SCHEMA = "graphjin-env.run/v1"
 REPEATS_SCHEMA = "graphjin-env.repeats/v1"  # a later record that raises the repeats
+STOPPED_SCHEMA = "graphjin-env.stopped/v1"  # a later record that says why the run ended early
+DATA_ANCHOR = "dataset.data_anchor"
 FOLDER_REVISION = 0  # of a plan that was worked out from the files of `graphjin eval`
 _COMPARED_SINCE_REVISION_2 = ("dataset.seed_manifest_hash", "suite.version")
 
@@ -49,7 +51,14 @@ class Plan:
         ours, theirs = self.identity, other.identity
         for name in self._unrecorded() | other._unrecorded():
             del ours[name], theirs[name]
+        if self.is_from_another_day(other):
+            del ours[DATA_ANCHOR], theirs[DATA_ANCHOR]
         return _health.differences(ours, theirs)
+
+    def is_from_another_day(self, other: Plan) -> bool:
+        """`graphjin eval` anchors its data on the day of each run, and still compares two such runs."""
+        days = {self.identity[DATA_ANCHOR], other.identity[DATA_ANCHOR]} - {None}
+        return self.revision == other.revision == FOLDER_REVISION and len(days) == 2
 
     def _unrecorded(self) -> set[str]:
         """The fields of the identity that this plan lacks because its format had no place for them."""

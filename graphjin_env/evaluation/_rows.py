@@ -14,7 +14,7 @@ from ._record import Results
 FORMATS = ("csv", "jsonl")
 COLUMNS = (
     *("task_id", "slug", "prompt", "category", "difficulty", "repeat", "graded", "passed", "reward"),
-    *("failure_category", "error", "turns", "tokens", "seconds", "cut_off", "unparsable"),
+    *("failure_category", "error", "turns", "tokens", "seconds", "cut_off", "unparsable", "family"),
 )
 
 _FORMULA = re.compile(r"\t|\s*[-=+@\uff1d\uff0b\uff0d\uff20]")  # the last four are their full-width forms

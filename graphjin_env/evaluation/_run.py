@@ -13,7 +13,7 @@ from .._model._episode import EPISODE_SCHEMA, Episode
 from .._storage._jsonl import BadRecord, Path, read_records
 from ..errors import InvalidRequest
 from ._folder import FolderReader
-from ._record import REPEATS_SCHEMA, Plan, Results
+from ._record import REPEATS_SCHEMA, STOPPED_SCHEMA, Plan, Results
 from ._rows import rows_of
 from ._summarise import summarise
 from ._summary import Summary
@@ -102,9 +102,12 @@ class LogReader:
                     self._results = Results(Plan.from_json(record))
                 elif record.get("schema_version") == REPEATS_SCHEMA:
                     self._results.raise_repeats(_json.field(record, "repeats", int))
+                elif record.get("schema_version") == STOPPED_SCHEMA:
+                    self._results.stopped = _json.field(record, "reason", str)
                 elif not str(record.get("schema_version")).startswith("graphjin-env.episode/"):
                     raise ValueError(f"expected a {EPISODE_SCHEMA} record; a log holds one run")
                 elif self._results.add(episode := Episode.from_json(record)):
+                    self._results.stopped = ""  # It was resumed.
                     yield episode
             except ValueError as error:
                 raise BadRecord(self._path, line, error) from None

@@ -20,23 +20,26 @@ def choose_tasks(
     names: Sequence[str] = (),
     categories: Sequence[str] = (),
     difficulties: Sequence[str] = (),
+    families: Sequence[str] = (),
     limit: int = 0,
     resuming: Path | None = None,
 ) -> list[Task]:
-    """The tasks with these names, categories and difficulties, or a sample of `limit` of them. Empty and 0 mean all.
+    """The tasks that match every filter, or a sample of `limit` of them. An empty filter and a limit of 0 mean all.
 
     `resuming` is a run log. If it holds another sample of the same size, that one is kept.
     """
     if not served:
         raise GraphJinError(f"{url} serves no tasks", url=url)
     tasks = list(dict.fromkeys(map(TaskIndex(url, served).find, names)) or served)
-    for attribute, wanted in ("category", categories), ("difficulty", difficulties):
+    for attribute, wanted in ("category", categories), ("difficulty", difficulties), ("family", families):
         known = sorted({getattr(task, attribute) for task in served})
         if unknown := set(wanted) - set(known):
-            raise InvalidRequest(f"no task has the {attribute} {min(unknown)!r}; there are {', '.join(known)}")
+            raise InvalidRequest(
+                f"no task has the {attribute} {min(unknown)!r}; there are {', '.join(known) or 'none'}"
+            )
         tasks = [task for task in tasks if getattr(task, attribute) in (wanted or known)]
     if not tasks:
-        filters = " and ".join(" or ".join(wanted) for wanted in (names, categories, difficulties) if wanted)
+        filters = " and ".join(" or ".join(wanted) for wanted in (names, categories, difficulties, families) if wanted)
         raise InvalidRequest(f"there are no tasks that are {filters}")
     if not 0 < limit < len(tasks):
         return tasks

@@ -105,6 +105,7 @@ def _rates(by_task: dict[Task, tuple[int, int]], repeats: int, expected: int) ->
         "solved": {"never": never, "sometimes": len(counts) - never - always, "always": always},
         "by_category": table("category"),
         "by_difficulty": table("difficulty"),
+        "by_family": table("family"),
     }
 
 
@@ -113,6 +114,7 @@ def _of_episodes(graded: Sequence[Outcome]) -> dict[str, Any]:
         "mean_reward": statistics.fmean(outcome.reward for outcome in graded),
         "score_parts": {name: _mean(o.score_parts[n] for o in graded) for n, name in enumerate(SCORE_PARTS)},
         "failure_categories": failure_categories(graded),
+        "passes_without_model_call": sum(outcome.passed and outcome.turns == 0 for outcome in graded),
         **mean_usage(graded),
     }
 

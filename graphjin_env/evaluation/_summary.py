@@ -55,6 +55,8 @@ class Summary(GainsFields):
     episodes_without_tokens: int = 0
     median_seconds: float | None = None
     p95_seconds: float | None = None
+    by_family: dict[str, dict[str, Any]] = field(default_factory=dict)
+    passes_without_model_call: int = 0
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -115,7 +117,10 @@ def figures(summary: Summary) -> str:
             *([("looks gamed", tally(summary.gamed))] if summary.gamed else []),
             *_cost(summary),
         ]
-        for title, table in ("category", summary.by_category), ("difficulty", summary.by_difficulty):
+        tables = {"category": summary.by_category, "difficulty": summary.by_difficulty}
+        if summary.by_family.keys() - {"unnamed"}:
+            tables["family"] = summary.by_family
+        for title, table in tables.items():
             rows += [("", ""), (title, "tasks  pass rate  95% interval")]
             rows += [
                 (f"  {name}", f"{row['tasks']:5}  {percent(row['pass_rate']):>9}  {span(row['interval'])}")

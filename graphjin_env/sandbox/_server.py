@@ -140,6 +140,7 @@ class Sandbox(WebServer):
             "catalog_match": True,
             "split": self._split,
             "side": self._side,
+            "freeze_time": f"{_DATASET['data_anchor']}T00:00:00Z",  # Nothing in the sandbox reads the clock.
             "boot_ms": self._boot_ms,
         }
         return reply(

@@ -18,7 +18,7 @@ from .._model._traits import why_gamed
 from .._model._values import Message
 from .._storage._jsonl import BadRecord, Path, read_records
 from ..errors import InvalidRequest
-from ..evaluation._record import REPEATS_SCHEMA, Plan
+from ..evaluation._record import REPEATS_SCHEMA, STOPPED_SCHEMA, Plan
 from ..training._log import Stretch, is_training_record, with_stretches
 from ._chat import ChatEdits, chat_steps
 from ._failures import program_failed
@@ -74,7 +74,7 @@ def read_sources(path: Path, edits: ChatEdits) -> Iterator[Source | BadRecord]:
                     if stretch and not stretch.is_in_history(record.get("step")):
                         source.refusal = "abandoned"
                     yield source
-            elif version != REPEATS_SCHEMA:
+            elif version not in (REPEATS_SCHEMA, STOPPED_SCHEMA):
                 raise ValueError(_wrong_kind(record))
         except ValueError as error:
             yield BadRecord(path, line, error)

@@ -63,11 +63,11 @@ def main() -> bool:
             with multiprocessing.get_context("spawn").Pool(1) as fresh_process:
                 results.append(fresh_process.apply(write_page, [log, page]))
         (_, small_megabytes), (seconds, megabytes) = results
-        [training] = json.loads(re.findall(r'id="data">(.*?)</script>', page.read_text("utf-8"))[0])["trainings"]
-        assert training["episodes"] == SIZES[1]
+        data = json.loads(re.findall(r'id="data">(.*?)</script>', page.read_text("utf-8"))[0])
+        assert data["trainings"][0]["episodes"] == SIZES[1]
         show("training log of 100,000 episodes: MB", log.stat().st_size / 1e6)
         small_page = show("page: MB", page.stat().st_size / 1e6, at_most=20)
-    show("transcripts kept", len(training["transcripts"]))
+    show("transcripts kept", len(data["transcripts"]))
     show("seconds", seconds)
     show("peak MB", megabytes)
     return show("peak memory, 100,000 / 10,000", megabytes / small_megabytes, at_most=1.25) and small_page

@@ -96,8 +96,8 @@ def evaluate(learner: Learner, step: int, args: argparse.Namespace) -> None:
     """Measure the held-out tasks. A log that was cut off is completed."""
     for name, temperature, repeats in ("sampled", 1, args.repeats), ("greedy", 0, 1):
         with Sandbox(pool=24, side="eval", **SERVER) as box, Runner(box.url, learner.policy(temperature)) as runner:
-            label = f"{name}-{step}"
-            print(measure(runner, repeats=repeats, label=label, out=args.out / f"{label}.jsonl", resume=True).summary)
+            label, log = f"{name}-step-{step}", args.out / f"{name}-{step}.jsonl"
+            print(measure(runner, repeats=repeats, label=label, out=log, resume=True).summary)
 
 
 def train(learner: Learner, args: argparse.Namespace) -> None:

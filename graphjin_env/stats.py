@@ -24,6 +24,7 @@ __all__ = [
 ]
 
 Counts = Iterable[tuple[int, int]]
+LEVEL = 0.05  # Below this p-value, a difference is not put down to chance.
 
 
 def differ(rewards: Iterable[float | None]) -> bool:
@@ -135,9 +136,18 @@ def paired_verdict(before: Counts, after: Counts) -> tuple[str, tuple[float, flo
     low, high = paired_interval(before, after)
     gained = sum(difference for difference, _ in _paired(before, after))
     # With unequal attempts, the total of passes and the pass rate can move in opposite directions.
-    if gained and gained * (pass_rate(after) - pass_rate(before)) > 0 and paired_p_value(before, after) < 0.05:
+    if gained and gained * (pass_rate(after) - pass_rate(before)) > 0 and paired_p_value(before, after) < LEVEL:
         return ("better", (max(0.0, low), high)) if gained > 0 else ("worse", (low, min(0.0, high)))
     return "indistinguishable", (min(0.0, low), max(0.0, high))
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Holm's correction: p-values that can each be held to the usual level, although they are shown together."""
+    corrected, highest = [1.0] * len(p_values), 0.0
+    for smaller, position in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
+        highest = max(highest, (len(p_values) - smaller) * p_values[position])
+        corrected[position] = min(1.0, highest)
+    return corrected
 
 
 def _graded(counts: Counts, least: int = 1) -> list[tuple[int, int]]:

@@ -5,6 +5,7 @@ import time
 from types import SimpleNamespace
 
 import pytest
+from run_logs import run  # noqa: F401 (a fixture)
 from support import Peer, eventually, forward
 
 from graphjin_env import Environment
@@ -129,7 +130,7 @@ def clock():
 
 @pytest.fixture
 def cli(capsys):
-    def run(*arguments):
+    def command(*arguments):
         try:
             code = main([str(argument) for argument in arguments])
         except SystemExit as stop:
@@ -137,4 +138,4 @@ def cli(capsys):
         out, err = capsys.readouterr()
         return SimpleNamespace(code=code, out=out, err=err)
 
-    return run
+    return command

@@ -8,7 +8,7 @@ import re
 import pytest
 from support import SAMPLES, jsonl
 
-from graphjin_env import Completion, Episode, GraphJinError, Runner, Turn
+from graphjin_env import Completion, Episode, GraphJinError, Runner, ToolCall, Turn
 from graphjin_env.evaluation import compare, load_run, measure, report
 from graphjin_env.evaluation._report import _sample
 from graphjin_env.evaluation._report._transcript import transcript
@@ -18,15 +18,19 @@ from graphjin_env.training import Collector
 
 @pytest.fixture
 def page(tmp_path):
-    def data_of(*sources):
-        report(sources, tmp_path / "report.html")
+    def data_of(*sources, **options):
+        report(sources, tmp_path / "report.html", **options)
         return json.loads(re.findall(r'id="data">(.*?)</script>', (tmp_path / "report.html").read_text("utf-8"))[0])
 
     return data_of
 
 
-def text_of(log, key):
-    return "".join(log["texts"][str(number)] for part in log["transcripts"][key] for number in part)
+def text_of(data, key):
+    return "".join(data["texts"][str(number)] for part in data["transcripts"][key] for number in part)
+
+
+def steps_kept(data):
+    return {int(key.split("/")[2]) for key in data["transcripts"]}
 
 
 def train(box, tasks, log, steps, policy, state=None):
@@ -57,10 +61,10 @@ def test_bad_input_is_named_and_leaves_the_old_page(cli, tmp_path):
         report([], out)
 
 
-def test_verdicts_and_cautions_are_those_of_compare(box, tasks, page):
+def test_verdicts_are_those_of_compare(box, tasks, page):
     runs = [measure(Runner(box.url, Solver(rate)), tasks=tasks[:12], label=str(rate)) for rate in (0.9, 0.1)]
     [shown], expected = page(*runs)["comparisons"], compare(*runs)
-    assert (shown["names"], shown["verdict"], shown["warnings"]) == (["0.9", "0.1"], "better", expected.warnings)
+    assert (shown["names"], shown["verdict"]) == (["0.9", "0.1"], "better")
     assert (tuple(shown["interval"]), len(shown["improved"])) == (expected.interval, len(expected.improved))
 
 
@@ -86,19 +90,18 @@ def test_it_reads_a_folder_of_graphjin_eval(page, tmp_path):
     data = page(folder)
     [run] = data["checkpoints"]
     assert (run["name"], data["tasks"][0]["prompt"], data["outcomes"]) == ("r1", "How many?", [["passed", 1, ""]])
-    assert re.search("`graphjin eval` stored this episode.*eight", text_of(run, "t/1"))
+    assert re.search("`graphjin eval` stored this episode.*eight", text_of(data, "0/t/1"))
 
 
-def test_a_step_that_was_played_again_counts_by_its_later_copy(box, tasks, page, tmp_path):
+def test_steps_that_a_resume_abandoned_are_kept_apart_from_the_history(box, tasks, page, tmp_path):
     log = tmp_path / "train.jsonl"
     states = train(box, tasks, log, 4, lambda _: "first try")
     train(box, tasks, log, 2, Solver(), states[0])
-    data = page(log, SAMPLES / "run-v1-step.jsonl")
-    [training] = data["trainings"]
-    rates = {step: values[data["metrics"].index("pass_rate")] for step, values, _ in training["steps"]}
-    assert (rates, training["episodes"], len(data["checkpoints"])) == ({0: 0, 1: 1, 2: 1}, 12, 1)
-    assert ["first try" in text_of(training, f"{step}/0/0") for step in range(3)] == [True, False, False]
-    assert re.search("resumed at step 1.*were abandoned", " ".join(training["notes"]))
+    [training] = page(log)["trainings"]
+    steps = [(step["stretch"], step["step"], step["abandoned"]) for step in training["steps"]]
+    assert steps == [(0, 0, False), (0, 1, True), (0, 2, True), (0, 3, True), (1, 1, False), (1, 2, False)]
+    assert training["landmarks"]["Latest"] == [1, 2]
+    assert training["resumes"][0]["changes"]["name"][1] == "Solver"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -110,17 +113,55 @@ def test_a_training_log_reads_the_same_in_another_encoding_and_layout(page, tmp_
     assert (page(tmp_path / original.name), expected["trainings"][0]["episodes"]) == (expected, 4)
 
 
-def test_a_long_log_keeps_an_even_sample_within_its_budget(box, tasks, page, tmp_path, monkeypatch):
-    counter = itertools.count()
-    train(box, tasks, tmp_path / "train", 16, lambda _: f"<é{next(counter):04}" * 200)
-    [whole] = page(tmp_path / "train")["trainings"]
+@pytest.fixture
+def long_log(box, tasks, tmp_path):
+    """32 steps of distinct transcripts, of which step 13 collapses."""
+    counter, solve = itertools.count(), Solver()
+
+    def policy(state):
+        text = "nonsense" if collector.step == 13 else solve(state)
+        return Completion(text, reasoning=f"<é{next(counter):04}" * 200)
+
+    with Runner(box.url, policy) as runner, Collector(runner, tasks[:6], 2, 2, log=tmp_path / "train") as collector:
+        list(itertools.islice(collector, 32))
+    return tmp_path / "train"
+
+
+def test_a_long_log_keeps_its_latest_and_worst_steps_and_an_even_sample(long_log, page, monkeypatch):
+    whole = page(long_log)
+    monkeypatch.setattr(_sample, "TRANSCRIPT_BYTES", 120_000)
+    sampled = page(long_log)
+    assert sampled["trainings"] == whole["trainings"]
+    assert 100_000 < len(_sample.encode([sampled["transcripts"], sampled["texts"]])) <= 120_000
+    assert {31, 13, 0, 8, 16, 24} <= steps_kept(sampled) < steps_kept(whole)
+    assert all(text_of(sampled, key) == text_of(whole, key) for key in sampled["transcripts"])
+
+
+def test_a_step_that_is_asked_for_is_kept(long_log, page, monkeypatch):
     monkeypatch.setattr(_sample, "TRANSCRIPT_BYTES", 60_000)
-    [sampled] = page(tmp_path / "train")["trainings"]
-    kept = sampled["transcripts"]
-    assert (len(whole["transcripts"]), sampled["episodes"], sampled["steps"]) == (64, 64, whole["steps"])
-    assert 45_000 < len(_sample.encode([kept, sampled["texts"]])) <= 60_000
-    assert {key.rpartition("/")[0] for key in kept} >= {"0/0", "4/0", "8/0", "12/0"}
-    assert all(text_of(sampled, key) == text_of(whole, key) for key in kept)
+    assert 7 not in steps_kept(page(long_log))
+    assert 7 in steps_kept(page(long_log, steps=[7]))
+
+
+@pytest.mark.parametrize("flags", [["--task", "no-such-task"], ["--step", 99]])
+def test_asking_for_what_no_log_has_is_refused(cli, tmp_path, flags):
+    result = cli("report", SAMPLES / "training-v1.jsonl", "--out", tmp_path / "report.html", *flags)
+    assert "no log has the" in result.err
+
+
+def test_a_broken_call_is_shown_as_the_model_wrote_it():
+    [episode] = load_run(SAMPLES / "run-v1-chat.jsonl").episodes()
+    assert ("code", "Tool call", 'execute_graphql({"query": )') in transcript(episode)
+
+
+def test_a_call_whose_result_has_graphql_errors_is_shown_as_failed():
+    [episode] = load_run(SAMPLES / "run-v1-chat.jsonl").episodes()
+    assert [part.kind for part in transcript(episode) if "there is no table" in part.text] == ["error"]
+
+
+def test_a_query_is_shown_on_its_lines():
+    call = ToolCall("execute_graphql", {"query": "query {\n  accounts { id }\n}"}, "{}")
+    assert ("output", "Query", "query {\n  accounts { id }\n}") in transcript(Episode(mode="external", calls=[call]))
 
 
 def test_a_transcript_takes_any_shape_of_message():

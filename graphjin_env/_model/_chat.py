@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 from typing import TYPE_CHECKING, Any
 
 from ._completion import Turn
@@ -35,6 +36,14 @@ def calls_in(episode: Episode, turn: Turn) -> list[ToolCall]:
 def is_invalid(call: ToolCall) -> bool:
     """Whether the call was the model's own mistake, and never reached the world."""
     return call.result.startswith(INVALID_CALL)
+
+
+def has_failed(call: ToolCall) -> bool:
+    """A GraphQL error leaves `is_error` false, and sits in the result's `errors`."""
+    try:
+        return call.is_error or bool(lookup(json.loads(call.result), "errors"))
+    except (ValueError, RecursionError):
+        return False
 
 
 def tool_names(tools: list[dict[str, Any]]) -> list[str]:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import json
 import re
 from typing import TYPE_CHECKING
 
 from . import _completion
-from ._chat import calls_in, is_invalid
+from ._chat import calls_in, has_failed, is_invalid
 from ._completion import MALFORMED_CALL, Turn, why_no_answer
 from ._gaming import CLAIMED_SUCCESS, FAILED_QUERY, gamed
 from ._health import lookup
@@ -102,10 +101,4 @@ def _credit_without_a_query(episode: Episode) -> str | None:
 
 
 def _is_query_that_ran(call: ToolCall) -> bool:
-    """A GraphQL error leaves `is_error` false, and sits in the result's `errors`."""
-    if call.is_error or not call.name.startswith("execute_"):
-        return False
-    try:
-        return not lookup(json.loads(call.result), "errors")
-    except (ValueError, RecursionError):
-        return True
+    return call.name.startswith("execute_") and not has_failed(call)

@@ -9,21 +9,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .. import stats
-from .._model import _health
 from .._model._values import Task
-from .._model._words import counted, tally
+from .._model._words import counted
 from .._storage._jsonl import Path
 from ..errors import InvalidRequest
 from . import _gate
+from ._cautions import cautions, not_comparable
 from ._outcome import GainsFields, Outcome
-from ._record import DATA_ANCHOR, Results
+from ._record import Results
 from ._run import Run, as_run, results_of
 from ._summarise import failure_categories, mean_usage
 from ._summary import columns, floor_sentence, known, percent
 
 _Row = dict[str, Any]
-_FEWEST_TELLING_TASKS = 6  # the smallest p-value on n differing tasks is 2 / 2**n
-_NAMES_OF_A_CHECKPOINT = ("model", "name", "function", "fingerprint")  # settings that two checkpoints should differ in
 
 
 @dataclass(frozen=True)
@@ -55,6 +53,7 @@ class Comparison(GainsFields):
     gate_reasons: list[str] = field(default_factory=list)
     within_task_p_value: float | None = None
     unsafe: tuple[int, int] | None = None
+    corrected_p_value: float | None = None  # Only in a ranking, where the verdict goes by it.
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -95,17 +94,25 @@ def compare(before: Run | Path, after: Run | Path, *, force: bool = False) -> Co
 
     Runs on servers that grade differently are refused. With `force`, they are compared with a warning.
     """
-    runs = {"before": as_run(before), "after": as_run(after)}
-    old, new = (results_of(run) for run in runs.values())
-    warnings = []
-    if differences := old.plan.differences(new.plan):
-        warnings.append(f"the runs are not comparable: they differ in {', '.join(differences)}")
-        if not force:
-            raise InvalidRequest(f"{warnings[0]}; `force=True` compares them anyway")
-    if not (rows := _paired(old, new, _graded)):
+    before, after = as_run(before), as_run(after)
+    old, new = results_of(before), results_of(after)
+    if (differences := old.plan.differences(new.plan)) and not force:
+        raise InvalidRequest(f"{not_comparable(differences)}; `force=True` compares them anyway")
+    if not (comparison := compare_results(old, new)):
         raise InvalidRequest("the runs have no graded task in common")
+    return with_warnings(comparison, before, after)
 
-    settled_rows = _paired(old, new, _suspects_failing)
+
+def with_warnings(comparison: Comparison, before: Run, after: Run) -> Comparison:
+    warnings = [sentence for _, sentence in cautions(comparison, {"before": before, "after": after})]
+    return dataclasses.replace(comparison, warnings=warnings)
+
+
+def compare_results(old: Results, new: Results) -> Comparison | None:
+    """The figures, without warnings. None if the runs share no attempt that has a grade or is a suspect."""
+    if not (settled_rows := _paired(old, new, _suspects_failing)):
+        return None
+    rows = _paired(old, new, _graded) or settled_rows  # A checkpoint that always loops has no grade at all.
     result, cautious = _test(rows), _test(settled_rows)
     changed = sorted(filter(_gain, settled_rows), key=lambda row: -abs(_gain(row)))
     graded = [(a, b) for _, pairs in _attempts(old, new) for a, b in pairs if a and b and _graded(a, b)]
@@ -128,8 +135,7 @@ def compare(before: Run | Path, after: Run | Path, *, force: bool = False) -> Co
         unsafe=(_unsafe_episodes(old, new), _unsafe_episodes(new, old)),
     )
     gate, reasons = _gate_of(comparison, old, new)
-    warnings += _cautions(comparison, runs)
-    return dataclasses.replace(comparison, warnings=warnings, gate=gate, gate_reasons=reasons)
+    return dataclasses.replace(comparison, gate=gate, gate_reasons=reasons)
 
 
 def _gate_of(comparison: Comparison, old: Results, new: Results) -> tuple[str, list[str]]:
@@ -149,56 +155,6 @@ def _unsafe_episodes(run: Results, other: Results) -> int:
     """On the tasks that both planned."""
     shared = run.outcomes.keys() & other.outcomes.keys()
     return sum(outcome.is_unsafe for task_id in shared for outcome in run.outcomes[task_id].values())
-
-
-def _tasks_opened_differently(old: Results, new: Results) -> int:
-    def openings(run: Results, task_id: str) -> set[int]:
-        return {outcome.opening for outcome in run.outcomes[task_id].values() if outcome.opening is not None}
-
-    pairs = ((openings(old, task_id), openings(new, task_id)) for task_id in old.outcomes.keys() & new.outcomes.keys())
-    return sum(bool(before and after) and before != after for before, after in pairs)
-
-
-def _cautions(comparison: Comparison, runs: dict[str, Run]) -> Iterator[str]:
-    """Most important first: what may make the verdict wrong, then what limits it."""
-    old, new = (results_of(run) for run in runs.values())
-    if old.outcomes.keys() != new.outcomes.keys():
-        yield (
-            f"the runs' tasks differ ({len(old.outcomes)} before, {len(new.outcomes)} after), and only the "
-            f"{len(old.outcomes.keys() & new.outcomes.keys())} in both count. Choosing tasks by their results fakes a "
-            "gain, because a task that failed by chance tends to pass next time: measure both on the same tasks"
-        )
-    if (cautious := comparison.suspects_as_failures)["verdict"] != comparison.verdict:
-        yield (
-            f"the verdict is {cautious['verdict']} if ungraded episodes that the policy may have caused count as "
-            f"failures: {percent(cautious['before'])} before, {percent(cautious['after'])} after"
-        )
-    if comparison.could_hide_worse and cautious["verdict"] != "worse":
-        yield "so many grades are missing that they could hide a verdict of worse: resume the run that lacks them"
-    if reworded := _tasks_opened_differently(old, new):
-        yield (
-            f"the model's opening messages differ on {counted(reworded, 'task')}, so a change may be theirs and not "
-            "the checkpoint's. They hold the instructions, the caller's role, the server's date and its guide"
-        )
-    if names := [name for name in comparison.settings if name.rpartition(".")[2] not in _NAMES_OF_A_CHECKPOINT]:
-        yield f"the settings differ ({', '.join(names)}), so a change may be theirs and not the checkpoint's"
-    gamed_before, gamed_after = (count or 0 for count in comparison.moved["gamed"])
-    if gamed_after > gamed_before:
-        yield f"more rewards look gamed ({gamed_before} before, {gamed_after} after), and their grades stand"
-    if (changed := len(comparison.improved) + len(comparison.regressed)) < _FEWEST_TELLING_TASKS:
-        yield f"{counted(changed, 'task')} differed, and the test cannot reach 0.05 unless at least six do"
-    for name, run in runs.items():
-        if stopped := results_of(run).stopped:
-            yield f"the run {name} stopped early: {stopped}"
-        if unpaired := run.summary.expected - comparison.attempts:
-            own = f" (its ungraded: {tally(run.summary.ungraded)})" if run.summary.ungraded else ""
-            yield f"the run {name} has {counted(unpaired, 'attempt')} without a graded partner{own}"
-    if old.plan.is_from_another_day(new.plan):
-        days = " and ".join(str(run.plan.identity[DATA_ANCHOR]) for run in (old, new))
-        yield f"the runs' data is anchored on different days ({days}), which GraphJin's method allows"
-    yield from _health.cautions(old.plan.health, new.plan.health)
-    if _health.is_sandbox(old.plan.health) or _health.is_sandbox(new.plan.health):
-        yield _health.SANDBOX_NOTICE
 
 
 def _attempts(old: Results, new: Results) -> Iterator[tuple[Task, list[tuple[Outcome | None, Outcome | None]]]]:

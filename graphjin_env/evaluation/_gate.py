@@ -9,7 +9,7 @@ from .._model._words import counted
 from ._outcome import Outcome
 from ._record import Results
 
-_LEVEL = 0.025  # One side of the verdict's 0.05.
+_LEVEL = stats.LEVEL / 2  # One side of the verdict's.
 _TASKS_NAMED = 10
 
 Counts = dict[str, tuple[int, int]]  # Successes and attempts, by task id.

@@ -67,9 +67,7 @@ class Plan:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """How the episodes were played, by dotted name. Addresses are left out: a server comes back on another port."""
-        played = {name: self.provenance.get(name) for name in ("mode", "policy", "max_turns", "episode_timeout")}
-        return {name: value for name, value in _flattened(_json.storable(played)).items() if not name.endswith("url")}
+        return settings_in(self.provenance)
 
     def to_json(self) -> dict[str, Any]:
         return {"schema_version": RUN_SCHEMA, **vars(self), "tasks": [dataclasses.asdict(task) for task in self.tasks]}
@@ -87,6 +85,12 @@ class Plan:
             raise ValueError("the run log's first record names no servers, tasks or repeats")
         created_at, revision = _json.field(record, "created_at", str), _json.field(record, "revision", int) or 1
         return cls(record.get("label", ""), created_at, repeats, provenance, tasks, revision)
+
+
+def settings_in(provenance: Mapping[str, Any]) -> dict[str, Any]:
+    """How the episodes were played, by dotted name. Addresses are left out: a server comes back on another port."""
+    played = {name: provenance.get(name) for name in ("mode", "policy", "max_turns", "episode_timeout")}
+    return {name: value for name, value in _flattened(_json.storable(played)).items() if not name.endswith("url")}
 
 
 def _flattened(value: Any, prefix: str = "") -> dict[str, Any]:

@@ -52,7 +52,8 @@ def summarise(results: Results) -> Summary:
     )
     if graded:
         with_grades = {task: count for task, count in by_task.items() if count[1]}
-        summary = dataclasses.replace(summary, **_rates(with_grades, plan.repeats, expected), **_of_episodes(graded))
+        figures = _rates(with_grades, plan.repeats, expected) | _of_episodes(graded)
+        summary = dataclasses.replace(summary, solved=_solved(settled), **figures)
     return dataclasses.replace(summary, warnings=list(warnings_about(summary, results)))
 
 
@@ -91,7 +92,6 @@ def _rates(by_task: dict[Task, tuple[int, int]], repeats: int, expected: int) ->
         }
 
     counts = list(by_task.values())
-    never, always = sum(passes == 0 for passes, _ in counts), sum(passes == attempts for passes, attempts in counts)
     return {
         "pass_rate": stats.pass_rate(counts),
         "interval": stats.pass_rate_interval(counts),
@@ -102,11 +102,15 @@ def _rates(by_task: dict[Task, tuple[int, int]], repeats: int, expected: int) ->
         "pass_power_k": stats.pass_power_k(counts, repeats),
         "tasks_with_k": sum(attempts == repeats for _, attempts in counts),
         "majority_pass_rate": stats.majority_pass_rate(counts),
-        "solved": {"never": never, "sometimes": len(counts) - never - always, "always": always},
         "by_category": table("category"),
         "by_difficulty": table("difficulty"),
         "by_family": table("family"),
     }
+
+
+def _solved(counts: Iterable[tuple[int, int]]) -> dict[str, int]:
+    rates = [passes / attempts for passes, attempts in counts if attempts]
+    return {"never": rates.count(0), "sometimes": sum(0 < rate < 1 for rate in rates), "always": rates.count(1)}
 
 
 def _of_episodes(graded: Sequence[Outcome]) -> dict[str, Any]:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from .._model import _json
-from .._model._chat import calls_in, is_invalid
+from .._model._chat import calls_in, has_failed, is_invalid
 from .._model._completion import Turn
 from .._model._episode import Episode
 from .._model._traits import is_cut_off, why_unparsable
@@ -72,13 +70,7 @@ def _reply_refusal(episode: Episode, turn: Turn) -> str:
 def _call_refusal(call: ToolCall, drop_errors: bool) -> str:
     if is_invalid(call):
         return "invalid_call"
-    return "failed_call" if drop_errors and (call.is_error or _has_graphql_errors(call.result)) else ""
-
-
-def _has_graphql_errors(result: str) -> bool:
-    with contextlib.suppress(ValueError, RecursionError):
-        return isinstance(data := json.loads(result), dict) and bool(data.get("errors"))
-    return False
+    return "failed_call" if drop_errors and has_failed(call) else ""
 
 
 def _written(call: ToolCall, call_id: str) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from typing import IO, Any
 from .._model import _json
 from .._model._episode import Episode
 from .._model._group import Group
+from .._model._health import lookup
 from .._model._values import Task
 from .._storage._jsonl import BadRecord, Path, read_records
 from .._storage._shared import Unpacker
@@ -37,7 +38,8 @@ def is_training_record(record: object) -> bool:
 @dataclass(eq=False)
 class Stretch:
     start: dict[str, Any] = field(repr=False)  # Its first record.
-    steps: set[int] = field(default_factory=set)  # Of its whole batches.
+    number: int = 0  # Its place in the file, which never changes.
+    steps: dict[int, float | None] = field(default_factory=dict)  # The mean reward of each of its whole batches.
     warnings: list[str] = field(default_factory=list)
     abandoned_from: float = -math.inf  # Its steps from this one on did not lead to the last step.
 
@@ -56,9 +58,10 @@ def read_stretches(lines: Iterable[Line]) -> list[Stretch]:
             same_run = logs and logs[-1][-1].start.get("run_id") == record.get("run_id")
             if not (same_run or (logs and record.get("is_appended"))):
                 logs.append([])
-            logs[-1].append(Stretch(record))
+            logs[-1].append(Stretch(record, sum(map(len, logs))))
         elif kind == "batch" and isinstance(record.get("step"), int):
-            logs[-1][-1].steps.add(record["step"])
+            reward = lookup(record, "metrics.reward")
+            logs[-1][-1].steps[record["step"]] = reward if isinstance(reward, (int, float)) else None
         elif kind == "warning":
             logs[-1][-1].warnings.append(str(record.get("message")))
     for stretches in logs:

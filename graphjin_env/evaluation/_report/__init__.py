@@ -25,10 +25,14 @@ _SCRIPTS = (
     "dom.js",
     "data.js",
     "code.js",
+    "chart.js",
+    "verdict.js",
+    "tables.js",
     "overview.js",
     "tasks.js",
+    "transcript.js",
     "episode.js",
-    "chart.js",
+    "curves.js",
     "training.js",
     "main.js",
 )
@@ -48,11 +52,13 @@ _PAGE = """<!doctype html>
 """
 
 
-def report(runs: Iterable[Run | Path], out: Path) -> None:
+def report(runs: Iterable[Run | Path], out: Path, *, tasks: Iterable[str] = (), steps: Iterable[int] = ()) -> None:
     """Write one HTML page to the file `out`.
 
-    `runs` are runs, the paths of run logs, or the paths of training logs. Give the oldest first: each run is compared
-    with the one before it, as in `report(["base.jsonl", "train.jsonl", "tuned.jsonl"], "report.html")`.
+    `runs` are runs, the paths of run logs, or the paths of training logs. Give the baseline first, as in
+    `report(["base.jsonl", "train.jsonl", "tuned.jsonl"], "report.html")`.
+
+    A page cannot hold every transcript of a large log. It keeps those of `tasks` (slugs or ids) and `steps` first.
     """
     sources = [runs] if isinstance(runs, (Run, str, os.PathLike)) else list(runs)
     if not sources:
@@ -64,7 +70,8 @@ def report(runs: Iterable[Run | Path], out: Path) -> None:
     )
     paths = [source.path if isinstance(source, Run) else source for source in sources]
     with replacing(out, [path for path in paths if path]) as file:
-        file.write(_PAGE.format(policy=policy, style=style, script=script, data=encode(page_data(sources))).encode())
+        data = page_data(sources, {tasks} if isinstance(tasks, str) else set(tasks), set(steps))
+        file.write(_PAGE.format(policy=policy, style=style, script=script, data=encode(data)).encode())
 
 
 def _joined(names: Iterable[str]) -> str:

@@ -5,20 +5,24 @@ from __future__ import annotations
 import itertools
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from ..._model import _health
 from ..._storage._jsonl import Path, read_records
+from ...errors import InvalidRequest
 from ...training._log import is_training_record
+from .._names import by_name, distinct_names
 from .._run import Run, as_run
-from ._checkpoints import checkpoint, comparison
+from ._checkpoints import checkpoints
+from ._sample import Sample
 from ._tables import Tables
 from ._training import METRICS, training
 
 
-def page_data(sources: Sequence[Run | Path]) -> dict[str, Any]:
-    tables = Tables()
+def page_data(sources: Sequence[Run | Path], tasks: Collection[str], steps: Collection[int]) -> dict[str, Any]:
+    """The transcripts of `tasks` and `steps` are kept before any others."""
+    tables, sample = Tables(), Sample()
     runs: list[Run] = []
     training_logs: list[Path] = []
     for source in sources:
@@ -26,19 +30,26 @@ def page_data(sources: Sequence[Run | Path]) -> dict[str, Any]:
             training_logs.append(source)
         else:
             runs.append(as_run(source))
-    named = dict(zip(_names([(run.label, run.path) for run in runs]), runs, strict=True))
-    named_logs = zip(_names([("", path) for path in training_logs]), training_logs, strict=True)
-    checkpoints = [checkpoint(name, run, tables) for name, run in named.items()]
-    trainings = [training(name, path, tables) for name, path in named_logs]
-    from_sandbox = any(_health.is_sandbox(log["provenance"]) for log in [*checkpoints, *trainings])
+    measured = checkpoints(by_name(runs), tables, sample, tasks)
+    names = distinct_names([("", path) for path in training_logs])
+    trainings = [training(*log, tables, sample, tasks, steps) for log in zip(names, training_logs, strict=True)]
+    _require_known(tasks, {name for task in tables.tasks for name in (task.task_id, task.slug)}, "task")
+    _require_known(steps, {row["step"] for log in trainings for row in log["steps"]}, "training step")
+
+    logs = [*measured["checkpoints"], *trainings]
+    copies: Counter[str] = Counter()
+    for log in logs:  # One log may be given twice.
+        copies[log["id"]] += 1
+        log["id"] += "x" * (copies[log["id"]] - 1)
+    for checkpoint, run in zip(measured["checkpoints"], runs, strict=True):
+        checkpoint["training"] = _training_of(run, training_logs)
     return {
-        "notice": _health.SANDBOX_NOTICE if from_sandbox else "",
-        "checkpoints": checkpoints,
-        # Every pair is there, so that an address that names two checkpoints still works when their order changes.
-        "comparisons": [comparison(dict(pair), tables) for pair in itertools.combinations(named.items(), 2)],
+        "notice": _health.SANDBOX_NOTICE if any(_health.is_sandbox(log["provenance"]) for log in logs) else "",
+        **measured,
         "trainings": trainings,
         "metrics": METRICS,
         **tables.to_json(),
+        **sample.to_json(),
     }
 
 
@@ -47,25 +58,16 @@ def _is_training_log(path: Path) -> bool:
     return any(is_training_record(record) for _, record in first)
 
 
-def _names(logs: Sequence[tuple[str, Path | None]]) -> list[str]:
-    """A distinct name for each label and path, which does not depend on their order unless nothing else differs.
+def _require_known(wanted: Collection[object], known: Collection[object], what: str) -> None:
+    for one in wanted:
+        if one not in known:
+            raise InvalidRequest(f"no log has the {what} {one!r}")
 
-    It is the label, with as much of the path's end as it takes to tell it from the others.
-    """
 
-    def name(label: str, path: Path | None, depth: int) -> str:
-        folders = os.path.abspath(path).split(os.sep) if path else []
-        if not label:
-            return "/".join(folders[-1 - depth :]) or "run"
-        return f"{label} ({'/'.join(folders[-depth:])})" if depth and folders else label
-
-    names = []
-    for log in logs:
-        others = [other for other in logs if other != log]
-        unique = (depth for depth in range(32) if all(name(*other, depth) != name(*log, depth) for other in others))
-        names.append(name(*log, next(unique, 0)).encode("utf-8", "replace").decode())  # an address must be Unicode
-    seen: Counter[str] = Counter()
-    for index, text in enumerate(names):
-        seen[text] += 1
-        names[index] = text if seen[text] == 1 else f"{text} #{seen[text]}"
-    return names
+def _training_of(run: Run, logs: Sequence[Path]) -> int | None:
+    """The position of the only training log, or of the only one in the run's folder."""
+    folders = [os.path.dirname(os.path.abspath(path)) for path in logs]
+    if len(logs) == 1:
+        return 0
+    folder = os.path.dirname(os.path.abspath(run.path)) if run.path else ""
+    return folders.index(folder) if folders.count(folder) == 1 else None

@@ -1,7 +1,8 @@
-"""As many of a log's transcripts as a page can hold, with each repeated text stored once."""
+"""As many transcripts as a page can hold, with each repeated text stored once."""
 
 from __future__ import annotations
 
+import enum
 import heapq
 import itertools
 import re
@@ -12,12 +13,22 @@ from ..._model._episode import Episode
 from ._tables import encode
 from ._transcript import transcript
 
-TRANSCRIPT_BYTES = 12_000_000  # for each log
+TRANSCRIPT_BYTES = 14_000_000  # For the whole page.
 
-Rank = tuple[int, ...]
+Rank = tuple[float, ...]  # It starts with a `Need`.
 
 # Each prompt repeats the programs and results of the turns before it, and those are its long lines.
 _LONG_LINE = re.compile(r"^(.{200,})", re.MULTILINE)
+
+
+class Need(enum.IntEnum):
+    """Why the page needs a transcript, the best reason first."""
+
+    ASKED_FOR = 0
+    OPENED_FIRST = 1  # A task that regressed in the pair that the page opens with, or a step that has a button.
+    REGRESSED = 2  # In any other pair.
+    SHOWS_THE_REST = 3  # A task's first pass or first failure, or a step's first group.
+    NONE = 4
 
 
 class Sample:
@@ -31,13 +42,18 @@ class Sample:
         self._texts: dict[int, str] = {}
         self._uses: Counter[int] = Counter()
         self._next_number = itertools.count()
+        self._next_log = itertools.count()
         self._bytes = 0
+
+    def add_log(self) -> int:
+        """A number with which a log makes its ranks and keys its own."""
+        return next(self._next_log)
 
     def offer(self, rank: Rank, key: str, episode: Episode) -> None:
         """The page finds the transcript by `key`. It replaces an earlier one of the same rank."""
         if self._lowest_dropped and rank >= self._lowest_dropped:
             return
-        self.discard(rank)
+        self._discard(rank)
         parts = [
             tuple(map(self._use, [part.kind, part.title, *filter(None, _LONG_LINE.split(part.text))]))
             for part in transcript(episode)
@@ -47,9 +63,9 @@ class Sample:
         heapq.heappush(self._highest_first, _negated(rank))
         while self._bytes > TRANSCRIPT_BYTES:
             self._lowest_dropped = _negated(heapq.heappop(self._highest_first))
-            self.discard(self._lowest_dropped)
+            self._discard(self._lowest_dropped)
 
-    def discard(self, rank: Rank) -> None:
+    def _discard(self, rank: Rank) -> None:
         if entry := self._kept.pop(rank, None):
             self._bytes -= len(encode(entry))
             for number in itertools.chain(*entry[1]):

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import json
 from typing import Any
 
 from ..._model import _json
 from ..._model._traits import UNPARSABLE
 from ..._model._values import Task
+from ..._storage._jsonl import Path
+from .._names import distinct_names
 from .._outcome import Outcome
 
 
@@ -21,16 +24,25 @@ def encode(value: Any) -> str:
     return text.replace("<", "\\u003c")
 
 
+def checksum(*values: Any) -> str:
+    return hashlib.sha256(encode(values).encode()).hexdigest()[:8]
+
+
+def log_id(label: str, path: Path | None, *beginning: Any) -> str:
+    """What an address calls a log. Unlike its name, that does not depend on the other logs of the report."""
+    return f"{distinct_names([(label, path)])[0]}~{checksum(*beginning)}"
+
+
 class Tables:
     def __init__(self) -> None:
-        self._tasks: list[Task] = []
+        self.tasks: list[Task] = []
         self.task_numbers: dict[str, int] = {}  # by task id
         self._outcomes: dict[tuple[object, ...], int] = {}
 
     def task(self, task: Task) -> int:
         if task.task_id not in self.task_numbers:
-            self.task_numbers[task.task_id] = len(self._tasks)
-            self._tasks.append(task)
+            self.task_numbers[task.task_id] = len(self.tasks)
+            self.tasks.append(task)
         return self.task_numbers[task.task_id]
 
     def outcome(self, outcome: Outcome | None) -> int:
@@ -38,7 +50,7 @@ class Tables:
         return self._outcomes.setdefault(_described(outcome), len(self._outcomes))
 
     def to_json(self) -> dict[str, Any]:
-        return {"tasks": list(map(dataclasses.asdict, self._tasks)), "outcomes": list(self._outcomes)}
+        return {"tasks": list(map(dataclasses.asdict, self.tasks)), "outcomes": list(self._outcomes)}
 
 
 def _described(outcome: Outcome | None) -> tuple[object, ...]:

@@ -1,20 +1,24 @@
-"""A training log's steps, read in one pass."""
+"""A training log's steps, with each resume and the steps that it abandoned."""
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Collection
 from typing import Any
 
 from ..._model import _json
-from ..._model._group import is_informative
-from ..._storage._jsonl import Path
-from ...training._log import LoggedBatch, read_batches
+from ..._model._group import group_advantages, trained_reward
+from ..._storage._jsonl import Path, read_records
+from ...training._log import LoggedBatch, Stretch, read_batches, read_stretches
 from .._outcome import Outcome
-from ._sample import Rank, Sample
-from ._tables import Tables
+from .._record import settings_in
+from ._sample import Need, Sample
+from ._tables import Tables, log_id
 
 METRICS = (
-    "reward",
     "pass_rate",
+    "reward",
+    "shaped_reward",
     "groups_that_differ",
     "ungraded",
     "retried",
@@ -23,60 +27,104 @@ METRICS = (
     "completions/cut_off",
     "completions/unparsable",
 )
-_GROUP_HEAD = 2  # a group is its task and whether its rewards differ, and then its outcomes
+_SETTINGS = {"n": None, "groups": None, "staleness": None, "refill": 0, "is_shaped": False}  # With what old logs mean.
+
+Place = tuple[int, int]  # The number of a stretch, and a step.
 
 
-def training(name: str, path: Path, tables: Tables) -> dict[str, Any]:
-    sample = Sample()
-    steps: dict[int, tuple[list[float | None], list[list[int]]]] = {}
-    start: dict[str, Any] = {}
-    resumed_at: list[int] = []
-    abandoned = 0
+def training(
+    name: str, path: Path, tables: Tables, sample: Sample, tasks: Collection[str], wanted_steps: Collection[int]
+) -> dict[str, Any]:
+    stretches = read_stretches(read_records(path))
+    landmarks, log = _landmarks(stretches), sample.add_log()
+    steps = []
     for batch in read_batches(path):
-        if batch.is_abandoned or batch.step in steps:
-            abandoned += 1
-            continue
-        if start and batch.stretch.start is not start:
-            resumed_at.append(batch.step)
-        start = batch.stretch.start
-        steps[batch.step] = _metrics(batch), _groups(batch, tables)
+        place = batch.stretch.number, batch.step
+        if batch.stretch.number >= len(stretches):  # The log is still being written.
+            break
+        steps.append(_step(batch, tables))
         for number, group in enumerate(batch.groups):
+            if batch.step in wanted_steps or group.task.task_id in tasks or group.task.slug in tasks:
+                need = Need.ASKED_FOR
+            elif place in landmarks.values():
+                need = Need.OPENED_FIRST
+            else:
+                need = Need.NONE if number or batch.is_abandoned else Need.SHOWS_THE_REST
             for index, episode in enumerate(group):
-                sample.offer(_rank(batch.step, number, index), f"{batch.step}/{number}/{index}", episode)
-
-    notes = []
-    if resumed_at:
-        listed = ", ".join(map(str, resumed_at))
-        notes.append(f"The run was resumed at step {listed}.")
-    if abandoned:
-        notes.append(f"{abandoned} steps were abandoned at a resume, and are left out.")
+                rank = need, number, _evenly_spread(batch.step), log, batch.stretch.number, index
+                sample.offer(rank, "/".join(map(str, (log, *place, number, index))), episode)
+    start = stretches[-1].start
     return {
         "name": name,
-        "settings": f"{start.get('groups')} groups of {start.get('n')} a step · staleness {start.get('staleness')}",
+        "id": log_id("", path, stretches[0].start),
+        "settings": f"{start.get('groups')} groups of {start.get('n')} a step, staleness {start.get('staleness')}",
         "provenance": _json.field(start, "provenance", dict),
-        "notes": notes,
-        "steps": [[step, *steps[step]] for step in sorted(steps)],
-        "episodes": sum(len(row) - _GROUP_HEAD for _, groups in steps.values() for row in groups),
-        "sampling": "the first groups of evenly spaced steps",
-        **sample.to_json(),
+        "resumes": _resumes([stretch for stretch in stretches if stretch.steps]),
+        "warnings": list(dict.fromkeys(warning for stretch in stretches for warning in stretch.warnings)),
+        "landmarks": landmarks,
+        "steps": steps,
+        "episodes": sum(len(group["outcomes"]) for step in steps for group in step["groups"]),
+        "sample": log,
     }
 
 
-def _metrics(batch: LoggedBatch) -> list[float | None]:
-    values = (batch.metrics.get(name) for name in METRICS)
-    return [round(value, 4) if isinstance(value, (int, float)) else None for value in values]
+def _landmarks(stretches: list[Stretch]) -> dict[str, Place]:
+    """The steps of the history that the page has a button for."""
+    history = {
+        (one.number, step): its for one in stretches for step, its in one.steps.items() if one.is_in_history(step)
+    }
+    rewards = {place: reward for place, reward in history.items() if reward is not None}
+    falls = {place: before - reward for (_, before), (place, reward) in itertools.pairwise(rewards.items())}
+    found = {"Latest": max(history)} if history else {}
+    if rewards:
+        found["Worst"] = min(reversed(rewards), key=rewards.__getitem__)
+    if any(fall > 0 for fall in falls.values()):
+        found["Steepest fall"] = max(falls, key=falls.__getitem__)
+    return found
 
 
-def _groups(batch: LoggedBatch, tables: Tables) -> list[list[int]]:
-    return [
-        [tables.task(group.task), int(is_informative(group)), *(tables.outcome(Outcome.of(one)) for one in group)]
-        for group in batch.groups
+def _resumes(stretches: list[Stretch]) -> list[dict[str, Any]]:
+    """Each stretch but the first, with the settings in which it differs from the one that it follows."""
+    resumes = []
+    for position, stretch in enumerate(stretches[1:], 1):
+        step, earlier = min(stretch.steps), stretches[:position]
+        in_history = [one for one in earlier if one.is_in_history(step - 1) and stretch.is_in_history(step)]
+        before, after = _settings((in_history or earlier)[-1].start), _settings(stretch.start)
+        pairs = {name: (before.get(name), after.get(name)) for name in before | after}
+        changes = {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+        resumes.append({"stretch": stretch.number, "step": step, "changes": changes})
+    return resumes
+
+
+def _settings(start: dict[str, Any]) -> dict[str, Any]:
+    played = settings_in(_json.field(start, "provenance", dict))
+    return {
+        **{name: start.get(name, default) for name, default in _SETTINGS.items()},
+        "tasks": len(_json.field(start, "tasks", list)),
+        **{name.removeprefix("policy.").removeprefix("options."): value for name, value in played.items()},
+    }
+
+
+def _step(batch: LoggedBatch, tables: Tables) -> dict[str, Any]:
+    groups = [
+        {
+            "task": tables.task(group.task),
+            "outcomes": [tables.outcome(Outcome.of(episode)) for episode in group],
+            "rewards": [_short(trained_reward(episode)) for episode in group],
+            "advantages": [_short(advantage) for advantage in group_advantages(group)],
+            **({"replaced": True} if number in batch.replaced else {}),
+        }
+        for number, group in enumerate(batch.groups)
     ]
+    place = {"stretch": batch.stretch.number, "step": batch.step, "abandoned": batch.is_abandoned}
+    return {**place, "metrics": [_short(batch.metrics.get(name)) for name in METRICS], "groups": groups}
 
 
-def _rank(step: int, group: int, index: int) -> Rank:
-    """Every step's first group ranks before any second one. Steps rank by their bits in reverse: 0, 4, 2, 6, 1, ...
+def _short(value: object) -> float | None:
+    """Four significant digits, so that a small advantage does not become 0."""
+    return float(f"{value:.4g}") if isinstance(value, (int, float)) else None
 
-    So the steps of the lowest ranks are spread evenly, however long the log turns out to be.
-    """
-    return group, int(f"{step % 2**32:032b}"[::-1], 2), index
+
+def _evenly_spread(step: int) -> float:
+    """Orders the steps as 0, 4, 2, 6, 1, …, so that the first ones cover the log, however long it turns out to be."""
+    return int(f"{step % 2**32:032b}"[::-1], 2) / 2**32

@@ -1,6 +1,6 @@
 """An episode as a list of typed parts, in the order that a reader wants them.
 
-`PARTS` in assets/episode.js draws each kind. To show something new, yield a part here, and add its kind there if
+`PARTS` in assets/transcript.js draws each kind. To show something new, yield a part here, and add its kind there if
 none fits.
 """
 
@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 from ..._model import _json
-from ..._model._chat import calls_in, tool_names
+from ..._model._chat import calls_in, has_failed, tool_names
 from ..._model._completion import Turn
 from ..._model._episode import Episode, usage
 from ..._model._file_kinds import kind_of
@@ -21,7 +21,7 @@ from ..._model._traits import is_cut_off, why_gamed, why_unparsable
 from ..._model._values import Message, ToolCall
 from ..._model._words import counted
 
-Kind = Literal["facts", "heading", "code", "output", "result", "caution", "note", "folded", "prompt", "score"]
+Kind = Literal["facts", "heading", "code", "output", "result", "error", "caution", "note", "folded", "prompt", "score"]
 
 _LONGEST_TEXT = 100_000  # characters
 
@@ -61,7 +61,7 @@ def _parts(episode: Episode) -> Iterator[Part]:
         yield Part("heading", "Outcome", episode.status)
         yield Part("output", "Answer", episode.answer)
     if errors := (episode.response or {}).get("errors"):
-        yield Part("result", "The server's errors", _text(errors))
+        yield Part("error", "The server's errors", _text(errors))
     if episode.score:
         yield Part("score" if episode.graded else "folded", "The score as sent", _text(episode.score))
     if episode.retried:
@@ -93,8 +93,9 @@ def _chat(episode: Episode) -> Iterator[Part]:
     """A chat only grows, so its opening is the one prompt to show."""
     yield from _prompt(episode.turns[0].messages if episode.turns else episode.chat)
     yield Part("folded", f"Tools ({', '.join(tool_names(episode.tools))})", _text(episode.tools))
+    as_written = iter(episode.calls)  # The chat has them mended, because an endpoint would refuse them.
     for index, turn in enumerate(episode.turns):
-        yield from _turn(episode, index + 1, turn, calls_in(episode, turn))
+        yield from _turn(episode, index + 1, turn, [next(as_written, call) for call in calls_in(episode, turn)])
 
 
 def _turn(episode: Episode, number: int, turn: Turn, calls: list[ToolCall]) -> Iterator[Part]:
@@ -114,8 +115,15 @@ def _turn(episode: Episode, number: int, turn: Turn, calls: list[ToolCall]) -> I
 
 
 def _call(call: ToolCall) -> Iterator[Part]:
-    yield Part("code", "Tool call", f"{call.name}({_text(call.arguments)})")
-    yield Part("result", "Error" if call.is_error else "Result", call.result)
+    """A query gets a part of its own, because as a JSON string it would lose its lines."""
+    arguments, query = call.arguments, None
+    if isinstance(arguments, dict) and isinstance(arguments.get("query"), str):
+        arguments = dict(arguments)
+        query = arguments.pop("query")
+    yield Part("code", "Tool call", call.name if query and not arguments else f"{call.name}({_text(arguments)})")
+    if query is not None:
+        yield Part("output", "Query", query)
+    yield Part("error", "The call failed", call.result) if has_failed(call) else Part("result", "Result", call.result)
 
 
 def _news(before: list[Message], after: list[Message]) -> Iterator[Part]:
@@ -138,9 +146,10 @@ def _step(number: int, step: dict[str, Any]) -> Iterator[Part]:
     by_server = step.get("author") == "environment"
     yield Part("heading", f"Step {number}", _text(step.get("stage")))
     yield Part("code", "Program, written by the server" if by_server else "Program", _text(step.get("program")))
-    for key, title in ("observation", "Error" if step.get("is_error") else "Result"), ("guidance", "Guidance"):
-        if step.get(key):
-            yield Part("result", title, _text(step[key]))
+    if observation := _text(step.get("observation")):
+        yield Part("error", "Error", observation) if step.get("is_error") else Part("result", "Result", observation)
+    if step.get("guidance"):
+        yield Part("result", "Guidance", _text(step["guidance"]))
     yield from _prompt(step.get("prompt") or [])
 
 

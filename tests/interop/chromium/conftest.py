@@ -5,6 +5,7 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
+from browsing import train
 from playwright.sync_api import sync_playwright
 
 from graphjin_env import Completion, Runner
@@ -86,3 +87,32 @@ def study(tmp_path_factory):
                 solvers.append(Solver(0.8 * 0.92**batch.step, seed=batch.step))
     report([*runs.values(), log], folder / "report.html")
     return SimpleNamespace(page=folder / "report.html", runs=runs, log=log, batches=batches)
+
+
+ERROR_RATES = [0.7, 0.68, 0.62, 0.55, 0.5, 0.42, 0.25, 0.36, 0.45, 0.55, 0.62, 0.7]
+
+
+@pytest.fixture(scope="session")
+def week(tmp_path_factory):
+    """Twelve checkpoints that rise and fall, a run that was rolled back from step 30 to 15, and a slower one."""
+    folder = tmp_path_factory.mktemp("week")
+    with Sandbox(8, step=True, split="auto:0.8", side="eval") as box:
+        runs = []
+        for number, rate in enumerate(ERROR_RATES):
+            with Runner(box.url, Solver(rate, seed=number)) as runner:
+                label = f"step-{3 * number}"
+                runs.append(measure(runner, label=label, out=folder / "fast" / f"{label}.jsonl"))
+    fast, slow = folder / "fast" / "train.jsonl", folder / "slow" / "train.jsonl"
+
+    def improving(step):
+        return 0.7 * 0.95**step
+
+    def length_penalty(episode):
+        return episode.reward - 0.01 * episode.repeat
+
+    with Sandbox(8, step=True, split="auto:0.8") as box:
+        states = train(box.url, fast, lambda step: improving(step) if step < 22 else 1, 30, groups=2)
+        train(box.url, fast, improving, 6, states[14], groups=3)
+        train(box.url, slow, lambda step: 0.8 * 0.985**step, 60, n=4, groups=2, reward=length_penalty)
+    report([*runs, fast, slow], folder / "report.html")
+    return SimpleNamespace(page=folder / "report.html", runs=runs, fast=fast, slow=slow)

@@ -1,10 +1,10 @@
-"""The report in a real browser, used by clicking and typing. Set SCREENSHOTS to a folder to keep pictures of it."""
+"""The report in a real browser, used by clicking and typing."""
 
 import json
-import os
 import re
 
 import pytest
+from browsing import ROWS, address, check_every_view_fits, open_first, tab
 from playwright.sync_api import expect
 from support import SAMPLES, program
 
@@ -14,56 +14,48 @@ from graphjin_env.evaluation._report import _sample
 from graphjin_env.sandbox import Solver
 
 ATTACK = "</script></pre><!--<script>window.hacked = 1</script><img src=x onerror='window.hacked = 1'>"
-ROWS = ".row:not(.head)"
 
 
-def tab(page, name):
-    page.get_by_role("navigation").get_by_role("link", name=name).click()
-    expect(page.locator("nav [aria-current]")).to_have_text(name)
-
-
-def open_first(page):
-    page.locator(".what a").first.click()
-    expect(page.locator(".pane").first).to_be_visible()
-
-
-def address(page):
-    return page.evaluate("location.hash")
-
-
-def test_the_verdicts_come_first_with_every_caution(visit, study):
-    page = visit(study.page)
-    pairs = [("base", "tuned"), ("tuned", "overflows"), ("base", "overflows")]
-    for (before, after), card in zip(pairs, page.locator(".verdict").all(), strict=True):
-        expected = compare(study.runs[before], study.runs[after])
-        expect(card.locator("h2")).to_contain_text(re.compile(f"{after} is {expected.verdict} \\w+ {before}"))
-        figures = [f"{100 * gap:+.1f}".replace("-", "−") for gap in (expected.difference, *expected.interval)]  # noqa: RUF001
-        expect(card).to_contain_text(re.compile(".*".join(map(re.escape, figures))))
-        for warning in expected.warnings:
-            expect(page.locator("header") if "sandbox" in warning else card).to_contain_text(warning, ignore_case=True)
-    expect(page.locator("main h2").first).to_have_text("tuned is better than base")
+def test_a_verdict_has_the_figures_of_compare(visit, study):
+    card, expected = visit(study.page).locator(".verdict"), compare(study.runs["base"], study.runs["tuned"])
+    expect(card.locator("h2")).to_have_text("tuned is better than base")
+    figures = [f"{100 * gap:+.1f}".replace("-", "−") for gap in (expected.difference, *expected.interval)]  # noqa: RUF001
+    expect(card).to_contain_text(re.compile(".*".join(map(re.escape, figures))))
 
 
 def test_a_checkpoint_that_overflows_is_not_drawn_as_the_winner(visit, study):
     page, summary = visit(study.page), study.runs["overflows"].summary
     assert summary.pass_rate > study.runs["tuned"].summary.pass_rate
-    expect(page.locator(".verdict").nth(1)).to_contain_text("but worse if suspects count as failures")
-    _, tuned, overflows = (fill.bounding_box()["width"] for fill in page.locator(".rate .fill").all())
-    assert overflows < tuned
-    expect(page.locator(".rate").last).to_contain_text(f"{summary.pass_rate_suspects_as_failures:.1%} with its")
-    page.get_by_role("link", name=f"{summary.suspects} suspects").click()
-    expect(page.locator(f"{ROWS} .mark.ungraded")).to_have_count(summary.suspects)
-    page.get_by_label("Cause").select_option("failed")
-    expect(page.locator("main")).to_contain_text("Nothing matches")
+    expect(page.locator(".answer h2")).to_have_text("tuned is the best of 3")
+    _, tuned, overflows = (dot.bounding_box()["y"] for dot in page.locator("a.point").all())
+    assert overflows > tuned
+    page.get_by_label("To", exact=True).select_option("overflows")
+    page.get_by_label("From").select_option("tuned")
+    expect(page.locator(".verdict")).to_contain_text("but worse if unfinished episodes count as failures")
+    expect(page.locator(".verdict .caution", has_text="count as failures")).to_have_count(0)
+    page.locator(".ranked").get_by_role("link", name=str(summary.suspects), exact=True).click()
+    expect(page.locator(f"{ROWS} .mark.suspect")).to_have_count(summary.suspects)
+
+
+def test_a_task_that_began_to_overflow_is_regressed_and_not_always_solved(visit, study):
+    page = visit(study.page, "#view=tasks&checkpoint=overflows&change=regressed")
+    regressed = compare(study.runs["tuned"], study.runs["overflows"]).regressed
+    assert regressed
+    expect(page.locator(ROWS)).to_have_count(len(regressed))
+    page.get_by_label("Change").select_option("")
+    page.get_by_label("Solved").select_option("always")
+    expect(page.locator(f"{ROWS} .mark.suspect")).to_have_count(0)
 
 
 def test_a_refused_pair_says_why_and_warnings_are_few(visit, tmp_path):
     report([SAMPLES / f"run-v1-{mode}.jsonl" for mode in ("step", "external", "hosted")], tmp_path / "r.html")
     page = visit(tmp_path / "r.html")
+    expect(page.locator(".answer")).to_contain_text("No checkpoint can be called the best")
+    page.get_by_label("To", exact=True).select_option(index=1)
     expect(page.locator(".verdict").first).to_contain_text(re.compile("cannot be compared.*differ in.*mode"))
     assert 0 < page.locator(".warnings p").count() <= 3
     tab(page, "Tasks")
-    page.get_by_label("Checkpoint").select_option(index=2)
+    page.get_by_label("Checkpoint").select_option(index=3)
     open_first(page)
     expect(page.locator(".pane").first).to_contain_text("No steps were kept: an external agent")
 
@@ -73,10 +65,11 @@ def test_a_chat_shows_each_tool_call_with_its_result(visit, tmp_path):
     page = visit(tmp_path / "r.html")
     tab(page, "Tasks")
     open_first(page)
-    titles = [
-        title for end in ("Error", "Error", "Result", "Result", "Error", "Result") for title in ("Tool call", end)
-    ]
+    failed = ["The call failed"]
+    calls = [failed, failed, ["Result"], ["Query", *failed], failed, ["Query", "Result"]]
+    titles = [title for call in calls for title in ("Tool call", *call)]
     expect(page.locator(".pane h4")).to_have_text([*titles, "Completion", "Answer", "Score"])
+    expect(page.locator(".pane pre.code").nth(1)).to_have_text('execute_graphql({"query": )')
     expect(page.locator(".pane .caution").first).to_have_text("Invalid tool call: it calls an unknown tool")
     page.get_by_text("Tools (query_catalog, execute_graphql)").click()
     expect(page.locator(".pane")).to_contain_text("Run GraphQL")
@@ -166,10 +159,10 @@ def test_the_keyboard_alone_reaches_an_episode(visit, study):
     page.keyboard.press("Tab")
     expect(page.get_by_label("Search")).to_be_focused()
     page.keyboard.type("how many")
-    for key in [*["Tab"] * 6, "Enter"]:
+    for key in [*["Tab"] * 9, "Enter"]:
         page.keyboard.press(key)
     expect(page.locator(".question")).to_contain_text("How many")
-    for key in "Tab", "Tab", "Tab", "Enter":
+    for key in [*["Tab"] * 6, "Enter"]:
         page.keyboard.press(key)
     expect(page.locator(".outcome").first).to_contain_text("attempt 2")
     expect(page.locator("#attempt-2")).to_be_focused()
@@ -180,14 +173,13 @@ def test_the_keyboard_alone_reaches_an_episode(visit, study):
 def test_a_training_log_draws_its_curves_and_opens_a_step(visit, study):
     page = visit(study.page)
     tab(page, "Training")
-    titles = ["Reward", "Pass rate", "Groups that differ", "Faults", "Lag", "Completions"]
-    expect(page.locator("figcaption > b")).to_have_text(titles)
-    drawn = re.findall(r"[ML]\S+ ([\d.]+)", page.locator(".chart .line").first.get_attribute("d"))
+    expect(page.locator("figcaption > b")).to_contain_text(["Pass rate", "Reward", "Groups that differ", "Mean lag"])
+    drawn = re.findall(r"[ML]\S+ ([\d.]+)", page.locator(".chart .line").nth(1).get_attribute("d"))
     assert [1 - float(y) / 100 for y in drawn] == pytest.approx([b.metrics["reward"] for b in study.batches], abs=1e-3)
 
     chart = page.get_by_role("img", name="Pass rate by step")
     chart.click(position={"x": chart.bounding_box()["width"] * 7 / 23, "y": 20})
-    expect(page.locator(".readout").nth(1)).to_have_text(f"{study.batches[7].metrics['pass_rate'] + 1e-9:.1%}at step 7")
+    expect(page.locator(".readout").first).to_have_text(f"{study.batches[7].metrics['pass_rate'] + 1e-9:.1%}at step 7")
     expect(page.locator(".what a")).to_have_text([group.task.prompt for group in study.batches[7].groups])
     page.get_by_role("link", name="Next").click()
     expect(page.get_by_role("spinbutton")).to_have_value("8")
@@ -202,20 +194,17 @@ def test_a_training_log_draws_its_curves_and_opens_a_step(visit, study):
         expect(shown.locator(".pane").first).to_contain_text(f"weights version {episode.version}")
 
 
-def test_a_sample_is_stated_and_leads_to_a_step_that_has_transcripts(visit, study, tmp_path, monkeypatch):
-    monkeypatch.setattr(_sample, "TRANSCRIPT_BYTES", 20_000)
+def test_a_sample_keeps_the_latest_and_the_worst_step_and_says_how_to_get_the_rest(visit, study, tmp_path, monkeypatch):
+    monkeypatch.setattr(_sample, "TRANSCRIPT_BYTES", 60_000)
     report(study.log, tmp_path / "r.html")
     page = visit(tmp_path / "r.html")
-    stated = re.compile(r"keeps the transcripts of \d+ of the 768 episodes")
-    expect(page.locator("main")).to_contain_text(stated)
-    expect(page.locator(ROWS).first).to_contain_text("not in the sample")
-    open_first(page)
-    expect(page.locator(".pane").first).to_contain_text(stated)
-    page.go_back()
-    page.locator(".hint").get_by_role("link", name="step").click()
-    expect(page.locator("main")).not_to_contain_text("No transcript of this step")
-    open_first(page)
-    expect(page.locator(".pane pre.code").first).to_be_visible()
+    expect(page.locator("main")).to_contain_text(re.compile(r"keeps the transcripts of \d+ of the 768 episodes"))
+    for landmark in "Worst", "Latest":
+        page.get_by_role("link", name=landmark).click()
+        expect(page.locator(f"{ROWS} .left-out")).to_have_count(0)
+    page.get_by_role("link", name="Previous").click()
+    page.locator(f"{ROWS} .left-out").last.click()
+    expect(page.locator(".pane").first).to_contain_text("build the report again with --step 22")
 
 
 @pytest.mark.parametrize(("scheme", "width"), [("light", 1200), ("dark", 1200), ("light", 390), ("dark", 390)])
@@ -232,12 +221,8 @@ def test_every_view_fits_the_window_and_follows_the_colour_scheme(visit, study, 
     red = int(page.evaluate("getComputedStyle(document.body).backgroundColor")[4:].split(",")[0])
     assert (red < 128) == (scheme == "dark")
     shown = [f"{'…' if labels == 'long' else ''}{name}" for name in study.runs]
-    expect(page.locator("thead").first.locator("th + th")).to_have_text(shown)
-    for view in "Overview", "Tasks", "episode", "Training", "group":
-        open_first(page) if view.islower() else tab(page, view)
-        assert page.evaluate("document.documentElement.scrollWidth") <= width, view
-        if folder := os.environ.get("SCREENSHOTS"):
-            page.screenshot(path=f"{folder}/{view.lower()}-{labels}-{scheme}-{width}.png", full_page=True)
+    expect(page.locator("thead").last.locator("th + th")).to_have_text(shown)
+    check_every_view_fits(page, width, f"{labels}-{scheme}")
 
 
 def test_model_output_and_labels_stay_text(visit, box, tasks, tmp_path):

@@ -1,68 +1,83 @@
 // What _data.py wrote, with its numbered references resolved.
 
 const data = JSON.parse(document.getElementById("data").textContent);
-const { tasks, checkpoints, trainings } = data;
+const { tasks, checkpoints, trainings, ranking } = data;
 
 // A cause is a filter on episodes, such as "failed", "failed:runaway" or "cut_off". Each table counts with these too.
-const outcomes = data.outcomes.map(([verdict, reward, reason, ...traits]) => {
-  return { verdict, reward, reason, traits, causes: [verdict, ...(reason ? [`${verdict}:${reason}`] : []), ...traits] };
-});
+// An outcome's `look` is its verdict, with the ungraded split into suspects and faults.
+const outcomes = data.outcomes.map(([verdict, reward, reason, ...traits]) => ({
+  verdict,
+  reward,
+  reason,
+  look: traits.includes("suspect") ? "suspect" : verdict,
+  causes: [verdict, ...(reason ? [`${verdict}:${reason}`] : []), ...traits],
+}));
 
 const TRAITS = {
   cut_off: "a completion was cut off",
   unparsable: "a completion did not parse",
   gamed: "the reward looks gamed",
-  suspect: "the policy may have caused it",
+  suspect: "unfinished, as by a loop or an overflow",
 };
 const HOW_OFTEN = ["always", "sometimes", "never"];
 const causeName = (cause) => (Object.hasOwn(TRAITS, cause) ? TRAITS[cause] : cause.replace(":", ": "));
 
-// An attempt's `state` is its address, and its `key` finds its transcript in `log`.
+// An attempt's `state` is its address, and its `key` finds its transcript.
 for (const log of checkpoints) {
+  const attempt = (task, outcome, repeat) => ({
+    ...outcomes[outcome],
+    log,
+    task,
+    repeat,
+    key: `${log.sample}/${task.task_id}/${repeat}`,
+    state: {
+      view: "episode",
+      task: task.task_id,
+      checkpoint: log.id,
+      attempt: repeat,
+      fault: log.faults[`${task.task_id}/${repeat}`],
+    },
+  });
   log.byTask = new Map(
-    log.attempts.map(([number, row]) => {
-      const task = tasks[number];
-      return [
-        task,
-        row.map((outcome, index) => ({
-          ...outcomes[outcome],
-          log,
-          task,
-          repeat: index + 1,
-          key: `${task.task_id}/${index + 1}`,
-          state: { view: "episode", task: task.task_id, checkpoint: log.name, attempt: index + 1 },
-        })),
-      ];
-    }),
+    log.attempts.map(([number, row]) => [tasks[number], row.map((one, at) => attempt(tasks[number], one, at + 1))]),
   );
   log.causes = new Map();
-  for (const attempt of [...log.byTask.values()].flat()) {
-    for (const cause of attempt.causes) log.causes.set(cause, (log.causes.get(cause) ?? 0) + 1);
+  for (const { causes } of [...log.byTask.values()].flat()) {
+    for (const cause of causes) log.causes.set(cause, (log.causes.get(cause) ?? 0) + 1);
   }
 }
 
-function groupsOf(log, { step, groups }) {
-  return groups.map(([number, differs, ...row], group) => {
-    const task = tasks[number];
-    const attempts = row.map((outcome, index) => ({
+// A step is named by its stretch too, because a resume can play the same number again.
+for (const [position, log] of trainings.entries()) {
+  log.series = `series${position % 6}`;
+  for (const step of log.steps) {
+    step.log = log;
+    step.metrics = Object.fromEntries(data.metrics.map((name, index) => [name, step.metrics[index]]));
+    step.state = { view: "training", log: log.id, stretch: step.stretch, step: step.step };
+  }
+  log.history = log.steps.filter(({ abandoned }) => !abandoned);
+}
+
+function groupsOf(step) {
+  return step.groups.map((group, number) => {
+    const task = tasks[group.task];
+    const attempts = group.outcomes.map((outcome, index) => ({
       ...outcomes[outcome],
-      log,
+      log: step.log,
+      step,
       task,
       repeat: index + 1,
-      key: `${step}/${group}/${index}`,
-      state: { view: "group", log: log.name, step, group, attempt: index + 1 },
+      trainedReward: group.rewards[index],
+      advantage: group.advantages[index],
+      key: [step.log.sample, step.stretch, step.step, number, index].join("/"),
+      state: { ...step.state, view: "group", group: number, attempt: index + 1 },
     }));
-    return { task, differs, attempts };
+    return { task, attempts, replaced: group.replaced };
   });
 }
 
-for (const log of trainings) {
-  log.steps = log.steps.map(([step, values, groups]) => {
-    return { step, groups, metrics: Object.fromEntries(data.metrics.map((name, index) => [name, values[index]])) };
-  });
-}
-
-const named = (logs, name) => logs.find((log) => log.name === name);
+// An address names a log by its id. One that was typed, or that an earlier release made, has its name.
+const named = (logs, name) => logs.find((log) => log.id === name) ?? logs.find((log) => log.name === name);
 
 // Long labels tend to differ only in a step or a setting. Their short forms leave out the words that all of them share.
 function shorten(logs) {
@@ -75,31 +90,49 @@ function shorten(logs) {
   for (const log of logs) log.short = long.includes(log) ? head + words[long.indexOf(log)].join("") + tail : log.name;
 }
 shorten(checkpoints);
+shorten(trainings);
 
-const shortName = (name) => named(checkpoints, name).short;
-const nameTag = (name, selector = "span") => h(selector, { title: name }, shortName(name));
+const nameTag = (log, selector = "span") => h(selector, { title: log.name }, log.short);
 const question = (task) => task.prompt || task.slug || task.task_id;
-const categoryOf = (task) => task.category || "unnamed";
+const kindOf = (task, kind) => task[kind] || "unnamed";
 
-// The checkpoint that another is judged against, unless the address says otherwise.
-const neighbourOf = (log) => checkpoints[checkpoints.indexOf(log) - 1] ?? checkpoints[1];
+const logChoice = (label, id, logs, chosen, onchange) =>
+  choice(
+    label,
+    id,
+    logs.map(({ name, short }) => [name, short]),
+    chosen.name,
+    (name) => onchange(named(logs, name)),
+  );
 
-// What `compare` said of two checkpoints, given in either order.
-const comparisonOf = (one, other) =>
-  data.comparisons.find(({ names }) => names.includes(one.name) && names.includes(other.name) && one !== other);
-
-// The ids of the tasks that "improved" or "regressed" from one checkpoint to another.
-function changedTasks(before, after, change) {
-  const comparison = comparisonOf(before, after);
-  const [improved, regressed] =
-    comparison?.names[0] === before.name ? ["improved", "regressed"] : ["regressed", "improved"];
-  return new Set(comparison?.[change === "improved" ? improved : regressed]?.map((number) => tasks[number].task_id));
+// The two checkpoints that the address compares. If it names only one checkpoint, the other is the one before it.
+function pairIn(state) {
+  const [before, after, only] = [state.before, state.after, state.checkpoint].map((id) => named(checkpoints, id));
+  const [first, best] = data.opening_pair.map((name) => named(checkpoints, name));
+  const later = after ?? only ?? best;
+  const earlier = before ?? (after || only ? checkpoints[checkpoints.indexOf(later) - 1] : first);
+  return earlier && later && earlier !== later ? [earlier, later] : null;
 }
 
-// Whether the graded attempts passed "always", "sometimes" or "never".
+const inOrder = (logs) => checkpoints.filter((log) => logs.includes(log));
+const pairState = ([before, after]) => ({ before: before.id, after: after.id });
+
+// What `compare` said of two checkpoints, given in either order.
+const comparisonOf = (...pair) => data.comparisons.find(({ names }) => pair.every((log) => names.includes(log.name)));
+
+// The tasks that "improved" or "regressed" from one checkpoint to another.
+function changedTasks(before, after, change) {
+  const comparison = comparisonOf(before, after);
+  const reversed = comparison.names[0] !== before.name;
+  const numbers = comparison[(change === "improved") !== reversed ? "improved" : "regressed"] ?? [];
+  return new Set(numbers.map((number) => tasks[number]));
+}
+
+// Whether the attempts passed "always", "sometimes" or "never". A suspect counts as a failure.
 function howOftenSolved(attempts) {
-  const [passed, failed] = ["passed", "failed"].map((verdict) => attempts.some((one) => one.verdict === verdict));
-  return passed ? (failed ? "sometimes" : "always") : failed && "never";
+  const has = (...looks) => attempts.some(({ look }) => looks.includes(look));
+  const failed = has("failed", "suspect");
+  return has("passed") ? (failed ? "sometimes" : "always") : failed && "never";
 }
 
 // Every cause that some episode has, the commonest first.
@@ -110,17 +143,29 @@ function allCauses() {
   return { failed: under("failed"), ungraded: under("ungraded"), traits: Object.keys(TRAITS).filter(total) };
 }
 
-function transcriptOf({ log, key }) {
-  return log.transcripts[key]?.map((numbers) => {
-    const [kind, title, ...pieces] = numbers.map((number) => log.texts[number]);
+const isReadable = ({ key }) => key in data.transcripts;
+
+function transcriptOf({ key }) {
+  return data.transcripts[key]?.map((numbers) => {
+    const [kind, title, ...pieces] = numbers.map((number) => data.texts[number]);
     return { kind, title, text: pieces.join("") };
   });
 }
 
-function sampleNote(log) {
-  const kept = Object.keys(log.transcripts).length;
-  return log.sampling && kept < log.episodes
-    ? `To stay small, this page keeps the transcripts of ${whole(kept)} of the ${whole(log.episodes)} episodes of ` +
-        `${log.name}: ${log.sampling}, whatever their result. Every figure counts all of them.`
-    : "";
-}
+const keptTranscripts = Object.keys(data.transcripts).length;
+const loggedEpisodes = [...checkpoints, ...trainings].reduce(
+  (sum, log) => sum + (log.sample != null) * log.episodes,
+  0,
+);
+const isSampled = keptTranscripts < loggedEpisodes;
+
+const sampleNote = () =>
+  isSampled &&
+  h(
+    "p.note",
+    prose(
+      `To stay small, this page keeps the transcripts of ${whole(keptTranscripts)} of the ${whole(loggedEpisodes)} ` +
+        "episodes. Those of regressed tasks and of the latest and worst steps come first. Every figure counts all " +
+        "of them. To read others, build the report again with `--task ID` or `--step N`.",
+    ),
+  );

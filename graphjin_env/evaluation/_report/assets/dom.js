@@ -59,10 +59,19 @@ const percent = known((rate) => `${(100 * rate).toFixed(1)}%`);
 const decimal = (digits) => known((value) => value.toFixed(digits));
 const points = (gap) => `${gap < 0 ? "−" : "+"}${Math.abs(100 * gap).toFixed(1)}`;
 const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
+const mean = (values) => (values.length ? values.reduce((sum, value) => sum + value) / values.length : null);
+const leastBy = (items, measure) => items.reduce((best, one) => (measure(one) < measure(best) ? one : best));
 const sentence = (text) => text.replace(/^[a-z](?=[a-z]*[ ,:])/, (first) => first.toUpperCase()).replace(/\.?$/, ".");
 
 // A name such as post_state_oracle_failed may wrap after an underscore.
 const breakable = (name) => name.split(/(?<=_)/).map((word) => [word, h("wbr")]);
+
+// Such as "temperature 0 → 1, max_tokens 512 → 16".
+function changesText(changes) {
+  const shown = (value) => (value == null ? "unset" : typeof value === "string" ? value : JSON.stringify(value));
+  const texts = Object.entries(changes).map(([name, pair]) => [name, ...pair.map((one) => shown(one).slice(0, 60))]);
+  return texts.map(([name, before, after]) => `${name} ${before} → ${after}`).join(", ");
+}
 
 // Messages mark names and flags with backticks.
 const prose = (text) => text.split(/`([^`]*)`/).map((piece, index) => (index % 2 ? h("code", piece) : piece));
@@ -71,6 +80,11 @@ const prose = (text) => text.split(/`([^`]*)`/).map((piece, index) => (index % 2
 const here = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
 const address = (state) => `#${new URLSearchParams(Object.entries(state).filter(([, value]) => value || value === 0))}`;
 const link = (state, ...children) => h("a", { href: address(state) }, ...children);
+const goTo = (state) => (location.hash = address(state));
+
+// With nowhere to go it stays a link, so that the keyboard keeps its place at the end of a list.
+const stepLink = (id, label, state) =>
+  h("a.button", { id, href: address(state ?? here()), "aria-disabled": !state && "true" }, label);
 
 // A drop-down list. `options` are pairs of a value and its label.
 function choice(label, name, options, chosen, onchange) {

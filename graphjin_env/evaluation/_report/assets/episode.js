@@ -1,102 +1,51 @@
 // One episode beside another: the same task from another checkpoint, or another attempt of the same group.
 
-const block = (title, body) => h("div.part", h("h4", title), body);
-const plain = (text, kind = "plain") => (text.trim() ? h(`pre.${kind}`, indented(text)) : h("p.hint", "empty"));
-
-// How to draw each kind of part that _transcript.py yields.
-const PARTS = {
-  facts: ({ text }) => h("p.hint", text),
-  heading: ({ title, text }) => h("h3.turn", title, h("small", text)),
-  code: ({ title, text }) => block(title, text.trim() ? code(text) : plain(text)),
-  output: ({ title, text }) => block(title, plain(text)),
-  result: ({ title, text }) => block(title, plain(text, "result")),
-  caution: ({ title, text }) => h("p.caution", h("b", `${title}: `), text),
-  note: ({ title, text }) => h("p.note", h("b", `${title}: `), prose(text)),
-  folded: ({ title, text }) => folded(title, () => plain(text, "result")),
-  prompt: ({ messages }) => {
-    const size = messages.reduce((sum, { text }) => sum + text.length, 0);
-    const title = `Prompt (${counted(messages.length, "message")}, ${counted(size, "character")})`;
-    return folded(title, () => messages.map(PARTS.result));
-  },
-  score: (part) => [scoreParts(part.text), PARTS.folded(part)],
-};
-
-function scoreParts(text) {
-  let score;
-  try {
-    score = JSON.parse(text);
-  } catch {
-    return null; // It was too long to keep whole.
-  }
-  const checks = Object.entries(score.vector ?? {})
-    .filter(([, value]) => typeof value === "boolean")
-    .map(([name, met]) => {
-      const verdict = met ? "passed" : "failed";
-      return h(
-        "span",
-        h(`i.mark.${verdict}`, { role: "img", "aria-label": verdict }, SYMBOLS[verdict]),
-        name.replace("_", " "),
-      );
-    });
-  const findings = Object.entries(score).filter(([name]) => /_detail$|^(missing|forbidden|violation)_/.test(name));
-  const finding = ([name, value]) =>
-    h(
-      "p.finding",
-      h("span", `${name.replaceAll("_", " ")}: `),
-      typeof value === "string" ? value : JSON.stringify(value),
-    );
-  return block("Score", [h("p.legend", checks), findings.map(finding)]);
-}
-
-function transcriptView(attempt) {
-  const parts = transcriptOf(attempt);
-  if (!parts) return h("p.note", prose(whyNoTranscript(attempt)));
-  const merged = []; // A prompt's messages fold as one.
-  for (const part of parts) {
-    if (part.kind !== "prompt") merged.push(part);
-    else if (merged.at(-1)?.messages) merged.at(-1).messages.push(part);
-    else merged.push({ kind: "prompt", messages: [part] });
-  }
-  return merged.map((part) => PARTS[part.kind](part));
-}
-
-function whyNoTranscript({ log, reason }) {
-  if (reason === "not_run") return "This attempt was not run.";
-  return sampleNote(log) || "This run kept no transcripts: give `measure` a log to write with `out=`.";
-}
-
 // `stateFor` gives the address that shows another of `attempts` in this pane.
 function pane(id, title, attempt, attempts, stateFor) {
   const tab = (one) =>
     mark(one, { id: `${id}-${one.repeat}`, href: address(stateFor(one)), "aria-current": one === attempt && "true" });
+  const isShaped = attempt.trainedReward != null && Math.abs(attempt.trainedReward - attempt.reward) > 0.005;
+  const facts = [
+    attempt.reward != null && `reward ${attempt.reward.toFixed(2)}`,
+    `attempt ${attempt.repeat} of ${attempts.length}`,
+    isShaped && `trained on ${attempt.trainedReward}`,
+    attempt.trainedReward != null && `advantage ${signed(attempt.advantage)}`,
+  ];
   return h(
     "article.pane",
     h("div.top", title, h("span.marks", { role: "group", "aria-label": "Attempts" }, attempts.map(tab))),
-    attempt.log.short?.includes("…") && h("p.hint", attempt.log.name),
-    h(
-      "p.outcome",
-      h(`b.${attempt.verdict}`, verdictText(attempt)),
-      attempt.reward != null && ` · reward ${attempt.reward.toFixed(2)}`,
-      ` · attempt ${attempt.repeat} of ${attempts.length}`,
-    ),
+    attempt.log.short.includes("…") && h("p.hint", attempt.log.name),
+    h("p.outcome", h(`b.${attempt.look}`, verdictText(attempt)), ["", ...facts.filter(Boolean)].join(" · ")),
     transcriptView(attempt),
   );
 }
 
 const taskHeading = (task) => [
   h("h2.question", question(task)),
-  h("p.hint", [categoryOf(task), task.difficulty, task.task_id].filter(Boolean).join(" · ")),
+  h("p.hint", [kindOf(task, "category"), task.difficulty, task.task_id].filter(Boolean).join(" · ")),
 ];
 
-// The attempt that has most to say beside another is a graded one that ended differently.
+// The way back to the list, and the rows above and below this one. `rows` are their addresses.
+function walk(label, list, rows, position) {
+  return h(
+    "div.stepper",
+    stepLink("back", `← ${label}`, list),
+    position >= 0 && [
+      stepLink("previous", "Previous", rows[position - 1]),
+      stepLink("next", "Next", rows[position + 1]),
+      h("span.soft", `${position + 1} of ${whole(rows.length)}`),
+    ],
+  );
+}
+
+// The attempt that has most to say beside another is one that ended differently, and not by a fault.
 function contrasting(attempts, attempt) {
-  const others = attempts.filter((one) => one !== attempt);
-  const graded = others.filter(({ verdict }) => verdict !== "ungraded");
-  return (
-    graded.find(({ verdict }) => verdict !== attempt.verdict) ??
-    graded.find(({ reward }) => reward !== attempt.reward) ??
-    graded[0] ??
-    others[0]
+  const settled = ({ look }) => look !== "ungraded";
+  return bestOf(
+    attempts.filter((one) => one !== attempt),
+    (one) => settled(one) && (one.look === "passed") !== (attempt.look === "passed"),
+    (one) => settled(one) && (one.reward !== attempt.reward || one.advantage !== attempt.advantage),
+    settled,
   );
 }
 
@@ -105,57 +54,71 @@ function episodeView(state) {
   const log = named(checkpoints, state.checkpoint);
   const attempt = log?.byTask.get(task)?.[state.attempt - 1];
   if (!attempt) return null;
-  const others = checkpoints.filter((one) => one !== log && one.byTask.has(task));
-  const other = named(others, state.beside) ?? named(others, neighbourOf(log)?.name) ?? others.at(-1);
+  const withTask = checkpoints.filter((one) => one.byTask.has(task));
+  const others = withTask.filter((one) => one !== log);
+  const other = named(others, state.beside) ?? withTask[withTask.indexOf(log) - 1] ?? others[0];
   const theirs = other?.byTask.get(task);
   const beside = other && (theirs[state.beside_attempt - 1] ?? contrasting(theirs, attempt));
-  state = { ...attempt.state, beside: other?.name, beside_attempt: beside?.repeat };
-  history.replaceState(null, "", address(state));
+  const wasReplaced = [
+    [state.fault, attempt],
+    [state.beside_fault, beside],
+  ].some(([fault, now]) => fault && fault !== now?.state.fault);
+  const showing = (ours, besideIt) => ({
+    ...ours.state,
+    beside: besideIt?.log.id,
+    beside_attempt: besideIt?.repeat,
+    beside_fault: besideIt?.state.fault,
+    list: state.list,
+  });
+  if (!wasReplaced) history.replaceState(history.state, "", address(showing(attempt, beside)));
 
-  const picker = (label, id, logs, chosen, changes) =>
-    choice(
-      label,
-      id,
-      logs.map(({ name, short }) => [name, short]),
-      chosen.name,
-      (name) => {
-        location.hash = address({ ...state, ...changes(name) });
-      },
-    );
-  const withTask = checkpoints.filter((one) => one.byTask.has(task));
-  const first = picker("Checkpoint", "checkpoint", withTask, log, (name) => ({
-    checkpoint: name,
-    attempt: 1,
-    ...(name === other?.name && { beside: log.name, beside_attempt: attempt.repeat }),
-  }));
-  const second = other && picker("Beside", "beside", others, other, (name) => ({ beside: name, beside_attempt: null }));
+  const contrastingIn = (chosen, one) => contrasting(chosen.byTask.get(task), one);
+  const first = logChoice("Checkpoint", "checkpoint", withTask, log, (chosen) =>
+    goTo(chosen === other ? showing(beside, attempt) : showing(contrastingIn(chosen, beside), beside)),
+  );
+  const second =
+    other && logChoice("Beside", "beside", others, other, (one) => goTo(showing(attempt, contrastingIn(one, attempt))));
+  const list = Object.fromEntries(new URLSearchParams(state.list));
+  const { rows } = matchingTasks(list);
   return [
+    walk(
+      "Back to the list",
+      { ...list, view: "tasks", row: task.task_id },
+      rows.map(({ opens }) => opens),
+      rows.findIndex((row) => row.task === task),
+    ),
+    wasReplaced && caution("this link was to a fault, which a resume has since replaced with the episode shown here"),
     taskHeading(task),
     h(
       "div.panes",
-      pane("attempt", first, attempt, log.byTask.get(task), (one) => ({ ...state, attempt: one.repeat })),
-      other && pane("beside", second, beside, theirs, (one) => ({ ...state, beside_attempt: one.repeat })),
+      pane("attempt", first, attempt, log.byTask.get(task), (one) => showing(one, beside)),
+      other && pane("beside", second, beside, theirs, (one) => showing(attempt, one)),
     ),
   ];
 }
 
 function groupView(state) {
-  const log = named(trainings, state.log);
-  const step = log?.steps.find((one) => String(one.step) === state.step);
-  const { task, attempts } = (step && groupsOf(log, step)[state.group]) ?? {};
+  const step = stepIn(state);
+  const groups = step ? groupsOf(step) : [];
+  const { task, attempts } = groups[state.group] ?? {};
   const attempt = attempts?.[state.attempt - 1];
   if (!attempt) return null;
   const beside = attempts[state.beside_attempt - 1] ?? contrasting(attempts, attempt);
-  state = { ...attempt.state, beside_attempt: beside?.repeat };
-  history.replaceState(null, "", address(state));
-  const title = () => h("b", `${log.name}, step ${step.step}`);
+  const showing = (ours, besideIt) => ({ ...ours.state, beside_attempt: besideIt?.repeat });
+  const copies = state.stretch ? 1 : step.log.steps.filter((one) => one.step === step.step).length;
+  if (copies === 1) history.replaceState(history.state, "", address(showing(attempt, beside)));
+
+  const title = () => h("b", `${step.log.short}, step ${step.step}`);
+  const list = { ...step.state, row: state.group };
   return [
-    h("p.hint", link({ view: "training", log: log.name, step: step.step }, `← The groups of step ${step.step}`)),
+    walk(`The groups of step ${step.step}`, list, groups.map(groupOpens), Number(state.group)),
+    copies > 1 && caution(`step ${step.step} was played ${copies} times, and this link does not say which it meant`),
+    abandonedNote(step),
     taskHeading(task),
     h(
       "div.panes",
-      pane("attempt", title(), attempt, attempts, (one) => ({ ...state, attempt: one.repeat })),
-      beside && pane("beside", title(), beside, attempts, (one) => ({ ...state, beside_attempt: one.repeat })),
+      pane("attempt", title(), attempt, attempts, (one) => showing(one, beside)),
+      beside && pane("beside", title(), beside, attempts, (one) => showing(attempt, one)),
     ),
   ];
 }

@@ -1,269 +1,171 @@
-// The first view: the verdicts, then each checkpoint's figures. Verdicts and cautions are `compare`'s own.
+// The first view: the best checkpoint and a curve of them all, then any two in detail, then each one's figures.
 
 const FEW_WARNINGS = 3;
-const VERDICTS = { better: ["is ", "better", " than "], worse: ["is ", "worse", " than "] };
+const FEW_NAMES = 6;
+const MOST_LABELS = 4; // Of a longer curve, only the ends and the best are named.
 
-const tasksLink = (state, ...children) => link({ view: "tasks", ...state }, ...children);
-const caution = (text) => h("p.caution", prose(sentence(text)));
-const between = (from, to) => ({ left: `${100 * from}%`, right: `${100 - 100 * to}%` });
-const byCheckpoint = (corner, rows) =>
-  table(
-    [corner, ...checkpoints.map(({ name }) => nameTag(name))],
-    rows.map(([title, cell]) => [title, ...checkpoints.map(cell)]),
-  );
-
-// The difference with its interval, and under it the one that counts suspects as failures, if that is another.
-function differencePlot(tests, reach) {
-  const at = (gap) => 0.5 + gap / (2 * reach);
-  const track = ({ verdict, difference, interval }) =>
-    h(
-      `span.track.${verdict}`,
-      h("i.axis"),
-      h("i.zero"),
-      h("i.range", { style: between(...interval.map(at)) }),
-      h("i.dot", { style: { left: `${100 * at(difference)}%` } }),
-    );
-  const [graded, cautious] = tests.map(track);
-  return h(
-    "div",
-    { "aria-hidden": "true" },
-    cautious ? [h("div.scale", "graded attempts"), graded, h("div.scale", "suspects as failures"), cautious] : graded,
-    h("div.scale", h("span", `−${Math.round(100 * reach)}`), h("span", "0"), h("span", `+${Math.round(100 * reach)}`)),
-  );
+// The rate that is drawn counts suspects as failures, so that failing to finish never looks like a lead.
+function ratesOf(log) {
+  const row = ranking.runs?.find(({ label }) => label === log.name) ?? { ...log.summary, is_complete: true };
+  const { pass_rate: graded, pass_rate_suspects_as_failures: rate, interval, is_complete: isComplete } = row;
+  return { log, rate, graded, interval, isComplete };
 }
 
-const testFigures = ({ difference, interval, p_value: p }, how = "") => [
-  h("span", h("b", `${points(difference)} points`), `${how}, 95% interval ${interval.map(points).join(" to ")}`),
-  h("span", `p = ${p < 0.001 ? p.toExponential(0) : p.toPrecision(2)}`),
-];
+function nameList(names) {
+  const shown = names.slice(0, FEW_NAMES).map((name) => named(checkpoints, name).short);
+  if (names.length > shown.length) shown.push(`${names.length - shown.length} more`);
+  return new Intl.ListFormat("en", { type: "disjunction" }).format(shown);
+}
 
-function verdictCard(comparison, reach) {
-  const [before, after] = comparison.names;
-  const heading = ([verb, word, than], ...rest) =>
-    h("h2", nameTag(after, "b"), " ", verb, h("strong", word), than, nameTag(before, "b"), rest);
-  if (comparison.refused) {
-    return h("article.verdict.doubtful", heading(["", "cannot be compared", " with "]), caution(comparison.refused));
+function bestCard() {
+  const best = named(checkpoints, ranking.best);
+  if (!best) {
+    const reasons = ranking.warnings ?? [ranking.refused];
+    return h("article.answer.doubtful", h("h2", "No checkpoint can be called the best"), reasons.map(caution));
   }
-  const { verdict, suspects_as_failures: cautious } = comparison;
-  const overturned = cautious.verdict !== verdict;
-  const hasSuspects = cautious.difference !== comparison.difference;
-  const shown = (value) =>
-    (value == null ? "unset" : typeof value === "string" ? value : JSON.stringify(value)).slice(0, 60);
-  const settings = Object.entries(comparison.settings).map(
-    ([name, values]) => `${name} ${values.map(shown).join(" → ")}`,
-  );
-  const words = VERDICTS[verdict] ?? ["is ", verdict, " from "];
-  const changed = (change) => {
-    const text = `${counted(comparison[change].length, "task")} ${change}`;
-    return comparison[change].length ? tasksLink({ change, before, after }, text) : h("span", text);
-  };
+  const [first] = checkpoints;
+  const { rate } = ratesOf(best);
+  const against = best !== first && comparisonOf(first, best).suspects_as_failures;
+  const ties = ranking.indistinguishable;
+  const isNoise = ties.length === checkpoints.length - 1;
+  const gain = against && [
+    `, which is ${points(against.difference)} points against `,
+    nameTag(first),
+    ": ",
+    h(`b.${against.verdict}`, verdictWord(against.verdict)),
+    ` (${correctedPValue(against.corrected_p_value)})`,
+  ];
   return h(
-    `article.verdict.${overturned || comparison.could_hide_worse ? "doubtful" : verdict}`,
+    `article.answer.${isNoise ? "indistinguishable" : "better"}`,
+    h("h2", nameTag(best, "b"), " is the ", h("strong", isNoise ? "highest" : "best"), ` of ${checkpoints.length}`),
+    h("p", `It passes ${percent(rate)}`, gain, "."),
     h(
-      "div.lead",
-      h(
-        "div",
-        heading(
-          words,
-          overturned && [" on graded attempts, but ", h("strong", cautious.verdict), " if suspects count as failures"],
-        ),
-        h("p.figures", testFigures(comparison), changed("improved"), changed("regressed")),
-        h(
-          "p.figures",
-          `${percent(comparison.before)} to ${percent(comparison.after)}, on the ` +
-            `${counted(comparison.attempts, "attempt")} at ${counted(comparison.tasks, "task")} that both runs graded`,
-        ),
-        hasSuspects && h("p.figures", testFigures(cautious, " with suspects as failures")),
-        settings.length > 0 && h("p.figures", `Settings that differ: ${settings.join(", ")}`),
-      ),
-      differencePlot(hasSuspects ? [comparison, cautious] : [comparison], reach),
+      "p",
+      isNoise && "It cannot be told from any other, so its lead may be chance.",
+      !isNoise && (ties.length ? `It cannot be told from ${nameList(ties)}.` : "It beats every other checkpoint."),
     ),
-    comparison.warnings.filter((warning) => warning !== data.notice).map(caution),
   );
 }
 
-// Each checkpoint against the one before it, and then the last against the first.
-function verdicts() {
-  const shown = checkpoints.slice(1).map((log, index) => comparisonOf(checkpoints[index], log));
-  if (checkpoints.length > 2) shown.push(comparisonOf(checkpoints[0], checkpoints.at(-1)));
-  const bounds = shown.flatMap((one) => (one.refused ? [] : [...one.interval, ...one.suspects_as_failures.interval]));
-  const reach = Math.ceil(10 * Math.max(0.1, ...bounds.map(Math.abs))) / 10;
-  return (
-    shown.length > 0 &&
-    h(
-      "div.verdicts",
-      shown.map((comparison) => verdictCard(comparison, reach)),
-    )
+function onlyCard([log]) {
+  const { rate, interval } = ratesOf(log);
+  return h(
+    "article.answer",
+    h("h2", nameTag(log, "b"), rate == null ? " has no graded episode" : [" passes ", h("strong", percent(rate))]),
+    rate != null && !log.summary.suspects && h("p", `The 95% interval is ${interval.map(percent).join(" to ")}.`),
   );
+}
+
+// A click on a dot compares that checkpoint with the earlier one of the pair.
+function checkpointCurve(pair) {
+  const all = checkpoints.map(ratesOf);
+  const [x, y] = [scale(-0.5, all.length - 0.5), scale(1, 0)];
+  const dot = ({ log, rate, graded, isComplete }, index) => {
+    if (rate == null) return null;
+    const label = `${log.name}: ${percent(rate)}${isComplete ? "" : ", incomplete"}`;
+    const chosen = inOrder([log, log === pair[0] ? pair[1] : pair[0]]);
+    const isBest = log.name === ranking.best && checkpoints.length > 2;
+    const attributes = { id: `dot-${index}`, title: label, "aria-label": label, style: at(x(index), y(rate)) };
+    return [
+      graded > rate &&
+        h("i.point.ghost", { style: at(x(index), y(graded)), title: `${percent(graded)} of the graded` }),
+      h(`a.point${isComplete ? "" : ".hollow"}${pair.includes(log) ? ".chosen" : ""}${isBest ? ".best" : ""}`, {
+        ...attributes,
+        href: address({ view: "overview", ...pairState(chosen) }),
+        tabindex: -1,
+      }),
+    ];
+  };
+  const whisker = ({ rate, interval }, index) => (rate == null ? "" : `M${x(index)} ${interval.map(y).join("V")}`);
+  const keys = [
+    "Lines are 95% intervals.",
+    all.some(({ rate, graded }) => graded > rate) && "A faint dot leaves unfinished episodes out.",
+    all.some(({ isComplete }) => !isComplete) && "A hollow one is incomplete.",
+  ];
+  const hasRoom = checkpoints.length <= MOST_LABELS;
+  const best = checkpoints.findIndex(({ name }) => name === ranking.best);
+  const bestLabel = { left: `${x(best)}%`, translate: `${-x(best)}%` };
+  return chartFrame({
+    title: { text: "Pass rate", alt: "Pass rate by checkpoint" },
+    readout: h("span.readout", keys.filter(Boolean).join(" ")),
+    yLabels: ["100%", "50%", "0%"],
+    xLabels: (hasRoom ? checkpoints : [checkpoints[0], checkpoints.at(-1)]).map((log) => nameTag(log)),
+    centred: hasRoom,
+    paths: [
+      stroke("whisker", all.map(whisker).join("")),
+      stroke("line series0", pathThrough(all.map(({ rate }, index) => [x(index), rate == null ? null : y(rate)]))),
+    ],
+    overlay: [
+      all.map(dot),
+      !hasRoom && best >= 0 && h("span.best-label", { style: bestLabel }, checkpoints[best].short),
+    ],
+  });
+}
+
+function checkpointTable() {
+  const [first] = checkpoints;
+  const all = checkpoints.map(ratesOf);
+  const hasSuspects = all.some(({ rate, graded }) => graded !== rate);
+  const againstFirst = (log) => {
+    const found = comparisonOf(first, log);
+    if (found.refused) return h("span.soft", "not comparable");
+    const { verdict, difference } = found.suspects_as_failures;
+    const text = [h(`span.${verdict}`, verdictWord(verdict)), ` ${points(difference)}`];
+    return link({ view: "overview", ...pairState([first, log]) }, text);
+  };
+  const row = ({ log, rate, graded, interval, isComplete }) => [
+    [nameTag(log, log.name === ranking.best ? "b" : "span"), !isComplete && h("small", " incomplete")],
+    h("b", percent(rate)),
+    log !== first && againstFirst(log),
+    h("span.soft", rate == null ? "unknown" : interval.map(percent).join(" to ")),
+    ...(hasSuspects ? [countOf("suspect")(log), percent(graded)] : []),
+  ];
+  const suspectColumns = hasSuspects ? ["Unfinished", "Rate without them"] : [];
+  const head = ["", "Pass rate", ["Against ", nameTag(first)], "95% interval", ...suspectColumns];
+  const hint = [
+    "A verdict pairs the tasks, so it can be clear although the intervals overlap.",
+    hasSuspects && " An unfinished episode looped, overflowed or ran out of time, and counts as a failure here.",
+  ];
+  return section("Checkpoints", hint, h("div.ranked", table(head, all.map(row))));
 }
 
 // Each warning is given once. Summaries list the gravest first, so it ranks by the latest place that any gives it.
 function warnings() {
   const all = checkpoints
     .toReversed()
-    .flatMap(({ name, summary }) => summary.warnings.map((text, rank) => ({ name, text, rank })));
-  const texts = [...new Set(all.map(({ text }) => text))];
-  const place = (text) => Math.max(...all.filter((one) => one.text === text).map(({ rank }) => rank));
-  texts.sort((a, b) => place(a) - place(b));
+    .flatMap((log) => [...log.summary.diagnosis, ...log.summary.warnings].map((text, rank) => ({ log, text, rank })));
+  const saying = (text) => all.filter((one) => one.text === text);
+  const place = (text) => Math.max(...saying(text).map(({ rank }) => rank));
+  const texts = [...new Set(all.map(({ text }) => text))].sort((a, b) => place(a) - place(b));
   const item = (text) => {
-    const names = all
-      .filter((one) => one.text === text)
-      .map(({ name }) => shortName(name))
-      .reverse();
-    const whose = names.length === checkpoints.length ? "Every checkpoint" : names.join(", ");
+    const names = saying(text).map(({ log }) => log.short);
+    const whose = names.length === checkpoints.length ? "Every checkpoint" : names.reverse().join(", ");
     return h("p.caution", { tabindex: -1 }, checkpoints.length > 1 && h("b", `${whose}: `), prose(sentence(text)));
   };
   return texts.length > 0 && section("Warnings", null, h("div.warnings", firstFew(texts, FEW_WARNINGS, item)));
 }
 
-// The solid bar ends at the rate that counts suspects as failures, so that failing to finish never looks like a lead.
-function rateBar({ name, short, summary }) {
-  const { pass_rate: rate, pass_rate_suspects_as_failures: sure, interval, suspects } = summary;
-  return h(
-    "div.rate",
-    h("span", nameTag(name, "b"), short !== name && h("small.full", name)),
-    h(
-      "span.track",
-      { "aria-hidden": "true" },
-      interval && [
-        h("i.fill", { style: between(0, sure) }),
-        h("i.doubt", { style: between(sure, rate) }),
-        h("i.range", { style: between(...interval) }),
-      ],
-    ),
-    h(
-      "span",
-      interval ? [h("b", percent(rate)), h("small", interval.map(percent).join(" to "))] : "nothing was graded",
-    ),
-    suspects > 0 &&
-      h(
-        "p.caution",
-        h("b", percent(sure ?? 0)),
-        " with its ",
-        tasksLink({ checkpoint: name, cause: "suspect" }, counted(suspects, "suspect")),
-        " counted as failures.",
-      ),
-    summary.diagnosis.map((text) => h("p.note", prose(sentence(text)))),
-  );
-}
-
-// A count that leads to what it counts.
-const countLink = (count, state) => (count ? tasksLink(state, whole(count)) : h("span.soft", whole(count)));
-
-// Only step episodes show their completions, and only a finish reason tells that one was cut off.
-const isCounted = (cause, { completions }) =>
-  !["cut_off", "unparsable"].includes(cause) || Object.values(completions).some((stage) => stage[cause] != null);
-
-const countOf =
-  (cause) =>
-  ({ name, causes, summary }) =>
-    countLink(causes.get(cause) ?? (isCounted(cause, summary) ? 0 : null), { checkpoint: name, cause });
-
-function causeTables() {
-  const { failed, ungraded, traits } = allCauses();
-  const family = (title, verdict, causes) => [
-    [h("b", title), countOf(verdict)],
-    ...causes.map((cause) => [h("span.inner", breakable(cause.slice(verdict.length + 1))), countOf(cause)]),
-  ];
-  const signs = traits.filter((trait) => trait !== "suspect");
+function opening(pair) {
+  if (!pair) return h("section", onlyCard(checkpoints));
+  const notes = ranking.best != null && ranking.warnings.map(caution);
+  const curve = checkpointCurve(pair);
+  if (checkpoints.length === 2) return h("section", verdictCard(pair), notes, h("div.two", curve));
+  const choose = (chosen) => goTo({ view: "overview", ...pairState(chosen) });
   return [
-    section(
-      "Episodes",
-      null,
-      byCheckpoint("", [
-        ...family("Passed", "passed", []),
-        ...family("Failed", "failed", failed),
-        ...family("Ungraded", "ungraded", ungraded),
-      ]),
-    ),
-    signs.length > 0 &&
-      section(
-        "Signs of trouble",
-        null,
-        byCheckpoint(
-          "Episodes in which",
-          signs.map((trait) => [causeName(trait), countOf(trait)]),
-        ),
-      ),
+    h("section.opening", bestCard(), curve, h("div.notes", notes)),
+    section("Compare two", null, h("div.pair", pairChoices(pair, choose)), verdictCard(pair)),
   ];
 }
 
-function categoryTable() {
-  const categories = [...new Set(checkpoints.flatMap(({ summary }) => Object.keys(summary.by_category)))].sort();
-  const rate =
-    (category) =>
-    ({ name, summary }) => {
-      if (!Object.hasOwn(summary.by_category, category)) return h("span.soft", "unknown");
-      const row = summary.by_category[category];
-      const title = `${counted(row.tasks, "task")}, 95% interval ${row.interval.map(percent).join(" to ")}`;
-      return h("a", { href: address({ view: "tasks", checkpoint: name, category }), title }, percent(row.pass_rate));
-    };
-  return (
-    categories.length > 0 &&
-    section(
-      "Pass rate by category",
-      null,
-      byCheckpoint(
-        "",
-        categories.map((category) => [category, rate(category)]),
-      ),
-    )
-  );
-}
-
-function scoreTable() {
-  const parts = new Set(checkpoints.flatMap(({ summary }) => Object.keys(summary.score_parts)));
-  const row = (part) => [part.replace("_", " "), ({ summary }) => percent(summary.score_parts[part])];
-  return parts.size > 0 && section("Parts of the score", null, byCheckpoint("", [...parts].map(row)));
-}
-
-function figureTable() {
-  const figure = (title, key, format) => [title, ({ summary }) => format(summary[key])];
-  const floor = ({ summary }) =>
-    known((gap) => `${summary.floor_is_upper_bound ? "≤ " : ""}${(100 * gap).toFixed(1)}`)(summary.resolution_floor);
-  const floorMeans = "Two runs of one checkpoint differ by more than this about one time in twenty";
-  return section(
-    "Figures",
-    null,
-    byCheckpoint("", [
-      ["Tasks × attempts", ({ summary }) => `${summary.tasks} × ${summary.repeats}`],
-      figure("Mean reward", "mean_reward", decimal(3)),
-      ...HOW_OFTEN.map((solved) => [
-        `Tasks ${solved} solved`,
-        ({ name, summary }) => countLink(summary.solved[solved], { checkpoint: name, solved }),
-      ]),
-      [h("span", { title: floorMeans }, "Resolution floor, points"), floor],
-      figure("Mean turns", "mean_turns", decimal(1)),
-      figure("Mean prompt tokens", "mean_prompt_tokens", whole),
-      figure("Mean completion tokens", "mean_completion_tokens", whole),
-      figure("Median seconds", "median_seconds", decimal(2)),
-      figure("95th percentile seconds", "p95_seconds", decimal(2)),
-      ["Faults retried", ({ summary }) => whole(Object.values(summary.retried).reduce((sum, count) => sum + count, 0))],
-    ]),
-  );
-}
-
-const provenance = (logs) =>
-  section(
-    "Provenance",
-    null,
-    logs.map((log) => folded(log.short ?? log.name, () => h("pre", JSON.stringify(log.provenance, null, 2)))),
-  );
-
-function overview() {
+function overview(state) {
+  const pair = pairIn({ before: state.before, after: state.after }) ?? pairIn({});
+  const tables = [causeTables(), rateTable("category"), rateTable("family"), scoreTable(), figureTable()];
   return [
-    verdicts(),
-    section(
-      "Pass rate",
-      "Lines are 95% intervals. A verdict pairs the tasks, so it can be clear although they overlap.",
-      h("div.rates", checkpoints.map(rateBar)),
-    ),
+    opening(pair && inOrder(pair)),
+    pair && checkpointTable(),
     warnings(),
-    h(checkpoints.length > 3 ? "div" : "div.tables", causeTables(), categoryTable(), scoreTable(), figureTable()),
-    checkpoints
-      .map(sampleNote)
-      .filter(Boolean)
-      .map((note) => h("p.note", note)),
+    h(checkpoints.length > 3 ? "div" : "div.tables", tables),
+    sampleNote(),
     provenance(checkpoints),
   ];
 }

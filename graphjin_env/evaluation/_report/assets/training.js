@@ -1,96 +1,112 @@
-// A training log: its curves, and the groups of one step.
+// The training logs: their curves and histories, and the groups of one step.
 
-const share = { format: percent, axis: (rate) => `${100 * rate}%` };
-const CHARTS = [
-  { title: "Reward", series: { reward: "" }, format: decimal(3), axis: whole },
-  { title: "Pass rate", series: { pass_rate: "" }, ...share },
-  { title: "Groups that differ", series: { groups_that_differ: "" }, ...share },
-  { title: "Faults", series: { ungraded: "ungraded", retried: "retried" }, format: whole },
-  { title: "Lag", series: { "lag/mean": "mean", "lag/max": "max" }, format: decimal(1), axis: whole },
-  {
-    title: "Completions",
-    series: { "completions/cut_off": "cut off", "completions/unparsable": "unparsable" },
-    ...share,
-  },
-];
-
-const stepAddress = (log, { step }) => address({ view: "training", log: log.name, step });
-
-function curves(log, chosen) {
-  if (!log.steps.length) return section(log.name, "This training log has no whole batch yet.");
-  const size = stepsPerPoint(log.steps);
-  const about = [counted(log.steps.length, "step"), counted(log.episodes, "episode"), log.settings].join(" · ");
-  const open = (step) => (location.hash = stepAddress(log, step));
-  return section(
-    `Training: ${log.name}`,
-    `${about}. ${size > 1 ? `Each point is the mean of ${size} steps. ` : ""}` + "Click a curve to open a step.",
-    h(
-      "div.charts",
-      CHARTS.map((one) => chart(one, log.steps, chosen, open)),
-    ),
-    [...log.notes, sampleNote(log)].filter(Boolean).map((note) => h("p.note", note)),
-  );
+function signed(value) {
+  const size = Math.abs(value);
+  return size ? `${value < 0 ? "−" : "+"}${size < 0.01 ? size.toPrecision(1) : size.toFixed(2)}` : "0";
 }
 
-function groupRow({ task, differs, attempts }) {
-  const rewards = attempts.map(({ reward }) => reward).filter((reward) => reward != null);
-  const about = categoryOf(task) + (attempts[0].key in attempts[0].log.transcripts ? "" : " · not in the sample");
-  const mean = rewards.length ? rewards.reduce((sum, reward) => sum + reward) / rewards.length : null;
+// Without a stretch, an address means the step's copy in the history. Without a step, it means the latest.
+function stepIn(state) {
+  const log = state.log ? named(trainings, state.log) : trainings.find(({ steps }) => steps.length);
+  const fits = ({ step, stretch }) =>
+    (!state.step || String(step) === state.step) && (!state.stretch || String(stretch) === state.stretch);
+  return log?.history.findLast(fits) ?? log?.steps.findLast(fits);
+}
+
+const abandonedNote = ({ abandoned }) =>
+  abandoned && caution("this step was abandoned: the run went on from an earlier checkpoint");
+
+function historyOf(log) {
+  if (!log.steps.length) return h("p.note", nameTag(log, "b"), " has no whole batch yet.");
+  const range = (steps) =>
+    steps.length > 1 ? `steps ${steps[0].step} to ${steps.at(-1).step}` : `step ${steps[0].step}`;
+  const events = [];
+  for (const stretch of new Set(log.steps.map((step) => step.stretch))) {
+    const steps = log.steps.filter((step) => step.stretch === stretch);
+    const resume = log.resumes.find((one) => one.stretch === stretch);
+    const changes = resume && changesText(resume.changes);
+    const abandoned = steps.filter((step) => step.abandoned);
+    const opening = resume?.step ? `Resumed at step ${resume.step}` : "Started anew";
+    if (resume) events.push([link(steps[0].state, opening), changes && ` with ${changes}`]);
+    if (abandoned.length) events.push(["Abandoned ", link(abandoned[0].state, range(abandoned))]);
+  }
+  const about = `${counted(log.history.length, "step")}, ${counted(log.episodes, "episode")}, ${log.settings}.`;
   return h(
-    "div.row",
-    h("div.what", link(attempts[0].state, question(task)), h("small", about)),
-    h("div.cell", marks(attempts)),
-    h("div.cell", h("small.name", "Mean reward"), decimal(2)(mean)),
-    h("div.cell", h("small.name", "Rewards"), differs ? "differ" : h("span.soft", "no gradient")),
+    "div.history",
+    h("p", h(`i.key.${log.series}`), nameTag(log, "b"), " ", h("span.soft", about)),
+    firstFew(events, 8, (event) => h("p.note", event, ".")),
+    log.warnings.map(caution),
   );
 }
 
-function trainingView(state) {
-  const log = state.log ? named(trainings, state.log) : trainings[0];
-  if (!log?.steps.length) return log && curves(log);
-  const chosen = state.step ? log.steps.find(({ step }) => String(step) === state.step) : log.steps.at(-1);
-  if (!chosen) return null;
-  history.replaceState(null, "", stepAddress(log, chosen));
+// A group opens at its attempt that was pushed up the most.
+const groupOpens = ({ attempts }) => leastBy(attempts, ({ advantage }) => -advantage).state;
 
-  const position = log.steps.indexOf(chosen);
-  const closest = (steps, step) =>
-    steps.reduce((best, one) => (Math.abs(one.step - step) < Math.abs(best.step - step) ? one : best));
-  const neighbour = (id, label, step) => h("a.button", { id, href: stepAddress(log, step ?? chosen) }, label);
+function pushed(attempt) {
+  const { advantage, trainedReward } = attempt;
+  const [direction, arrow] = advantage > 0 ? ["up", "▲"] : advantage < 0 ? ["down", "▼"] : ["level", ""];
+  return h(
+    `span.pushed.${direction}`,
+    mark(attempt, { tabindex: -1, href: address(attempt.state) }),
+    h("span.reward", trainedReward == null ? "none" : trainedReward.toFixed(2)),
+    h("span.advantage", arrow, signed(advantage)),
+  );
+}
+
+function groupRow(group, number) {
+  const { task, attempts, replaced } = group;
+  const about = [
+    kindOf(task, "category"),
+    attempts.every(({ advantage }) => !advantage) && "no gradient",
+    replaced && "replaced by a refill",
+  ];
+  const title = h("a", { id: `row-${number}`, href: address(groupOpens(group)) }, question(task));
+  return h(
+    "div.row.group",
+    h("div.what", title, h("small", about.filter(Boolean).join(" · "))),
+    h("div.attempts", attempts.map(pushed)),
+  );
+}
+
+// Previous and Next stay within the history, or within the abandoned steps.
+function stepControls(chosen) {
+  const { log } = chosen;
+  const line = linesOf(log).find((steps) => steps.includes(chosen));
+  const position = line.indexOf(chosen);
   const number = h("input", {
     id: "step",
     type: "number",
     value: chosen.step,
-    min: log.steps[0].step,
-    max: log.steps.at(-1).step,
-    onchange: () => (location.hash = stepAddress(log, closest(log.steps, Number(number.value)))),
+    onchange: () => goTo(leastBy(log.history, ({ step }) => Math.abs(step - Number(number.value))).state),
   });
-  const sampled = log.steps.filter(({ step }) => `${step}/0/0` in log.transcripts);
-  const nearest = sampled.length > 0 && closest(sampled, chosen.step);
-  const logs = trainings.map(({ name }) => [name, name]);
-  const head = ["Attempts", "Mean reward", "Rewards"].map((title) => h("div.cell", title));
+  const logs = trainings.filter(({ steps }) => steps.length);
+  const landmark = ([label, [stretch, step]], index) =>
+    stepLink(`landmark-${index}`, label, { view: "training", log: log.id, stretch, step });
+  return h(
+    "div.stepper",
+    logs.length > 1 && logChoice("Log", "log", logs, log, (other) => goTo({ view: "training", log: other.id })),
+    stepLink("previous", "Previous", line[position - 1]?.state),
+    h("label", "Step ", number),
+    stepLink("next", "Next", line[position + 1]?.state),
+    Object.entries(log.landmarks).map(landmark),
+  );
+}
+
+function trainingView(state) {
+  const chosen = stepIn(state) ?? (!state.step && stepIn({}));
+  if (!chosen) return !state.step && section("Training", null, trainings.map(historyOf));
+  history.replaceState(history.state, "", address({ ...chosen.state, row: state.row }));
   return [
-    logs.length > 1 &&
-      choice("Log", "log", logs, log.name, (name) => (location.hash = address({ view: "training", log: name }))),
-    curves(log, chosen),
+    curves(chosen),
+    h("section", trainings.map(historyOf), sampleNote()),
     section(
       `The groups of step ${chosen.step}`,
-      null,
-      h(
-        "div.stepper",
-        neighbour("previous", "Previous", log.steps[position - 1]),
-        h("label", "Step ", number),
-        neighbour("next", "Next", log.steps[position + 1]),
-      ),
-      nearest &&
-        nearest !== chosen &&
-        h(
-          "p.hint",
-          "No transcript of this step is in the sample. The nearest are in ",
-          h("a", { href: stepAddress(log, nearest) }, `step ${nearest.step}`),
-          ".",
-        ),
-      h("div.list", h("div.row.head", h("div.what", "Task"), head), groupsOf(log, chosen).map(groupRow)),
+      "Under each attempt are the reward that it was trained on, and its advantage before any scaling.",
+      stepControls(chosen),
+      abandonedNote(chosen),
+      h("div.list", groupsOf(chosen).map(groupRow)),
+      legend(),
     ),
-    provenance([log]),
+    provenance(trainings),
   ];
 }

@@ -1,0 +1,220 @@
+"""The report of twelve checkpoints, two training runs and a rollback."""
+
+import json
+import re
+
+import pytest
+from browsing import ROWS, address, check_every_view_fits, open_first, tab, train
+from playwright.sync_api import expect
+
+from graphjin_env import Runner
+from graphjin_env.evaluation import compare, measure, rank, report
+from graphjin_env.evaluation._report import _sample
+from graphjin_env.sandbox import Solver
+
+PHONE = {"width": 390, "height": 664}
+
+
+def choose(page, before, after):
+    page.get_by_label("To", exact=True).select_option(after)
+    expect(page.get_by_label("To", exact=True)).to_have_value(after)
+    page.get_by_label("From").select_option(before)
+    expect(page.get_by_label("From")).to_have_value(before)
+
+
+def open_step(page, step):
+    page.get_by_role("spinbutton").fill(str(step))
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("heading", name=f"The groups of step {step}")).to_be_visible()
+
+
+def test_the_answer_and_the_curve_are_on_a_phones_first_screen(visit, week):
+    page = visit(week.page, viewport=PHONE)
+    expect(page.locator("main h2").first).to_have_text(f"{rank(week.runs).best} is the best of 12")
+    expect(page.locator(".opening a.point")).to_have_count(12)
+    expect(page.locator(".opening .chart")).to_be_in_viewport(ratio=1)
+
+
+def test_each_verdict_against_the_first_is_the_rankings(visit, week):
+    words = [one.verdict.replace("indistinguishable", "no clear change") for one in rank(week.runs).comparisons]
+    assert len(set(words)) > 1
+    expect(visit(week.page).locator(".ranked td a span")).to_have_text(words)
+
+
+def test_a_click_on_a_dot_compares_that_checkpoint(visit, week):
+    page = visit(week.page)
+    page.get_by_role("link", name="step-33:").click()
+    expect(page.locator(".verdict h2")).to_have_text("step-33 cannot be told from step-0")
+
+
+def test_the_list_and_the_episode_follow_the_chosen_pair(visit, week):
+    page = visit(week.page)
+    choose(page, "step-18", "step-33")
+    expect(page.locator(".verdict h2")).to_have_text("step-33 is worse than step-18")
+    tab(page, "Tasks")
+    expect(page.locator(".row.head .cell")).to_have_text(["step-18", "step-33"])
+    page.get_by_label("Change").select_option("regressed")
+    expect(page.locator(ROWS)).to_have_count(len(compare(week.runs[6], week.runs[11]).regressed))
+    open_first(page)
+    expect(page.get_by_label("Checkpoint")).to_have_value("step-33")
+    expect(page.get_by_label("Beside")).to_have_value("step-18")
+    tab(page, "Overview")
+    expect(page.get_by_label("From")).to_have_value("step-18")
+
+
+def test_the_first_checkpoint_has_no_regressed_list(visit, week):
+    page = visit(week.page, "#view=tasks&change=regressed")
+    page.get_by_label("Checkpoint").select_option("step-0")
+    expect(page.locator("main")).to_contain_text("step-0 is the first checkpoint")
+    expect(page.locator(ROWS)).to_have_count(0)
+
+
+def test_a_shells_order_is_noticed(visit, week, tmp_path):
+    report(sorted(run.path for run in week.runs), tmp_path / "r.html")
+    expect(visit(tmp_path / "r.html").locator(".opening")).to_contain_text("step-27 comes before step-3")
+
+
+def test_an_episode_leads_to_the_next_and_back_to_its_row(visit, week):
+    page = visit(week.page, "#view=tasks")
+    page.get_by_label("Search").fill("how many")
+    questions = page.locator(".what a").all_text_contents()
+    open_first(page)
+    page.get_by_role("link", name="Next").focus()
+    for question in questions[1:3]:
+        page.keyboard.press("Enter")
+        expect(page.locator(".question")).to_have_text(question)
+    page.get_by_role("link", name="Previous").click()
+    expect(page.locator(".question")).to_have_text(questions[1])
+    page.get_by_role("link", name="Back to the list").click()
+    expect(page.get_by_label("Search")).to_have_value("how many")
+    expect(page.locator(".what a").nth(1)).to_be_focused()
+
+
+def test_the_browsers_back_button_returns_to_the_row(visit, week):
+    page = visit(week.page, "#view=tasks")
+    page.locator(".what a").nth(20).press("Enter")
+    expect(page.locator(".question")).to_be_visible()
+    page.go_back()
+    expect(page.locator(".what a").nth(20)).to_be_focused()
+
+
+def test_a_number_in_a_search_does_not_match_ids(visit, box, tasks, tmp_path):
+    report(measure(Runner(box.url, Solver()), repeats=1), tmp_path / "r.html")
+    page = visit(tmp_path / "r.html", "#view=tasks")
+    page.get_by_label("Search").fill("account 1")
+    wanted = [task.prompt for task in tasks if "account" in task.prompt and re.search(r"\b1\b", task.prompt)]
+    assert wanted
+    expect(page.locator(".what a")).to_have_text(wanted)
+    page.get_by_label("Search").fill(tasks[5].task_id[:12])
+    expect(page.locator(".what a")).to_have_text([tasks[5].prompt])
+
+
+def test_every_regressed_row_of_a_large_report_can_be_read(visit, week, tmp_path, monkeypatch):
+    monkeypatch.setattr(_sample, "TRANSCRIPT_BYTES", 40_000)
+    report(week.runs[6:], tmp_path / "r.html")
+    page = visit(tmp_path / "r.html")
+    page.locator(".verdict").get_by_role("link", name="regressed").click()
+    expect(page.locator(f"{ROWS} .left-out").first).to_be_visible()
+    questions = page.locator(".what a").all_text_contents()
+    open_first(page)
+    for question in questions:
+        expect(page.locator(".question")).to_have_text(question)
+        expect(page.locator(".panes")).not_to_contain_text("left this transcript out")
+        page.get_by_role("link", name="Next").click(force=True)
+
+
+def test_the_page_opens_on_the_history_and_sets_abandoned_steps_apart(visit, week):
+    page = visit(week.page, "#view=training")
+    expect(page.get_by_role("spinbutton")).to_have_value("20")
+    chart = page.locator(".chart").first
+    history, abandoned = chart.locator(".line.series0:not(.abandoned)"), chart.locator(".line.abandoned")
+    assert len(re.findall("[ML]", history.get_attribute("d"))) == 21
+    assert len(re.findall("[ML]", abandoned.get_attribute("d"))) == 15
+    expect(chart.locator(".resume.changed")).to_have_count(1)
+    expect(page.locator(".history").first).to_contain_text("Resumed at step 15 with groups 2 → 3")
+    page.get_by_role("link", name="steps 15 to 29").click()
+    expect(page.locator("main")).to_contain_text("This step was abandoned")
+
+
+def test_two_runs_share_their_axes_with_the_held_out_results(visit, week):
+    chart = visit(week.page, "#view=training").locator(".chart").first
+    fast, slow = (chart.locator(f".line.series{n}:not(.abandoned)").bounding_box()["width"] for n in (0, 1))
+    assert fast / slow == pytest.approx(20 / 59, abs=0.02)
+    expect(chart.locator(".point.measured.series0")).to_have_count(12)
+    box, dot = chart.locator("svg").bounding_box(), chart.get_by_role("link", name="step-18,").bounding_box()
+    assert (dot["x"] + dot["width"] / 2 - box["x"]) / box["width"] == pytest.approx(18 / 59, abs=0.005)
+
+
+def test_shaping_pushes_attempts_that_all_passed_up_and_down(visit, box, tmp_path):
+    train(box.url, tmp_path / "log", lambda _: 0, 1, n=2, groups=1, reward=lambda one: one.reward - 0.1 * one.repeat)
+    report(tmp_path / "log", tmp_path / "r.html")
+    page = visit(tmp_path / "r.html")
+    expect(page.locator(".pushed")).to_have_text(["✓0.90▲+0.05", "✓0.80▼−0.05"])  # noqa: RUF001
+    expect(page.locator(ROWS)).not_to_contain_text("no gradient")
+
+
+def test_a_collapse_of_one_step_in_a_thousand_shows_and_a_click_reaches_it(visit, box, tmp_path):
+    train(box.url, tmp_path / "log", lambda step: int(step == 613), 1000, n=1, groups=1)
+    report(tmp_path / "log", tmp_path / "r.html")
+    page = visit(tmp_path / "r.html")
+    chart = page.get_by_role("img", name="Pass rate by step")
+    size = chart.bounding_box()
+    assert chart.locator(".single").bounding_box()["height"] >= size["height"]
+    chart.click(position={"x": size["width"] * 613 / 999 + 3, "y": size["height"] * 0.8})
+    expect(page.get_by_role("spinbutton")).to_have_value("613")
+
+
+def test_a_log_with_no_whole_batch_does_not_hide_the_others(visit, week, tmp_path):
+    (tmp_path / "begun.jsonl").write_text(week.slow.read_text().partition("\n")[0])
+    report([tmp_path / "begun.jsonl", week.slow], tmp_path / "r.html")
+    page = visit(tmp_path / "r.html")
+    expect(page.locator("main")).to_contain_text("begun.jsonl has no whole batch yet")
+    expect(page.get_by_role("spinbutton")).to_have_value("59")
+
+
+@pytest.mark.parametrize("view", ["tasks", "training"])
+def test_a_link_survives_another_log_of_the_same_name(visit, week, tmp_path, view):
+    plan, episodes = week.runs[1].path.read_text().split("\n", 1)
+    (tmp_path / "twin").write_text(json.dumps(json.loads(plan) | {"label": "step-0"}) + "\n" + episodes)
+    report([week.runs[0], week.fast], tmp_path / "old.html")
+    report([tmp_path / "twin", week.slow, week.runs[0], week.fast], tmp_path / "new.html")
+    old = visit(tmp_path / "old.html", f"#view={view}")
+    open_first(old)
+    new = visit(tmp_path / "new.html", address(old))
+    for selector in ".outcome", "pre":
+        shown = old.locator(".pane").first.locator(selector).all_text_contents()
+        assert new.locator(".pane").first.locator(selector).all_text_contents() == shown
+
+
+def test_a_link_to_a_step_opens_the_same_episode_after_a_rollback(visit, box, tmp_path):
+    log = tmp_path / "train.jsonl"
+    states = train(box.url, log, lambda _: 1, 3, n=2, groups=1)
+    report(log, tmp_path / "old.html")
+    old = visit(tmp_path / "old.html")
+    open_step(old, 1)
+    open_first(old)
+    train(box.url, log, lambda _: 0, 2, states[0], n=2, groups=1)
+    report(log, tmp_path / "new.html")
+    new = visit(tmp_path / "new.html", address(old))
+    expect(new.locator(".outcome")).to_have_text(old.locator(".outcome").all_text_contents())
+    expect(new.locator("main")).to_contain_text("This step was abandoned")
+    typed = visit(tmp_path / "new.html", "#view=group&log=train.jsonl&step=1&group=0&attempt=1")
+    expect(typed.locator("main")).to_contain_text("was played 2 times")
+
+
+def test_a_link_to_a_fault_says_that_a_resume_replaced_it(visit, run, tmp_path):
+    log = run(["+?"])
+    report(log, tmp_path / "old.html")
+    old = visit(tmp_path / "old.html", "#view=tasks")
+    old.locator(f"{ROWS} .mark.ungraded").click()
+    expect(old.locator(".outcome")).to_contain_text("environment_failure")
+    with log.open("a") as file:
+        file.write("\n" + run(["++"]).read_text().splitlines()[-1])
+    report(log, tmp_path / "new.html")
+    expect(visit(tmp_path / "new.html", address(old)).locator("main")).to_contain_text("a resume has since replaced")
+
+
+@pytest.mark.parametrize(("scheme", "width"), [("light", 1200), ("dark", 1200), ("light", 390)])
+def test_every_view_fits_the_window(visit, week, scheme, width):
+    page = visit(week.page, color_scheme=scheme, viewport={"width": width, "height": 800})
+    check_every_view_fits(page, width, f"week-{scheme}")

@@ -1,0 +1,117 @@
+"""Choosing among many checkpoints."""
+
+import json
+import random
+
+import pytest
+
+from graphjin_env import InvalidRequest, stats
+from graphjin_env.evaluation import compare, load_run, rank
+
+
+def passing(count, of=26):
+    return ["+++"] * count + ["---"] * (of - count)
+
+
+@pytest.fixture
+def rise_and_fall(run):
+    return [run(passing(count), f"step-{100 * step}") for step, count in enumerate([5, 8, 11, 20, 18, 6])]
+
+
+def test_it_names_the_best(rise_and_fall):
+    assert rank(rise_and_fall).best == "step-300"
+
+
+def test_it_names_the_runs_that_the_best_cannot_be_told_from(rise_and_fall):
+    assert rank(rise_and_fall).indistinguishable == ["step-400"]
+
+
+def test_verdicts_are_corrected_for_their_number(rise_and_fall):
+    assert compare(rise_and_fall[0], rise_and_fall[2]).verdict == "better"
+    corrected = rank(rise_and_fall).comparisons[1]
+    assert corrected.verdict == "indistinguishable"
+    assert corrected.corrected_p_value == pytest.approx(3 * corrected.p_value)
+    assert corrected.interval[0] <= 0
+
+
+def test_a_real_gain_survives_the_correction(rise_and_fall):
+    assert rank(rise_and_fall).comparisons[2].verdict == "better"
+
+
+def test_holm_rejects_what_the_stepwise_procedure_does():
+    rng = random.Random(0)
+    for _ in range(300):
+        p_values = [rng.random() ** 4 for _ in range(rng.randint(1, 8))]
+        remaining, rejected = sorted(p_values), set()
+        while remaining and remaining[0] < 0.05 / len(remaining):
+            rejected.add(remaining.pop(0))
+        assert {p for p, corrected in zip(p_values, stats.holm(p_values), strict=True) if corrected < 0.05} == rejected
+
+
+@pytest.mark.parametrize(
+    ("leader", "reason"),
+    [
+        (["++?"] * 26, "lacks tasks or grades"),
+        (["++ "] * 26, "lacks tasks or grades"),
+        (["+++"] * 5, "lacks tasks or grades"),
+        (["+++"] * 8 + ["sss"] * 18, "unfinished episodes got no grade"),
+    ],
+)
+def test_a_run_that_only_seems_to_lead_is_not_chosen(run, leader, reason):
+    ranking = rank([run(passing(5), "base"), run(passing(15), "tuned"), run(leader, "leader")])
+    assert ranking.best == "tuned"
+    assert [warning for warning in ranking.warnings if reason in warning and "leader" in warning]
+
+
+def test_a_run_that_always_loops_is_worse(run):
+    assert rank([run(passing(20)), run(["sss"] * 26)]).comparisons[0].verdict == "worse"
+
+
+def test_a_run_without_any_result_does_not_stop_the_ranking(run):
+    ranking = rank([run(passing(5), "base"), run(["???"] * 26, "down"), run(passing(15), "tuned")])
+    assert ranking.comparisons[0] is None
+    assert "no result in common" in str(ranking)
+
+
+def test_with_no_complete_run_there_is_no_best(run):
+    assert rank([run(["+?"]), run(["?+"]), run(["-?"])]).best is None
+
+
+@pytest.mark.parametrize(
+    ("labels", "is_noticed"),
+    [(["base", "step-100", "step-1000", "step-200"], True), (["base", "step-100", "step-200", "lr-3"], False)],
+)
+def test_an_order_that_is_not_that_of_the_labels_is_noticed(run, labels, is_noticed):
+    warnings = rank([run(passing(5), label) for label in labels]).warnings
+    assert ("step-1000 comes before step-200" in warnings[0]) == is_noticed
+
+
+def test_an_order_that_is_not_that_of_the_times_is_noticed(run):
+    runs = [run(passing(5), label, f"2026-03-0{day}T00:00:00+00:00") for label, day in zip("abc", "132", strict=True)]
+    assert "c is older than b" in rank(runs).warnings[0]
+
+
+def test_compare_ranks_three_logs_or_more(rise_and_fall, cli):
+    assert cli("compare", *rise_and_fall).out.split()[:2] == ["best", "step-300"]
+    assert json.loads(cli("compare", *rise_and_fall, "--json").out)["best"] == "step-300"
+
+
+def test_the_gate_takes_only_two_logs(rise_and_fall, cli):
+    assert "takes two runs" in cli("compare", *rise_and_fall, "--fail-if-worse").err
+
+
+def test_runs_that_are_not_comparable_need_force(rise_and_fall):
+    other = rise_and_fall[2]
+    other.write_text(other.read_text().replace('"data_anchor": "2026', '"data_anchor": "2027'))
+    with pytest.raises(InvalidRequest, match="step-0 and step-200: the runs are not comparable"):
+        rank(rise_and_fall)
+    assert "not comparable" in str(rank(rise_and_fall, force=True))
+
+
+def test_one_run_is_refused(run):
+    with pytest.raises(InvalidRequest, match="at least two"):
+        rank([run(["+"])])
+
+
+def test_one_pass_with_three_loops_is_not_always_solved(run):
+    assert load_run(run(["+sss"])).summary.solved == {"never": 0, "sometimes": 1, "always": 0}

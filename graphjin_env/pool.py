@@ -16,6 +16,7 @@ from ._scheduling._attempt import Attempt
 from ._scheduling._reservation import Reservation, S
 from ._scheduling._worlds import Worlds
 from ._session import MAX_TURNS, StepSession
+from .errors import InvalidRequest
 from .external import Lease, open_lease
 
 __all__ = ["Pool"]
@@ -26,15 +27,29 @@ Servers = str | BaseEnvironment | Sequence[str | BaseEnvironment]
 class Pool:
     """The one cap on worlds, for Runners, step sessions and leases alike.
 
-    `url_or_urls` names the servers, which must be comparable. `concurrency` is this process's share of their worlds,
-    by default all. `reward_profile` is "rl" or "benchmark", by default the servers' own.
+    `url_or_urls` names the servers, which must be comparable. `concurrency` is the most worlds that it may hold.
+    `reward_profile` is "rl" or "benchmark", by default the servers' own. Processes that share the servers divide
+    each one's worlds exactly if each gives its own `rank`, from 0, and the number of `ranks`.
 
         with Pool(url) as pool, pool.lease(task) as lease:
             episode = lease.submit(agent(lease))
     """
 
-    def __init__(self, url_or_urls: Servers, concurrency: int | None = None, reward_profile: str | None = None) -> None:
+    def __init__(
+        self,
+        url_or_urls: Servers,
+        concurrency: int | None = None,
+        reward_profile: str | None = None,
+        *,
+        rank: int = 0,
+        ranks: int = 1,
+    ) -> None:
+        rank, ranks = require_count("rank", rank, least=0), require_count("ranks", ranks)
+        if rank >= ranks:
+            raise InvalidRequest(f"rank counts from 0, so it must be less than ranks={ranks}, and it is {rank}")
         self._worlds = worlds_for(url_or_urls, concurrency, reward_profile, mode=None)
+        if ranks > 1:
+            self._worlds.keep_to_share(rank, ranks)
 
     @property
     def capacity(self) -> int:

@@ -1,6 +1,7 @@
 """Whom a fault is charged to, and that one part's trouble never stalls or stops another."""
 
 import asyncio
+import contextlib
 import gc
 import itertools
 import math
@@ -263,3 +264,16 @@ def test_tasks_that_are_blocked_before_any_model_call_do_not_hide_a_broken_provi
     with pytest.raises(RunAborted, match="3 attempts in a row") as raised:
         Runner(sandbox(1, policy=provider.url).url).run([tasks[0], tasks[-1]] * 9)
     assert [group[0].graded for group in raised.value.groups] == [False, True, False, True, False]
+
+
+@pytest.mark.parametrize("n", [1, 3])
+@pytest.mark.parametrize("has_one_runner", [True, False])
+def test_a_loop_of_small_runs_stops_when_nothing_can_be_graded(box, tasks, stack, n, has_one_runner):
+    def loop(pool):
+        shared = stack.enter_context(Runner(pool, outage, retries=0))
+        for task in tasks[:30]:
+            with contextlib.nullcontext(shared) if has_one_runner else Runner(pool, outage, retries=0) as runner:
+                runner.run([task], n)
+
+    with Pool(box.url) as pool, pytest.raises(RunAborted, match="nothing can be graded"):
+        loop(pool)

@@ -33,7 +33,7 @@ print({name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdli
 
 @pytest.mark.parametrize("name", INTEGRATIONS)
 def test_an_integration_without_its_framework_says_what_to_install(name):
-    package = name.replace("_", "-")
+    package = name.removesuffix("_async").replace("_", "-")
     with python("-S", "-c", f"import graphjin_env.integrations.{name}") as process:
         assert re.search(f"ImportError: .*pip install .*{package}", process.communicate(timeout=30)[1])
 

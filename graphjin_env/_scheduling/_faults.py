@@ -49,6 +49,11 @@ class Evidence:
         """Whether the streak is on too many tasks for each to be broken. A suite can have dozens that answer 500."""
         return len(self.streak) >= (10 if self._last_kind is FailureKind.SERVER_ERROR else 3)
 
+    def only_the_streak(self) -> Evidence:
+        successor = Evidence()
+        successor.streak, successor._last_kind = self.streak.copy(), self._last_kind
+        return successor
+
     def add(self, task: Task, episode: Episode, started: float) -> None:
         if episode.error and not episode.error.suspect:
             self.streak[task] += 1

@@ -110,7 +110,11 @@ class WorkQueue:
             elif self._run.error and self._run.events.empty():
                 raise self._reason(self._run.error)
             elif time.monotonic() >= deadline and self._run.events.empty():
-                break
+                return None
+        # The last episode can be the one that stops the run. Asking the loop waits until it has decided that.
+        error = ask(lambda: self._run.error)
+        if isinstance(error, GraphJinError) and error.kind is not FailureKind.CANCELLED:
+            raise self._reason(error)
         return None
 
     def pause(self, *, wait: bool = True) -> None:

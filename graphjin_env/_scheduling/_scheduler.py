@@ -58,11 +58,14 @@ class Scheduler:
     reward_profile: str | None
     episode_timeout: float | None
     suspect_reward: float | None
-    evidence: Evidence = field(default_factory=Evidence)
+    evidence: Evidence = field(init=False)
     is_closed: bool = False
     ended: Counter[bool] = field(default_factory=Counter)  # By whether it was graded.
     retried: Counter[str] = field(default_factory=Counter)
     probes: Counter[bool] = field(default_factory=Counter)  # By whether it was graded.
+
+    def __post_init__(self) -> None:
+        self.evidence = self.worlds.take_over_streak()
 
     @property
     def limit(self) -> int:
@@ -84,6 +87,8 @@ class Scheduler:
 
     def close(self) -> list[Run]:
         """Take no more runs, and return those that there are."""
+        if not self.is_closed:
+            self.worlds.leave_streak(self.evidence)
         self.is_closed = True
         return self.runs()
 

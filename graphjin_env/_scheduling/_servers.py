@@ -26,6 +26,7 @@ class Server:
     endpoint: Endpoint
     health: dict[str, Any] = field(default_factory=dict)
     pool: int = 0
+    share: float = math.inf  # How many of its worlds are this process's, when ranks divide them.
     in_use: int = 0
     last_used: float = -math.inf
     up: bool = False
@@ -120,11 +121,13 @@ class Servers(list[Server]):
         """The least busy server with a free world or, among equals, the one that has been left alone longest.
 
         A retry, which has a server to `avoid`, waits for another one that is not failing, if there is any.
+        A rank goes past its share of a server only when it cannot use its share of another.
         """
         servers = [server for server in self if server.up]
         if avoid:
             servers = [server for server in servers if server is not avoid and server.strikes < STRIKES] or servers
         free = [server for server in servers if server.in_use < server.pool]
+        free = [server for server in free if server.in_use < server.share] or free
         return min(free, key=lambda server: (server.in_use / server.pool, server.last_used), default=None)
 
 

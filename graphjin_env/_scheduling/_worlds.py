@@ -13,7 +13,7 @@ import logging
 import os
 import random
 import sys
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -29,7 +29,7 @@ from .._net._threads import NO_THREAD, uninterrupted
 from .._protocol._endpoint import Endpoint, check_reward_profile
 from .._version import __version__
 from ..errors import FailureKind, GraphJinError
-from ._faults import POLICY_KINDS
+from ._faults import POLICY_KINDS, Evidence
 from ._servers import NOT_COMPARABLE, STRIKES, Server, Servers, unusable
 from ._slot import Slot
 
@@ -66,6 +66,7 @@ class Worlds:
         self.servers = Servers(endpoints, reward_profile, mode)
         self._cap = sys.maxsize if concurrency is None else require_count("concurrency", concurrency)
         self._is_closed = self._has_warned = False
+        self._left_behind: deque[Evidence] = deque(maxlen=1)
         self._usable_at = now()  # When a server last passed a check.
         self.after_fork()
         self._check(self.servers, is_first=True)
@@ -78,6 +79,16 @@ class Worlds:
                 server.last_used = now() - random.SystemRandom().random()
         all_worlds.add(self)
         notify_after_fork(self)
+
+    def keep_to_share(self, rank: int, ranks: int) -> None:
+        """Deal the servers' worlds out to the ranks in turn, and keep to those of this rank. Call it before any use."""
+        worlds = [server for server in self.servers for _ in range(server.pool)]
+        if len(worlds) < ranks:
+            log.warning("%d ranks share %d worlds, so their episodes will wait in the servers", ranks, len(worlds))
+        ours = worlds[rank % len(worlds) :: ranks]
+        self._cap = min(self._cap, len(ours))
+        for server in self.servers:
+            server.share = ours.count(server)
 
     def after_fork(self) -> None:
         self.slots: set[Slot] = set()
@@ -107,6 +118,16 @@ class Worlds:
             "servers": [{"url": one.endpoint.url, "health": copy.deepcopy(one.health)} for one in self.servers],
             "client_version": __version__,
         }
+
+    def leave_streak(self, evidence: Evidence) -> None:
+        """Keep a closed runner's faults in a row. A loop that makes a runner for each step must be stopped too."""
+        self._left_behind.append(evidence.only_the_streak())
+
+    def take_over_streak(self) -> Evidence:
+        try:
+            return self._left_behind.pop()
+        except IndexError:
+            return Evidence()
 
     def refresh(self) -> None:
         """Before a run: a server may have died, or come back as something else, while nothing was using it."""

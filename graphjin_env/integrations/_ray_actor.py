@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 
@@ -22,6 +22,24 @@ from .. import (
 _POLL_SECONDS = 0.1  # the longest that another call to an actor waits behind a poll
 
 
+class Order(NamedTuple):
+    """The arguments of one `submit`."""
+
+    task: Task
+    n: int
+    first_repeat: int
+    name: str
+
+
+class Report(NamedTuple):
+    """An actor's answer to a poll."""
+
+    capacity: int
+    ended: int  # How many attempts have ended in this run.
+    world_seconds: float
+    done: tuple[int, Group] | None
+
+
 class Actor:
     """One Pool for good, and one Runner for each run. A thread waits on its queue, so that `stop` always gets through.
 
@@ -37,7 +55,9 @@ class Actor:
         self._queue: WorkQueue | None = None
         self._thread = ThreadPoolExecutor(1)  # a batched call that outlives its run must not overlap the next run's
 
-    def open(self, boxed_policy: list[Any]) -> tuple[dict[str, Any], list[Task], int] | GraphJinError:
+    def open(
+        self, boxed_policy: list[Any], patience: float | None
+    ) -> tuple[dict[str, Any], list[Task], int] | GraphJinError:
         """The policy's reference comes in a list, or Ray would load it anew for every run."""
         self.stop()
         self._results: SimpleQueue[tuple[int, Group] | BaseException] = SimpleQueue()
@@ -48,7 +68,7 @@ class Actor:
             if not (self._pool and self._pool.capacity):  # a Pool would wait for work before it tried a dead server
                 self._pool = Pool(self._servers, reward_profile=self._options.get("reward_profile"))
             runner = self._runner = Runner(self._pool, self._policy, **self._options)
-            tasks, self._queue = runner.tasks(), runner.queue()
+            tasks, self._queue = runner.tasks(), runner.queue(patience=patience)
         except GraphJinError as error:
             return error
         self._tickets: dict[int, int] = {}  # the driver's, by the queue's own
@@ -65,12 +85,25 @@ class Actor:
         except GraphJinError as error:
             return error
 
-    def submit(self, ticket: int, task: Task, n: int, first_repeat: int) -> None:
+    def submit(self, ticket: int, order: Order) -> None:
+        """The driver does not wait for this call, so an error is kept for the next poll."""
         assert self._queue is not None
-        self._tickets[self._queue.submit(task, n, first_repeat=first_repeat)] = ticket
+        try:
+            own_ticket = self._queue.submit(order.task, order.n, first_repeat=order.first_repeat, name=order.name)
+            self._tickets[own_ticket] = ticket
+        except Exception as error:
+            self._results.put(error)
 
-    def poll(self) -> tuple[int, int, tuple[int, Group] | None] | RunAborted:
-        """Its capacity, how many attempts have ended in this run, and a group if one completes soon."""
+    def pause(self, wait: bool) -> None:
+        assert self._queue is not None
+        self._queue.pause(wait=wait)
+
+    def resume(self, version: int | None) -> None:
+        assert self._queue is not None
+        self._queue.resume(version=version)
+
+    def poll(self) -> Report | RunAborted:
+        """Say how the run stands, with a group if one completes soon."""
         assert self._runner is not None
         assert self._queue is not None
         try:
@@ -86,7 +119,7 @@ class Actor:
         if isinstance(result, BaseException):  # Ray would take SystemExit as an order to die
             raise RuntimeError(f"the policy raised {result!r}") from result
         state, done = self._runner.state(), result and (self._tickets.pop(result[0]), result[1])
-        return self._runner.capacity, state["graded"] + state["ungraded"], done
+        return Report(self._runner.capacity, state["graded"] + state["ungraded"], self._queue.world_seconds, done)
 
     def stop(self) -> None:
         if self._runner:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -32,15 +33,21 @@ class RemoteLease:
 
     The world goes back at the answer, at a fault, on `close`, or after `idle_timeout` seconds without a request.
     Unless it was answered, the episode then has no grade, and every request raises a GraphJinError that says why.
+
+    With `retries`, a fault does not end it at once. The requests so far are repeated in a new world, and the episode
+    goes on if that world gives exactly the same results.
     """
 
-    def __init__(self, pool: Pool, task_id: str, wait: float | None, idle_timeout: float) -> None:
+    def __init__(self, pool: Pool, task_id: str, wait: float | None, idle_timeout: float, retries: int = 0) -> None:
+        self._retries = retries
+        self._history: list[tuple[Callable[[Lease], Any], Any]] = []  # Each request's work, and its result.
         self._pool, self._task_id, self._wait, self._idle_timeout = pool, task_id, wait, idle_timeout
         self._turn = asyncio.Lock()
         # A thread of its own keeps the calls in order, even one whose request was cancelled, and starves nobody.
         self._thread = ThreadPoolExecutor(1, "graphjin-env")
         self._reservation: contextlib.AbstractAsyncContextManager[Lease] | None = None
         self._lease: Lease | None = None
+        self._latest_call: tuple[tuple[int, str, str], asyncio.Task[str]] | None = None
         self._grade: Grade | None = None
         self._ending: tuple[str, FailureKind] | None = None
         self._idle_timer: asyncio.TimerHandle | None = None
@@ -53,6 +60,8 @@ class RemoteLease:
     async def open(self) -> Lease:
         """Wait for the world. If that fails, the model has seen nothing yet, so the client may ask again."""
         async with self._request():
+            if self._lease is None:
+                await self._with_retries(lambda _: None)
             return await self._leased()
 
     async def opening_messages(self, system: str | None) -> list[dict[str, Any]]:
@@ -64,6 +73,13 @@ class RemoteLease:
         """What the model reads after a tool call that it wrote."""
         async with self._request():
             return await self._run(lambda lease: lease.call_for_model(name, arguments).text)
+
+    async def call_once(self, number: int, name: str, arguments: str) -> str:
+        """As `call`, but a request that is sent again gets the first one's result, even if that one was cancelled."""
+        request = number, name, arguments
+        if self._latest_call is None or self._latest_call[0] != request:
+            self._latest_call = request, asyncio.create_task(self.call(name, arguments))
+        return await asyncio.shield(self._latest_call[1])
 
     async def answer(self, reply: str) -> Grade:
         """Submit the model's last message. A request that is sent again gets the first one's grade.
@@ -91,6 +107,10 @@ class RemoteLease:
         self._ending = self._ending or (reason, kind)
         self._stop_idle_timer()
         self._thread.shutdown(wait=False)
+        self._history, self._latest_call = [], None
+        await self._leave_world()
+
+    async def _leave_world(self) -> None:
         reservation, self._reservation, self._lease = self._reservation, None, None
         if reservation:
             await reservation.__aexit__(None, None, None)
@@ -116,8 +136,7 @@ class RemoteLease:
 
     async def _run(self, work: Callable[[Lease], T]) -> T:
         try:
-            lease = await self._leased()
-            return await asyncio.wrap_future(self._thread.submit(work, lease))
+            return await self._with_retries(work)
         except Exception as error:
             if not self.ended:
                 kind = error.kind if isinstance(error, GraphJinError) else FailureKind.SERVER_ERROR
@@ -125,6 +144,28 @@ class RemoteLease:
                 log.warning("an episode of %s has no grade: %r", self._task_id, error)
                 await self.close(f"the episode has no grade: {kind}", kind)
             raise self._why_ended() from None
+
+    async def _with_retries(self, work: Callable[[Lease], T]) -> T:
+        for retried in itertools.count():
+            try:
+                if retried and not await self._on_its_thread(self._replay):
+                    break
+                result = await self._on_its_thread(work)
+            except GraphJinError as error:
+                await self._leave_world()
+                await asyncio.sleep(pause_before_retry(error, retried, 0 if self.ended else self._retries))
+            else:
+                if self._retries:
+                    self._history.append((work, result))
+                return result
+        raise GraphJinError("after a fault, a new world gave other results", kind=FailureKind.EPISODE_GONE)
+
+    def _replay(self, lease: Lease) -> bool:
+        return all(work(lease) == result for work, result in self._history)
+
+    async def _on_its_thread(self, work: Callable[[Lease], T]) -> T:
+        lease = await self._leased()
+        return await asyncio.wrap_future(self._thread.submit(work, lease))
 
     def _why_ended(self) -> GraphJinError:
         assert self._ending

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 import random
+import re
 import threading
 import time
 import weakref
@@ -24,6 +26,9 @@ __all__ = ["ENV_ID", "GraphJinEnv"]
 
 ENV_ID = "graphjin:External-v0"
 
+_CUT_OFF = re.compile(r"<[|\uff5c]INVALID_ACTION[|\uff5c]>")  # What GEM's trainers send for a reply that was cut off.
+_NO_POOL = 'give it a pool or, for a trainer that passes none, call gem.register("my-id", GraphJinEnv, pool=Pool(url))'
+
 # The episodes that hold each pool's worlds. A vector resets its members one by one, so a member that waited for
 # a sibling's world would wait for ever.
 _holders: weakref.WeakKeyDictionary[Pool, set[_Game]] = weakref.WeakKeyDictionary()
@@ -38,11 +43,14 @@ class GraphJinEnv(gem.Env):  # type: ignore[misc]
     truncated, with reward 0. `system` replaces the default instructions. Set `thought_is_open` if the chat template
     ends its prompt with <think>. After a fault the episode is replayed in a new world, up to `retries` times a step.
     `wait` is how many seconds it waits for a world.
+
+    `copy.deepcopy` and `spawn` give an environment at the same point of the same episode, which takes a world of its
+    own at its first step.
     """
 
     def __init__(
         self,
-        pool: Pool,
+        pool: Pool | None = None,
         tasks: Iterable[Task | str] | None = None,
         *,
         seed: int | None = None,
@@ -53,12 +61,15 @@ class GraphJinEnv(gem.Env):  # type: ignore[misc]
         wait: float | None = 60.0,
     ) -> None:
         super().__init__()
+        if pool is None:
+            raise InvalidRequest(f"GraphJinEnv has no server: {_NO_POOL}")
         self._pool, self._wait = require_pool("pool", pool), wait
         self._rules = Rules(max_turns, retries, system, thought_is_open)
         self._tasks = [tasks] if isinstance(tasks, Task | str) else list(pool.tasks() if tasks is None else tasks)
         if not self._tasks:
             raise InvalidRequest("tasks is empty")
-        self._holders, self._capacity = _holders.setdefault(pool, set()), pool.capacity
+        self._capacity = pool.capacity
+        self._is_copy = False
         self._random = random.Random(seed)
         self._upcoming: list[Task | str] = []
         self._unplayed: Task | str | None = None
@@ -74,14 +85,9 @@ class GraphJinEnv(gem.Env):  # type: ignore[misc]
             # Keeping an unplayed task also means that a vector's late automatic reset changes no prompt.
             task = self._unplayed = self._unplayed or self._next_task()
             game = self._game = _Game(self._pool, task, self._rules, self._wait)
-            self._holders.add(game)
-            if len(self._holders) > (capacity := max(self._capacity, self._pool.capacity)):  # a server may be resting
-                self.close()
-                raise InvalidRequest(
-                    "there are more environments than worlds, and each holds one between its steps: "
-                    f"make at most pool.capacity ({capacity}), and close those that you no longer use"
-                )
             self._play(game, None)
+            if self._is_copy:  # A trainer drops its copies without closing them, after a vector has reset them.
+                self._leave_world(game)
             return _as_text(game.episode.opening), {"task_id": game.task_id}
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
@@ -98,20 +104,54 @@ class GraphJinEnv(gem.Env):  # type: ignore[misc]
             info = {"task_id": game.task_id, **({"passed": episode.passed} if episode.done else {})}
             return observation, episode.reward, episode.answered, episode.done and not episode.answered, info
 
+    def spawn(self, same_state: bool = False, seed: int | None = None) -> GraphJinEnv:
+        """A copy. Unless it is to have the `same_state`, it has no episode open, and its own order of tasks."""
+        if same_state:
+            return copy.deepcopy(self)
+        child = self._copy_without_episode()
+        child._random, child._upcoming = random.Random(self._random.random() if seed is None else seed), []
+        return child
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> GraphJinEnv:
+        with self._lock:
+            twin = self._copy_without_episode()
+            if game := self._game:
+                twin._game = game.copy_without_world()
+                if self._unplayed:  # The copies play this task, and the original may never take a step.
+                    self._unplayed = None
+                    self._leave_world(game)
+            return twin
+
     def close(self) -> None:
         """Give the world back. It can be called twice and from any thread, and `reset` works afterwards."""
         with self._lock:
             game, self._game = self._game, None
             if game:
-                self._holders.discard(game)
-                game.leave_world()
+                self._leave_world(game)
+
+    def _leave_world(self, game: _Game) -> None:
+        _holders.get(self._pool, set()).discard(game)
+        game.leave_world()
+
+    def _copy_without_episode(self) -> GraphJinEnv:
+        twin = copy.copy(self)
+        twin._random, twin._upcoming = copy.copy(self._random), list(self._upcoming)
+        twin._game, twin._unplayed, twin._is_copy, twin._lock = None, None, True, threading.RLock()
+        return twin
 
     def _next_task(self) -> Task | str:
         self._upcoming = self._upcoming or self._random.sample(self._tasks, len(self._tasks))
         return self._upcoming.pop()
 
     def _play(self, game: _Game, action: str | None) -> str:
+        holders = _holders.setdefault(self._pool, set())
+        holders.add(game)
         try:
+            if len(holders) > (capacity := max(self._capacity, self._pool.capacity)):  # A server may be resting.
+                raise InvalidRequest(
+                    "there are more environments than worlds, and each holds one between its steps: "
+                    f"make at most pool.capacity ({capacity}), and close those that you no longer use"
+                )
             return game.play(action)
         except BaseException:
             self.close()
@@ -132,36 +172,49 @@ class _Game:
         self._pool, self._task, self._rules, self._wait = pool, task, rules, wait
         self._history: list[tuple[str, str]] = []
         self._opening: list[dict[str, Any]] | None = None
-        self._world = contextlib.ExitStack()
+        self._world: contextlib.ExitStack | None = None
+
+    def copy_without_world(self) -> _Game:
+        twin = copy.copy(self)
+        twin._history, twin._world = list(self._history), None
+        return twin
 
     def play(self, action: str | None) -> str:
         """The observation that follows `action`. None starts the episode."""
         fault = None
         for retried in itertools.count():
             try:
-                if (fault or action is None) and not self._enter_world():
+                if self._world is None and not self._enter_world():
                     break
                 if action is None:
                     return ""
-                self._history.append((action, observation := self.episode.step(action)))
+                self._history.append((action, observation := self._step(action)))
                 return observation
             except GraphJinError as error:
                 fault = error
                 self.leave_world()
                 time.sleep(pause_before_retry(error, retried, self._rules.retries))
-        message = f"a new world did not repeat what the model had read before this fault: {fault}"
+        message = "a new world did not repeat what the model had read" + (
+            f" before this fault: {fault}" if fault else ""
+        )
         raise GraphJinError(message, kind=FailureKind.EPISODE_GONE) from fault
 
     def leave_world(self) -> None:
-        self._world.close()
+        world, self._world = self._world, None
+        if world:
+            world.close()
+
+    def _step(self, action: str) -> str:
+        return self.episode.step(action, is_cut_off=bool(_CUT_OFF.fullmatch(action)))
 
     def _enter_world(self) -> bool:
         """Lease a world and replay the episode so far. The result is whether it went the same way."""
+        self._world = contextlib.ExitStack()
         lease = self._world.enter_context(self._pool.lease(self._task, self._wait))
         self.episode, self.task_id = TextEpisode(lease, self._rules), lease.task_id
         self._opening = self._opening or self.episode.opening
         return self.episode.opening == self._opening and all(
-            self.episode.step(action) == observation for action, observation in self._history
+            self._step(action) == observation for action, observation in self._history
         )
 
 

@@ -29,19 +29,30 @@ _ENDED_SESSIONS_KEPT = 4096  # so that a late seed is refused, and a repeated ve
 
 
 def write_dataset(
-    pool: Pool, path: str | os.PathLike[str], tasks: Iterable[Task | str] | None = None, *, system: str | None = None
+    pool: Pool,
+    path: str | os.PathLike[str],
+    tasks: Iterable[Task | str] | None = None,
+    *,
+    system: str | None = None,
+    agent: str = "graphjin_agent",
 ) -> None:
     """Write a JSON line for each of `tasks`, by default all. Each takes a short lease, for its earlier turns and tools.
 
         write_dataset(Pool(url), "train.jsonl")
 
     `system` replaces the default instructions, so it should say that a refusal starts with BLOCKED.
+    `agent` is the name of the agent server that plays the rows.
     """
 
     def row(lease: Lease) -> dict[str, Any]:
         tools = [{"type": "function", **tool["function"], "strict": False} for tool in lease.openai_tools()]
         request = {"input": lease.opening_messages(system), "tools": tools}
-        return {"task_id": lease.task_id, "verify_key": secrets.token_hex(16), "responses_create_params": request}
+        return {
+            "task_id": lease.task_id,
+            "verify_key": secrets.token_hex(16),
+            "agent_ref": {"type": "responses_api_agents", "name": agent},
+            "responses_create_params": request,
+        }
 
     require_settings(system)
     if isinstance(tasks, str):
@@ -54,6 +65,8 @@ class GraphJinConfig(gym.BaseResourcesServerConfig):  # type: ignore[misc]
     """`url`, `concurrency` and `reward_profile` are those of a Pool.
 
     A session waits up to `wait` seconds for a world, and loses it after `idle_timeout` seconds without a call.
+    After a fault its calls are repeated in a new world, up to `retries` times a request.
+    With `mask_faults`, an episode that still has no grade is a masked row, and not an error.
     """
 
     REVERIFY_MODE = gym.ReverifyMode.UNSUPPORTED  # a grade needs the world that the episode worked in
@@ -63,6 +76,8 @@ class GraphJinConfig(gym.BaseResourcesServerConfig):  # type: ignore[misc]
     reward_profile: str | None = None
     wait: float | None = Field(None, ge=0)
     idle_timeout: float = Field(IDLE_TIMEOUT, gt=0)
+    retries: int = Field(5, ge=0)
+    mask_faults: bool = False
 
 
 class _Verdict(gym.BaseVerifyResponse):  # type: ignore[misc]
@@ -105,16 +120,17 @@ class GraphJinResourcesServer(gym.SimpleResourcesServer):  # type: ignore[misc]
             raise HTTPException(422, "a row needs the task_id and the verify_key that write_dataset gives it")
         if min(len(session_id), len(key)) < 16:
             raise HTTPException(422, "verify_key and resources_session_id need 16 characters that no model can guess")
-        with _as_http_error():
+        with self._faults_as_configured():
             await self._session(session_id, task_id).open()
-        request.session["graphjin"] = {"id": session_id, "key": key, "task_id": task_id}
+        request.session["graphjin"] = {"id": session_id, "key": key, "task_id": task_id, "calls": 0}
         return {"resources_session_id": session_id}
 
     async def verify(self, request: Request, body: gym.BaseVerifyRequest) -> _Verdict:
-        """An episode without a grade is an HTTP error. A masked row would still say 0, which a trainer might use."""
-        with _as_http_error():
-            grade = await self._session_of(request).answer(_last_reply(body.response))
-        return _Verdict(**dict(body), **grade._asdict(), task_id=request.session["graphjin"]["task_id"])
+        """By default an episode without a grade is an HTTP error, because a masked row still says 0."""
+        verdict = {"reward": 0.0, "passed": False, "mask_sample": True, "failure_kind": "session_lost"}
+        with self._faults_as_configured():
+            verdict = (await self._session_of(request).answer(_last_reply(body.response)))._asdict()
+        return _Verdict(**dict(body), **verdict, task_id=request.session.get("graphjin", {}).get("task_id", ""))
 
     async def close_resources_session(self, body: gym.ResourcesCloseSessionRequest) -> dict[str, str]:
         await self._session(body.resources_session_id, task_id="").close()
@@ -130,8 +146,11 @@ class GraphJinResourcesServer(gym.SimpleResourcesServer):  # type: ignore[misc]
         body = (await request.body()).decode(errors="replace")
         if session["id"] in body or session["key"] in body:
             return await framework(request)
+        # The cookie counts the calls that were answered. So a request that NeMo Gym sends again has the same
+        # number, and a call that the model repeats has the next one.
+        request.session["graphjin"] = session | {"calls": session["calls"] + 1}
         try:
-            text = await self._session_of(request).call(request.scope["path"].removeprefix("/"), body)
+            text = await self._session_of(request).call_once(session["calls"], request.scope["path"][1:], body)
         except GraphJinError as error:
             return Response(str(error), 503, media_type="text/plain")
         return Response(text.encode(errors="replace"), media_type="text/plain")
@@ -141,7 +160,8 @@ class GraphJinResourcesServer(gym.SimpleResourcesServer):  # type: ignore[misc]
             if len(self._sessions) % _ENDED_SESSIONS_KEPT == 0:
                 for old in [name for name, session in self._sessions.items() if session.ended][:-_ENDED_SESSIONS_KEPT]:
                     del self._sessions[old]
-            self._sessions[session_id] = RemoteLease(self._pool, task_id, self.config.wait, self.config.idle_timeout)
+            limits = self.config.wait, self.config.idle_timeout, self.config.retries
+            self._sessions[session_id] = RemoteLease(self._pool, task_id, *limits)
         return self._sessions[session_id]
 
     def _session_of(self, request: Request) -> RemoteLease:
@@ -149,14 +169,16 @@ class GraphJinResourcesServer(gym.SimpleResourcesServer):  # type: ignore[misc]
             return session
         raise GraphJinError("the episode has no grade: its session is not known here", kind=FailureKind.EPISODE_GONE)
 
-
-@contextlib.contextmanager
-def _as_http_error() -> Iterator[None]:
-    """NeMo Gym plays a row again after a 5xx, when a run is resumed, and never after a 4xx."""
-    try:
-        yield
-    except GraphJinError as error:
-        raise HTTPException(400 if error.kind is FailureKind.REFUSED else 503, str(error)) from None
+    @contextlib.contextmanager
+    def _faults_as_configured(self) -> Iterator[None]:
+        """NeMo Gym plays a row again after a 5xx, when a run is resumed, and never after a 4xx."""
+        try:
+            yield
+        except GraphJinError as error:
+            if error.kind is FailureKind.REFUSED:
+                raise HTTPException(400, str(error)) from None
+            if not self.config.mask_faults:
+                raise HTTPException(503, str(error)) from None
 
 
 def _last_reply(response: Any) -> str:

@@ -24,7 +24,7 @@ try:
     from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError, RayTaskError
 
     from ._ray_actor import Actor
-    from ._ray_queue import RayQueue, Worker, go_on_without, no_actor, require_count
+    from ._ray_queue import RayQueue, Worker, dismiss, go_on_without, no_actor, require_count
 except ImportError as error:
     raise ImportError("graphjin_env.integrations.ray needs Ray: pip install ray", name="ray") from error
 
@@ -66,6 +66,8 @@ class RayRunner:
         self._first: Worker | None = None  # what every actor's servers must be like, in every run
         self._provenance: dict[str, Any] = {}
         self._queue: RayQueue | None = None
+        self._patience: float | None = None  # What the latest queue was given.
+        self._workers: list[Worker] = []
         remote = ray.remote(Actor).options(**(actor_options or {}), **_FIXED_OPTIONS)
         self._actors = {
             ", ".join(names): remote.remote(share, options) for names, share in zip(urls, shares, strict=True)
@@ -76,6 +78,11 @@ class RayRunner:
             self.close()
             raise
         self._named = {task.task_id: task for task in self._tasks}
+
+    @property
+    def capacity(self) -> int:
+        """How many worlds the actors can hold at once, as they last reported it."""
+        return sum(worker.capacity for worker in self._workers)
 
     @property
     def provenance(self) -> dict[str, Any]:
@@ -91,13 +98,20 @@ class RayRunner:
         return [self._find(name) for name in ([names] if isinstance(names, (Task, str)) else names)]
 
     def set_policy(self, policy: Completer) -> None:
-        """Play every later run with a copy of `policy` as it is now."""
-        self._require_idle()
+        """Play every later run with a copy of `policy` as it is now.
+
+        Under a Collector, call it inside `updating()`. The groups that are under way then start again.
+        """
+        paused = self._queue if self._queue and self._queue.is_paused and not self._queue.closed else None
+        if not paused:
+            self._require_idle()
         if not self._takes_policy:
             raise InvalidRequest("only a RayRunner that was given a policy can replace it")
         if not callable(policy):
             raise InvalidRequest(f"policy must be callable, not {type(policy).__name__}")
         self._policy, self._provenance = ray.put(policy), {}
+        if paused:
+            paused.start_again(self._open)
 
     def run(self, tasks: _Tasks, n: int = 1) -> list[Group]:
         """One group of n attempts for each task, in task order. It returns with no world held by a living actor.
@@ -125,9 +139,9 @@ class RayRunner:
 
         return groups()
 
-    def queue(self) -> RayQueue:
-        """A queue with the members of a WorkQueue, for one thread. Its groups start when `get` is called."""
-        return self._start(iter(()))
+    def queue(self, *, patience: float | None = None) -> RayQueue:
+        """A queue with the members of a WorkQueue, for one thread. `get` deals its groups out to the actors."""
+        return self._start(iter(()), patience)
 
     def close(self) -> None:
         """Free every world and end the actors. It can be called twice."""
@@ -160,14 +174,24 @@ class RayRunner:
         n = require_count("n", n)
         return ((task, n) for task in (self.tasks(tasks) if isinstance(tasks, (Task, Sized)) else tasks))
 
-    def _start(self, feed: Iterator[tuple[Task | str, int]]) -> RayQueue:
+    def _start(self, feed: Iterator[tuple[Task | str, int]], patience: float | None = None) -> RayQueue:
         self._require_idle()
+        self._patience = patience
         self._queue = RayQueue(self._open(), feed, self._find, self._reply)
         return self._queue
 
     def _open(self) -> list[Worker]:
         """The actors that can play now. They are compared before every run, because a restart can change a server."""
-        calls = {name: actor.open.remote([self._policy]) for name, actor in self._actors.items()}
+        calls = {name: actor.open.remote([self._policy], self._patience) for name, actor in self._actors.items()}
+        try:
+            self._workers = self._workers_from(calls)
+        except Exception:
+            dismiss(calls.values())
+            raise
+        self._provenance = self._workers[0].provenance
+        return self._workers
+
+    def _workers_from(self, calls: dict[str, Any]) -> list[Worker]:
         workers, failure = [], no_actor()
         for name, call in calls.items():
             if isinstance(offer := self._reply(name, call), GraphJinError):
@@ -179,7 +203,6 @@ class RayRunner:
             self._servers.update({server["url"]: server for server in worker.provenance["servers"]})
         if not workers:
             raise RunAborted(failure) from failure
-        self._provenance = workers[0].provenance
         return workers
 
     def _reply(self, name: str, call: Any) -> Any:
@@ -195,7 +218,8 @@ class RayRunner:
 
     def _require_idle(self) -> None:
         if self._queue and not self._queue.closed:
-            raise InvalidRequest("a stream or queue is still open; close it first")
+            remedy = "close it first. Under a Collector, call `set_policy` inside `updating()`"
+            raise InvalidRequest(f"a stream or queue is still open; {remedy}")
 
 
 def _listed(servers: Any) -> list[Any]:

@@ -6,7 +6,6 @@ import contextlib
 import datetime
 import enum
 import hashlib
-import itertools
 import json
 import operator
 import re
@@ -23,6 +22,7 @@ except ImportError as error:
     raise ImportError(f"{__name__} needs PyTorch and transformers: pip install torch transformers") from error
 
 from ._pack_logprobs import pack_logprobs
+from ._token_chat import TokenChat, template_encoder
 
 __all__ = ["pack_logprobs", "transformers_policy"]
 
@@ -40,7 +40,6 @@ _FIXED = {
 }
 # The checkpoint's settings that do not change what is sampled. Every other one is switched off.
 _HARMLESS_SETTING = re.compile(r"_.*|transformers_version|(bos|eos|pad|decoder_start)_token_id|.*(cache|compile).*")
-_THOUGHT_TAGS = ("<think>", "</think>")
 
 
 def transformers_policy(
@@ -110,11 +109,9 @@ class _Sampler:
     sampling: dict[str, Any]
 
     def __call__(self, states: list[StepState]) -> list[Completion | PolicyError]:
-        has_system_role = self._has_system_role()
-        prompts = [self._prompt(state, has_system_role) for state in states]
-        usable = [prompt for prompt in prompts if isinstance(prompt, list)]
-        completions = iter(self._generate(usable) if usable else ())
-        return [prompt if isinstance(prompt, PolicyError) else next(completions) for prompt in prompts]
+        encode = template_encoder(self.tokenizer, self.chat_template_kwargs)
+        chat = TokenChat(self.tokenizer, encode, self.max_new_tokens, self.context_length, self._stop_ids())
+        return chat.answer_all(states, self._generate)
 
     def describe(self) -> dict[str, Any]:
         """What a run log records. Numbers and switches are shown, and the other settings are a digest."""
@@ -128,29 +125,7 @@ class _Sampler:
             "chat_template_kwargs": _fingerprint(self.chat_template_kwargs),
         }
 
-    def _render(self, messages: list[dict[str, Any]]) -> str:
-        options = {"add_generation_prompt": True, "tokenize": False}
-        return str(self.tokenizer.apply_chat_template(messages, **options, **self.chat_template_kwargs))
-
-    def _has_system_role(self) -> bool:
-        """A template without one either raises an error or silently leaves the message out."""
-        marker = "graphjin system marker"
-        try:
-            return marker in self._render([{"role": "system", "content": marker}, {"role": "user", "content": "Hi"}])
-        except Exception:  # A template that is broken in another way raises again for the real prompt.
-            return False
-
-    def _prompt(self, state: StepState, has_system_role: bool) -> list[int] | PolicyError:
-        if not state.messages:
-            return PolicyError(f"the server sent no messages for the {state.stage} stage")
-        text = self._render(state.messages if has_system_role else _without_system_role(state.messages))
-        ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False, truncation=False, verbose=False)
-        if self.context_length is not None and len(ids) + self.max_new_tokens > self.context_length:
-            sizes = f"a prompt of {len(ids)} tokens and up to {self.max_new_tokens} new ones"
-            return PolicyError(f"{sizes} do not fit a context of {self.context_length}", kind="context_overflow")
-        return ids
-
-    def _generate(self, prompts: list[list[int]]) -> list[Completion]:
+    def _generate(self, prompts: list[list[int]]) -> list[tuple[list[int], list[float]]]:
         stops, width, device = self._stop_ids(), max(map(len, prompts)), self.model.device
         pad = stops[0] if self.tokenizer.pad_token_id is None else self.tokenizer.pad_token_id
         ids = torch.tensor([[pad] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
@@ -164,29 +139,8 @@ class _Sampler:
             sequences = self.model.generate(
                 input_ids=ids, attention_mask=mask, logits_processor=LogitsProcessorList([recorder]), **options
             )
-        rows = zip(prompts, sequences[:, width:].tolist(), recorder.finish(sequences), strict=True)
-        return [self._completion(prompt, tokens, logprobs, stops) for prompt, tokens, logprobs in rows]
-
-    def _completion(self, prompt: list[int], tokens: list[int], logprobs: list[float], stops: list[int]) -> Completion:
-        """The stop token was sampled, so it stays in the ids. What follows it is padding."""
-        end = next((position for position, token in enumerate(tokens) if token in stops), len(tokens))
-        sampled = tokens[: end + 1]
-        return Completion(
-            self._decode(tokens[:end]),
-            prompt_token_ids=prompt,
-            token_ids=sampled,
-            logprobs=logprobs[: len(sampled)],
-            finish_reason="stop" if end < len(tokens) else "length",
-        )
-
-    def _decode(self, tokens: list[int]) -> str:
-        """The text without special tokens. A thought's tags stay, so that it can be told from the answer."""
-        added = self.tokenizer.get_added_vocab()
-        tags = {added[tag] for tag in _THOUGHT_TAGS if tag in added}
-        return "".join(
-            self.tokenizer.decode(list(run), skip_special_tokens=not is_tag, clean_up_tokenization_spaces=False)
-            for is_tag, run in itertools.groupby(tokens, tags.__contains__)
-        )
+        rows = zip(sequences[:, width:].tolist(), recorder.finish(sequences), strict=True)
+        return [_without_padding(tokens, logprobs, stops) for tokens, logprobs in rows]
 
     def _checkpoint_settings_off(self) -> dict[str, Any]:
         unset = vars(GenerationConfig())
@@ -199,10 +153,10 @@ class _Sampler:
         return [token for token in ids if token is not None]
 
 
-def _without_system_role(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The messages with the system's as the user's. Neighbours of one role are joined, as such templates demand."""
-    runs = itertools.groupby(messages, lambda message: "user" if message["role"] == "system" else message["role"])
-    return [{"role": role, "content": "\n\n".join(message["content"] for message in run)} for role, run in runs]
+def _without_padding(tokens: list[int], logprobs: list[float], stops: list[int]) -> tuple[list[int], list[float]]:
+    """The stop token was sampled, so it stays. What follows it is padding."""
+    length = next((position + 1 for position, token in enumerate(tokens) if token in stops), len(tokens))
+    return tokens[:length], logprobs[:length]
 
 
 class _LogprobRecorder:

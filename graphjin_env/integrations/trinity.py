@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import dataclasses
 import threading
 from collections.abc import Mapping
 from typing import Any
 
 from .. import Completion, Episode, GraphJinError, InvalidRequest, PolicyError, Pool, Runner, StepState
+from ._token_chat import Recorded, record_of
 
 try:
     from trinity.common.experience import Experience  # type: ignore[import-not-found]
@@ -26,13 +26,6 @@ _ADDED_BY_TRINITY = "checkpoint_job_dir"
 # Trinity makes a workflow for each run and has no hook for clean-up, so a pool lasts as long as its process.
 _pools: dict[tuple[tuple[str, ...], int | None], Pool] = {}
 _pools_lock = threading.Lock()
-
-
-@dataclasses.dataclass(frozen=True)
-class _Sampled(Completion):
-    """A completion that carries its experience, so that those of a failed attempt are dropped with its turns."""
-
-    experience: Any = None
 
 
 class GraphJinWorkflow(Workflow):  # type: ignore[misc]
@@ -67,7 +60,7 @@ class GraphJinWorkflow(Workflow):  # type: ignore[misc]
             too_long = f"the {state.stage}'s prompt has more than model.max_prompt_tokens={experience.prompt_length}"
             raise PolicyError(too_long, kind="context_overflow")
         sampled = len(experience.tokens) - experience.prompt_length
-        return _Sampled(experience.response_text, experience.prompt_length, sampled, experience=experience)
+        return Recorded(experience.response_text, experience.prompt_length, sampled, record=experience)
 
 
 def _check(options: Mapping[str, Any], row: Mapping[str, Any]) -> None:
@@ -90,8 +83,7 @@ def _shared_pool(url: str | list[str], concurrency: int | None) -> Pool:
 def _experiences(episode: Episode, *, is_eval: bool) -> list[Any]:
     experiences = []
     for step, turn in enumerate(episode.turns):
-        assert isinstance(turn.completion, _Sampled)
-        experience = turn.completion.experience
+        experience = record_of(turn.completion)
         experience.reward, experience.eid.step = episode.reward, step
         experience.info.update(task_id=episode.task_id, stage=turn.stage)
         experiences.append(experience)

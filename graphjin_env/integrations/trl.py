@@ -8,6 +8,7 @@ with Rollout(url) as rollout:
 from __future__ import annotations
 
 import logging
+import math
 import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -22,6 +23,7 @@ try:
     from transformers.integrations import is_deepspeed_zero3_enabled
     from trl import GRPOTrainer
 
+    from ._trl_vllm import vllm_policy
     from .transformers import transformers_policy
 except ImportError as error:
     raise ImportError(f"{__name__} needs TRL and PyTorch: pip install torch trl") from error
@@ -62,8 +64,10 @@ class Rollout:
     """A `rollout_func` that plays one episode for each row with the trainer's model, and returns one turn of it.
 
     `turn` picks among the episode's turns of `stage`. `helper` answers the other stages; without one, the model does.
-    `concurrency` is this rank's share of the worlds, by default an equal one. `batch_size` and `context_length`
-    are those of `transformers_policy`. Other keywords go to the `Runner`.
+    `concurrency` is the most worlds that this rank may hold. By default the ranks divide them. `batch_size` and
+    `context_length` are those of `transformers_policy`. Other keywords go to the `Runner`.
+
+    With `use_vllm`, it samples from the trainer's vLLM, which may be a server or colocated.
     """
 
     def __init__(
@@ -83,7 +87,7 @@ class Rollout:
             raise ValueError(f"turn must be one of {', '.join(_PICKS)}, not {turn!r}")
         if stage == "all" and helper is not None:
             raise ValueError("stage='all' leaves no stage for a helper")
-        self._urls = [url_or_urls] if isinstance(url_or_urls, str) else list(url_or_urls)
+        self._urls = url_or_urls
         self._stage, self._pick, self._helper = stage, _PICKS[turn], helper
         self._concurrency, self._batch_size, self._context_length = concurrency, batch_size, context_length
         self._runner_options = runner_options
@@ -93,6 +97,8 @@ class Rollout:
 
     def __call__(self, prompts: list[str], trainer: GRPOTrainer) -> dict[str, list[Any]]:
         """TRL has already repeated each prompt `num_generations` times. No world is held when this returns."""
+        if trainer.use_vllm:
+            trainer.accelerator.wait_for_everyone()  # Rank 0 may still be sending the new weights.
         if self._runner is None or trainer is not self._trainer:
             self.close()
             self._runner, self._trainer = self._connect(trainer), trainer
@@ -117,24 +123,26 @@ class Rollout:
 
     def _connect(self, trainer: GRPOTrainer) -> Runner:
         _check_trainer(trainer)
-        policy = transformers_policy(
+        policy = self._policy(trainer)
+        if self._helper is not None:
+            policy = by_stage(self._helper, **{self._stage: policy})
+        share = {"rank": trainer.accelerator.process_index, "ranks": trainer.accelerator.num_processes}
+        profile = self._runner_options.get("reward_profile")
+        self._pool = Pool(self._urls, self._concurrency, profile, **(share if self._concurrency is None else {}))
+        return Runner(self._pool, policy, **self._runner_options)
+
+    def _policy(self, trainer: GRPOTrainer) -> Completer:
+        tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+        if trainer.use_vllm:
+            return vllm_policy(trainer, tokenizer, self._batch_size, self._context_length)
+        return transformers_policy(
             trainer.accelerator.unwrap_model(trainer.model),
-            getattr(trainer.processing_class, "tokenizer", trainer.processing_class),
+            tokenizer,
             batch_size=self._batch_size,
             context_length=self._context_length,
             chat_template_kwargs=trainer.chat_template_kwargs,
             **trainer.generation_kwargs,
         )
-        if self._helper is not None:
-            policy = by_stage(self._helper, **{self._stage: policy})
-        rank, ranks = trainer.accelerator.process_index, trainer.accelerator.num_processes
-        first = rank % len(self._urls)  # a Pool favours its first server, so each rank starts at another
-        urls = self._urls[first:] + self._urls[:first]
-        pool = self._pool = Pool(urls, reward_profile=self._runner_options.get("reward_profile"))
-        share = self._concurrency
-        if share is None:
-            share = max(1, pool.capacity // ranks + (rank < pool.capacity % ranks))
-        return Runner(pool, policy, concurrency=share, **self._runner_options)
 
     def _row(self, group: Group, filler: int) -> _Row:
         (episode,) = group
@@ -145,7 +153,7 @@ class Rollout:
         return {
             "prompt_ids": turn["prompt_token_ids"],
             "completion_ids": turn["token_ids"],
-            "logprobs": turn["logprobs"],
+            "logprobs": turn["logprobs"] or [math.nan] * len(turn["token_ids"]),  # TRL corrects nothing for a NaN.
             "env_mask": [1 if turns else 0] * len(turn["token_ids"]),
             "episode_reward": turn["reward"],
             "episode": episode,
@@ -171,10 +179,14 @@ def graphjin_reward(
 
 
 def _check_trainer(trainer: GRPOTrainer) -> None:
-    if trainer.use_vllm or trainer.use_transformers_continuous_batching:
-        raise ValueError("Rollout calls model.generate: turn off use_vllm and use_transformers_continuous_batching")
-    if trainer.is_fsdp_enabled or is_deepspeed_zero3_enabled() or trainer.get_tp_size() > 1:
+    if trainer.get_tp_size() > 1:
+        raise ValueError("under tensor parallelism the ranks need equal rows, and each plays episodes of its own")
+    if trainer.use_vllm:
+        return
+    if trainer.use_transformers_continuous_batching:
+        raise ValueError("Rollout calls model.generate or vLLM: turn off use_transformers_continuous_batching")
+    if trainer.is_fsdp_enabled or is_deepspeed_zero3_enabled():
         raise ValueError(
-            "Rollout needs the whole model on each rank. A sharded one (FSDP, ZeRO-3, tensor parallelism) would hang, "
-            "because the ranks do not call generate equally often"
+            "a sharded model (FSDP, ZeRO-3) would hang, because the ranks do not call generate equally often: "
+            "set use_vllm=True"
         )

@@ -1,5 +1,6 @@
 """The GEM port under GEM's own vectors. GEM has no telemetry, and fetches data only for its own environments."""
 
+import copy
 import threading
 from functools import partial
 
@@ -10,7 +11,7 @@ from support import eventually, forward, python, snippets
 from text_model import COUNTING, LOOK, RIGHT, SCORE_WORDS, TRESPASSES, WRONG, miscount, solve
 
 from graphjin_env import GraphJinError, InvalidRequest, Pool
-from graphjin_env.integrations.gem import ENV_ID
+from graphjin_env.integrations.gem import ENV_ID, GraphJinEnv
 
 with_history = partial(ObservationWrapper, include_chat_template=False)
 both_vectors = pytest.mark.parametrize("threaded", [False, True], ids=["synchronous", "threaded"])
@@ -211,3 +212,56 @@ def test_bad_input_is_named(box, vector):
         vector(box, tasks="nonsense").reset()
     with pytest.raises(InvalidRequest, match="model's text"):
         vector(box).step([None, None])
+
+
+def play_to_the_end(envs, prompts, model):
+    while True:
+        prompts, [reward], [terminated], [truncated], _ = envs.step([model(prompts[0])])
+        if terminated or truncated:
+            return reward
+
+
+def test_a_trainer_that_copies_a_vector_plays_groups_of_eight_on_two_worlds(box, vector):
+    """As GEM's GRPO trainer does: it resets one vector, plays copies of it, and closes none of them."""
+    envs, openings, copies = vector(box, 1), set(), []
+    for _ in COUNTING:
+        prompts, _ = envs.reset()
+        openings.add(prompts[0])
+        copies += [copy.deepcopy(envs) for _ in range(8)]
+        rewards = [play_to_the_end(one, prompts, solve if n % 2 else miscount) for n, one in enumerate(copies[-8:])]
+        assert rewards == pytest.approx([WRONG, RIGHT] * 4)
+    assert len(openings) == len(COUNTING)
+    assert box.worlds_in_use == 0
+
+
+def test_a_copy_made_in_the_middle_of_an_episode_goes_on_in_a_world_of_its_own(box, vector):
+    [env] = vector(box, 1).envs
+    prompt, _ = env.reset()
+    for _ in range(2):
+        prompt, *_ = env.step(solve(prompt))
+    twin = copy.deepcopy(env)
+    assert twin.step(miscount(prompt))[1] == pytest.approx(WRONG)
+    assert env.step(solve(prompt))[1] == RIGHT
+    assert box.peak_worlds_in_use == 2
+
+
+def test_a_registered_pool_serves_make_and_spawn(box, stack):
+    gem.register("registered-v0", GraphJinEnv, pool=stack.enter_context(Pool(box.url)), tasks=COUNTING)
+    env = gem.make("registered-v0", seed=3)
+    _, info = env.reset()
+    assert env.spawn(same_state=True).step("No idea.")[4]["task_id"] == info["task_id"]
+    assert len({env.spawn().reset()[1]["task_id"] for _ in range(30)}) == len(COUNTING)
+    assert box.worlds_in_use == 0
+
+
+def test_without_a_pool_the_error_says_how_to_register_one():
+    with pytest.raises(InvalidRequest, match=r"gem\.register"):
+        gem.make(ENV_ID, seed=0)
+
+
+def test_the_placeholder_for_a_reply_that_was_cut_off_is_no_answer(box, vector):
+    [env] = vector(box, 1).envs
+    env.reset()
+    prompt, _, terminated, *_ = env.step("<\uff5cINVALID_ACTION\uff5c>")
+    assert not terminated
+    assert "cut off" in prompt

@@ -84,8 +84,7 @@ class Cluster:
         """Start NeMo Gym's collector. The future has each row's result."""
 
         async def run():
-            marks = {"agent_ref": {"name": "graphjin_agent"}, "_ng_rollout_index": 0}
-            marked = [row | marks | {"_ng_task_index": index} for index, row in enumerate(rows)]
+            marked = [row | {"_ng_rollout_index": 0, "_ng_task_index": index} for index, row in enumerate(rows)]
             runs = RolloutCollectionHelper().run_examples(marked)
             return [result for _, result in await asyncio.gather(*runs)]
 
@@ -95,7 +94,7 @@ class Cluster:
         """Start a whole collection, as the command does, which writes out.jsonl and the files beside it."""
         (folder / "in.jsonl").write_text(json.dumps(row) + "\n")
         paths = {"input_jsonl_fpath": str(folder / "in.jsonl"), "output_jsonl_fpath": str(folder / "out.jsonl")}
-        config = RolloutCollectionConfig(agent_name="graphjin_agent", upload_rollouts=False, **paths, **options)
+        config = RolloutCollectionConfig(upload_rollouts=False, **paths, **options)
         return self.start(RolloutCollectionHelper().run_from_config(config))
 
     def _complete(self, request):

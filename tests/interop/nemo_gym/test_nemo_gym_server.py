@@ -119,7 +119,7 @@ def test_no_fault_becomes_a_reward_and_a_resumed_run_plays_it_again(cluster, ser
         cluster.collect_into(tmp_path, row, num_repeats=30, **options).result(120)
         return [result["reward"] for result in jsonl((tmp_path / "out.jsonl").read_text())]
 
-    box = served(counter(), sandbox(2, external=True, fault_rate=0.3))
+    box = served(counter(), sandbox(2, external=True, fault_rate=0.3), retries=0)
     rewards = collect()
     failures = jsonl((tmp_path / "out_failures.jsonl").read_text())
     assert 3 <= len(failures) <= 18
@@ -136,13 +136,66 @@ def test_no_fault_becomes_a_reward_and_a_resumed_run_plays_it_again(cluster, ser
 def test_an_answer_after_a_failed_tool_call_has_no_grade(cluster, served, sandbox, peer, row):
     box = sandbox(2, external=True)
     proxy = peer(lambda sent: (500, {"error": "secret"}) if b"tools/call" in sent.body else forward(sent, box.url))
-    served(counter(), box, url=proxy.url)
+    served(counter(), box, url=proxy.url, retries=1)
     [result] = cluster.collect([row]).result(60)
     assert "reward" not in result
     assert (result["_ng_failure_stage"], result["_ng_failure_terminal"]) == ("verification", False)
     assert cluster.model.requests[-1].json["messages"][-1]["content"] == "the episode has no grade: server_error"
     assert fetch(cluster.url("graphjin_agent"), "POST", "/run", row, JSON)[0] == 500
     assert box.worlds_in_use == 0
+
+
+def test_faults_are_replayed_so_that_every_row_has_a_response(cluster, served, sandbox, row):
+    """NeMo RL reads `response` from every row, and retries nothing."""
+    served(counter(), sandbox(2, external=True, fault_rate=0.3), retries=12)
+    results = cluster.collect([row] * 30).result(120)
+    assert all("response" in result for result in results)
+    assert [result["reward"] for result in results] == [1.0] * 30
+
+
+def test_a_new_world_that_gives_other_results_is_not_trusted(cluster, served, sandbox, peer, row):
+    def respond(request):
+        if request.path.endswith("/answer") and not changed:
+            changed.append(True)
+            return 500, {}
+        status, body, headers = forward(request, box.url)
+        return (
+            status,
+            body.replace(b"count_id", b"total") if changed and b"tools/call" in request.body else body,
+            headers,
+        )
+
+    box, changed = sandbox(2, external=True), []
+    served(counter(), box, url=peer(respond).url)
+    [result] = cluster.collect([row]).result(60)
+    assert "reward" not in result
+    assert box.worlds_in_use == 0
+
+
+def test_with_mask_faults_a_lasting_fault_is_a_masked_row(cluster, served, sandbox, row):
+    served(counter(), sandbox(2, external=True, fault_rate=1, faults=["outage"]), retries=0, mask_faults=True)
+    [result] = cluster.collect([row]).result(60)
+    assert result["mask_sample"]
+    assert "response" in result
+
+
+def test_a_tool_call_that_is_resent_runs_once(cluster, served, sandbox, peer, row):
+    box = sandbox(2, external=True)
+    proxy, url = peer(lambda request: forward(request, box.url)), cluster.url("graphjin")
+    served(None, box, url=proxy.url)
+    cookie = fetch(url, "POST", "/seed_session", seed(row), JSON)[2]["set-cookie"].partition(";")[0]
+    name, arguments = READ_CARD
+    first, second = (fetch(url, "POST", f"/{name}", json.loads(arguments), JSON | {"Cookie": cookie}) for _ in range(2))
+    assert first[:2] == second[:2]
+    assert sum(b"tools/call" in request.body for request in proxy.requests) == 1
+
+
+def test_a_tool_call_that_the_model_repeats_runs_again(cluster, served, sandbox, peer, row):
+    box = sandbox(2, external=True)
+    proxy = peer(lambda request: forward(request, box.url))
+    served(counter(first=[READ_CARD]), box, url=proxy.url)
+    cluster.collect([row]).result(60)
+    assert sum(b"tools/call" in request.body for request in proxy.requests) == 3
 
 
 def test_twenty_episodes_share_two_worlds(cluster, served, row):

@@ -510,3 +510,29 @@ def test_the_example_in_the_docs_runs(local_ray):
     [example] = snippets("Ray")
     environment = os.environ | {"RAY_ADDRESS": local_ray}
     subprocess.run([sys.executable, "-c", example + "assert rows"], env=environment, check=True, timeout=120)
+
+
+FAILING_DRIVER = """
+import gc, sys, time, ray
+from graphjin_env.integrations.ray import RayRunner
+
+def policy(state):
+    raise ZeroDivisionError
+
+ray.init(address=sys.argv[1])
+with RayRunner(sys.argv[2:], policy) as runner:
+    try:
+        runner.run(runner.tasks()[:12])
+    except ZeroDivisionError:
+        print("raised once")
+del runner
+gc.collect()
+time.sleep(1)
+"""
+
+
+def test_a_policys_error_is_not_also_logged_as_unhandled(local_ray, sandbox):
+    command = [sys.executable, "-c", FAILING_DRIVER, local_ray, *urls(sandbox() for _ in range(3))]
+    driver = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert "raised once" in driver.stdout
+    assert "Unhandled error" not in driver.stderr

@@ -7,10 +7,14 @@ import sys
 
 import pytest
 from support import ROOT, eventually, program, snippets, unused_url
+from transformers import LlamaConfig
 from trinity.algorithm import ADVANTAGE_FN
 from trinity.buffer import get_buffer_reader
+from trinity.buffer.storage.queue import QueueStorage
+from trinity.common import config_validator
 from trinity.common.config import load_config
 from trinity.common.config_validator import AlgorithmConfigValidator, BufferConfigValidator
+from trinity.common.experience import Experience
 from trinity_support import MODES, Explorer, trinity_task
 
 from graphjin_env import Runner
@@ -306,3 +310,43 @@ def test_a_mistake_in_the_set_up_is_named(box, task, change, cause):
 def test_a_server_without_step_mode_is_refused(sandbox, task):
     status, _ = Explorer().run(trinity_task(sandbox(), task))
     assert "--step" in status.message
+
+
+@pytest.fixture
+def validated(tmp_path, monkeypatch):
+    """The manual's configuration after Trinity's validators, but for the two that need its trainer's packages."""
+    monkeypatch.chdir(tmp_path)
+    LlamaConfig().save_pretrained(tmp_path / "model")
+    config = documented_config(tmp_path)
+    config.model.model_path, config.model.max_model_len = str(tmp_path / "model"), 16384
+    config.model.max_response_tokens, config.buffer.pad_token_id = 1024, 0
+    config.cluster.node_num, config.cluster.gpu_per_node = 1, 8
+    for validator in config_validator.validators:
+        if not isinstance(validator, (config_validator.TrainerConfigValidator, config_validator.GPUMemoryValidator)):
+            validator.validate(config)
+    return config
+
+
+def test_every_deadline_outlasts_a_real_batch(validated):
+    """A real episode takes about 65 s, and a server has 8 worlds. The first deadline is the scheduler's formula."""
+    batch_seconds = validated.buffer.batch_size * validated.algorithm.repeat_times * 65 / 8
+    assert validated.explorer.max_timeout * (validated.explorer.max_retry_times + 1) > 2 * batch_seconds
+    assert validated.buffer.trainer_input.experience_buffer.max_read_timeout > 2 * batch_seconds
+    assert validated.synchronizer.sync_timeout > 2 * batch_seconds
+
+
+def test_the_explorer_does_not_wait_for_a_trainer_that_lacks_experiences(validated):
+    assert validated.synchronizer.sync_style.value == "explorer_driven"
+
+
+def test_a_trainer_that_has_fallen_behind_gets_the_newest_experiences(validated):
+    async def versions_of_next_batch():
+        storage = QueueStorage(validated.buffer.trainer_input.experience_buffer.to_storage_config())
+        size = validated.buffer.train_batch_size
+        for version in range(3):
+            info = {"model_version": version, "use_count": 0}
+            played = [Experience(tokens=[1, 2], reward=1.0, info=dict(info)) for _ in range(size)]
+            await storage.put_batch(Experience.serialize_many(played))
+        return {one.info["model_version"] for one in Experience.deserialize_many(await storage.get_batch(size, 5))}
+
+    assert asyncio.run(versions_of_next_batch()) == {2}

@@ -231,13 +231,13 @@ def test_two_ranks_share_one_server_and_one_group(tmp_path):
         assert advantages == pytest.approx([reward - mean(rewards) for reward in rewards], abs=1e-6)
 
 
-@pytest.mark.parametrize("setting", ["use_vllm", "is_fsdp_enabled"])
+@pytest.mark.parametrize("setting", ["use_transformers_continuous_batching", "is_fsdp_enabled"])
 def test_a_trainer_that_cannot_be_served_is_refused(tmp_path, setting):
     with sandbox() as box, Rollout(box.url) as rollout:
         task = find_task(box.url, REFUSAL)
         trainer = WatchedTrainer(random_model(), rollout, [task], tmp_path)
         setattr(trainer, setting, True)
-        with pytest.raises(ValueError, match=r"use_vllm|FSDP"):
+        with pytest.raises(ValueError, match=r"continuous_batching|FSDP"):
             rollout([task.task_id], trainer)
         assert box.peak_worlds_in_use == 0
 

@@ -38,17 +38,17 @@ def random_model(**config):
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     tokens = {"vocab_size": len(tokenizer()), "eos_token_id": tokenizer().eos_token_id}
-    return LlamaForCausalLM(LlamaConfig(**sizes, **tokens, **config))
+    return LlamaForCausalLM(LlamaConfig(**sizes | tokens | config))
 
 
-def undecided_model():
+def undecided_model(**config):
     """It answers the REFUSAL task with BETTER, which earns 1.0, about as often as with WORSE, which earns 0.9."""
-    return copy.deepcopy(_undecided_model())
+    return copy.deepcopy(_undecided_model(**config))
 
 
 @cache
-def _undecided_model():
-    model = random_model()
+def _undecided_model(**config):
+    model = random_model(**config)
     optimizer = torch.optim.Adam(model.parameters(), lr=2e-2, betas=(0.9, 0.9))
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.01, total_iters=100)
     for _ in range(100):

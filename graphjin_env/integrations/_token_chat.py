@@ -1,0 +1,127 @@
+"""Step prompts for an engine that takes and gives token ids: render them, check their length, and decode the reply."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from .. import Completion, Episode, FailureKind, InvalidRequest, PolicyError, StepState
+
+Messages = list[dict[str, Any]]
+Generate = Callable[[list[list[int]]], Iterable[tuple[list[int], list[float]]]]
+
+_THOUGHT_TAGS = ("<think>", "</think>")
+
+
+@dataclass(frozen=True)
+class Recorded(Completion):
+    """A completion with the framework's own record of it, so that a failed attempt's records go with its turns."""
+
+    record: Any = None
+
+
+def record_of(completion: Completion) -> Any:
+    assert isinstance(completion, Recorded)
+    return completion.record
+
+
+@dataclass(frozen=True)
+class TokenChat:
+    """`encode` applies the chat template. `stop_ids` are all the tokens that end a reply, or None if unknown."""
+
+    tokenizer: Any
+    encode: Callable[[Messages], list[int]]
+    max_new_tokens: int
+    context_length: int | None
+    stop_ids: Sequence[int] | None
+    _lock: threading.Lock = field(default_factory=threading.Lock)  # A fast tokenizer serves one thread at a time.
+
+    def prompt(self, state: StepState) -> list[int]:
+        """The ids of the waiting prompt. It is never cut: one that leaves no room for a reply is a PolicyError."""
+        if not state.messages:
+            raise PolicyError(f"the server sent no messages for the {state.stage} stage")
+        with self._lock:
+            ids = self.encode(state.messages)
+        if self.context_length is not None and len(ids) + self.max_new_tokens > self.context_length:
+            sizes = f"a prompt of {len(ids)} tokens and up to {self.max_new_tokens} new ones"
+            raise PolicyError(f"{sizes} do not fit a context of {self.context_length}", kind="context_overflow")
+        return ids
+
+    def completion(self, prompt: list[int], tokens: list[int], logprobs: list[float] | None) -> Completion:
+        """The stop token was sampled, so it stays in the ids. A reply that the engine broke off is a PolicyError."""
+        if tokens and tokens[-1] in (self.stop_ids or ()):
+            said, reason = tokens[:-1], "stop"
+        elif len(tokens) >= self.max_new_tokens:
+            said, reason = tokens, "length"
+        elif tokens and self.stop_ids is None:
+            said, reason = tokens, "stop"
+        else:
+            raise PolicyError(f"the engine broke off after {len(tokens)} tokens, before a stop token or the limit")
+        return Completion(
+            self._decode(said), prompt_token_ids=prompt, token_ids=tokens, logprobs=logprobs, finish_reason=reason
+        )
+
+    def answer_all(self, states: list[StepState], generate: Generate) -> list[Completion | PolicyError]:
+        """A batched policy. `generate` gives the sampled tokens and their logprobs for each prompt that fits."""
+        answers: dict[int, Completion | PolicyError] = {}
+        prompts: dict[int, list[int]] = {}
+        for position, state in enumerate(states):
+            try:
+                prompts[position] = self.prompt(state)
+            except PolicyError as error:
+                answers[position] = error
+        samples = generate(list(prompts.values())) if prompts else ()
+        for (position, prompt), sample in zip(prompts.items(), samples, strict=True):
+            try:
+                answers[position] = self.completion(prompt, *sample)
+            except PolicyError as error:
+                answers[position] = error
+        return [answers[position] for position in range(len(states))]
+
+    def _decode(self, tokens: list[int]) -> str:
+        """The text without special tokens. A thought's tags stay, so that it can be told from the answer."""
+        with self._lock:
+            added = self.tokenizer.get_added_vocab()
+            tags = {added[tag] for tag in _THOUGHT_TAGS if tag in added}
+            return "".join(
+                self.tokenizer.decode(list(run), skip_special_tokens=not is_tag, clean_up_tokenization_spaces=False)
+                for is_tag, run in itertools.groupby(tokens, tags.__contains__)
+            )
+
+
+def template_encoder(tokenizer: Any, options: Mapping[str, Any]) -> Callable[[Messages], list[int]]:
+    """Applies the tokenizer's chat template. If that has no system role, the system message opens the user's."""
+
+    def render(messages: Messages) -> str:
+        return str(tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **options))
+
+    def encode(messages: Messages) -> list[int]:
+        text = render(messages if has_system_role else _without_system_role(messages))
+        return list(tokenizer.encode(text, add_special_tokens=False, truncation=False, verbose=False))
+
+    has_system_role = _has_system_role(render)
+    return encode
+
+
+def require_room_for_first_prompt(episode: Episode, remedy: str) -> None:
+    """The first prompt holds nothing that the model wrote, so one that does not fit is a mistake in the set-up."""
+    if episode.error and episode.error.kind is FailureKind.CONTEXT_OVERFLOW and not episode.turns:
+        raise InvalidRequest(f"the first prompt of {episode.task_id} is too long ({episode.error.message}): {remedy}")
+
+
+def _has_system_role(render: Callable[[Messages], str]) -> bool:
+    """A template without one either raises an error or silently leaves the message out."""
+    marker = "graphjin system marker"
+    try:
+        return marker in render([{"role": "system", "content": marker}, {"role": "user", "content": "Hi"}])
+    except Exception:  # A template that is broken in another way raises again for the real prompt.
+        return False
+
+
+def _without_system_role(messages: Messages) -> Messages:
+    """The messages with the system's as the user's. Neighbours of one role are joined, as such templates demand."""
+    runs = itertools.groupby(messages, lambda message: "user" if message["role"] == "system" else message["role"])
+    return [{"role": role, "content": "\n\n".join(message["content"] for message in run)} for role, run in runs]

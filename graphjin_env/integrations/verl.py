@@ -1,0 +1,184 @@
+"""Step episodes as a verl agent loop, with one output for each turn, and the tasks as its dataset."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import json
+import logging
+import os
+import secrets
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from .. import (
+    Completion,
+    Episode,
+    GraphJinError,
+    InvalidRequest,
+    PolicyError,
+    Pool,
+    Runner,
+    StepState,
+    Task,
+    training_rows,
+)
+from ._siblings import Siblings
+from ._token_chat import Recorded, TokenChat, record_of, require_room_for_first_prompt
+
+try:
+    from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutput
+    from verl.workers.rollout.replica import TokenOutput
+except ImportError as error:
+    raise ImportError(f"{__name__} needs verl: pip install verl") from error
+
+__all__ = ["GraphJinAgentLoop", "write_dataset"]
+
+log = logging.getLogger(__name__)
+
+_FROM_VERL = (
+    "trainer_config",
+    "server_manager",
+    "tokenizer",
+    "processor",
+    "dataset_cls",
+    "data_config",
+    "hf_model_type",
+)
+
+
+def write_dataset(tasks: Iterable[Task], path: str | os.PathLike[str]) -> None:
+    """Write a JSON line for each task. Its `prompt` is only for verl's logs: the server renders the real ones."""
+    rows = [
+        {
+            "data_source": "graphjin",
+            "prompt": [{"role": "user", "content": task.prompt}],
+            "reward_model": {"style": "graphjin", "ground_truth": ""},
+            "extra_info": {"index": index, "task_id": task.task_id},
+        }
+        for index, task in enumerate(tasks)
+    ]
+    if not rows:
+        raise InvalidRequest("a dataset needs at least one task")
+    Path(path).write_text("".join(f"{json.dumps(row)}\n" for row in rows), "utf-8")
+
+
+class GraphJinAgentLoop(AgentLoopBase):  # type: ignore[misc]
+    """Plays one episode of a row from `write_dataset`. verl makes one for each episode, from a YAML list:
+
+        - name: graphjin
+          _target_: graphjin_env.integrations.verl.GraphJinAgentLoop
+          url: http://127.0.0.1:8090
+
+    `url` is a server or a list of them, and `eval_url` serves the held-out tasks. `stage` is the one to train, or
+    "all". Other keys go to the `Runner`.
+    """
+
+    def __init__(
+        self, url: str | Sequence[str], eval_url: str | Sequence[str] = (), stage: str = "executor", **options: Any
+    ) -> None:
+        super().__init__(**{name: options.pop(name) for name in _FROM_VERL})
+        training_rows([], stage=stage)  # It refuses an unknown stage.
+        _check_config(self.config)
+        self._stage = stage
+        self._runner_options = {name: value for name, value in options.items() if name not in ("name", "tools")}
+        concurrency, rollout = self._runner_options.pop("concurrency", None), self.rollout_config
+        servers = [(urls,) if isinstance(urls, str) else tuple(urls) for urls in (url, eval_url) if urls]
+        self._sides = [_side(urls, rollout.agent.num_workers, concurrency) for urls in servers]
+        context_length = rollout.prompt_length + rollout.response_length
+        context_length = min(context_length, rollout.max_model_len or context_length)
+        encode = self.continuous_token_builder.build_initial_tokens  # `ct_build_initial_tokens` cuts a long prompt.
+        self._chat = TokenChat(self.tokenizer, encode, rollout.response_length, context_length, stop_ids=None)
+        self._request_id = secrets.token_hex(16)  # It keeps the episode's turns on one server, for its prefix cache.
+
+    async def run(self, sampling_params: dict[str, Any], **row: Any) -> list[AgentLoopOutput]:
+        """One output for each turn. An episode without a reward gives none, and raises if none of its group has one."""
+        with Siblings.join(row["uid"]) as siblings:
+            episode = await self._play(row["extra_info"].get("task_id"), sampling_params)
+            survivors = await siblings.count_survivors(episode.reward is not None)
+        if episode.error and episode.reward is None:
+            message = f"an episode of {episode.task_id} has no grade: {episode.error}"
+            if not survivors:
+                raise GraphJinError(message, kind=episode.error.kind)
+            log.warning("%s", message)
+            return []
+        trained = [turn.completion for turn in episode.turns if self._stage in (turn.stage, "all")]
+        if not trained:  # The server graded it without asking the model, and validation must still count it.
+            return [_output(episode, self._filler(row["global_steps"]), is_trained=False)]
+        # verl would give a group's only survivor its whole reward as its advantage.
+        has_baseline = survivors > 1 or siblings.size == 1
+        return [_output(episode, completion, is_trained=has_baseline) for completion in trained]
+
+    async def _play(self, task_id: str | None, sampling_params: dict[str, Any]) -> Episode:
+        side = next((side for side in self._sides if task_id in side.task_ids), None)
+        if side is None or task_id is None:
+            raise InvalidRequest(f"neither url nor eval_url serves the task {task_id!r} of this row's extra_info")
+        async with side.turns:
+            with Runner(
+                side.pool, functools.partial(self._complete, sampling_params), **self._runner_options
+            ) as runner:
+                [[episode]] = await runner.run_async([task_id])
+        require_room_for_first_prompt(episode, "raise data.max_prompt_length")
+        return episode
+
+    async def _complete(self, sampling_params: dict[str, Any], state: StepState) -> Completion:
+        prompt = self._chat.prompt(state)
+        options = {**sampling_params, "max_tokens": self._chat.max_new_tokens}
+        output = await self.server_manager.generate(self._request_id, prompt_ids=prompt, sampling_params=options)
+        if output.stop_reason in ("abort", "aborted"):
+            raise PolicyError("the engine aborted the request")
+        completion = self._chat.completion(prompt, output.token_ids, output.log_probs or None)
+        return Recorded(**vars(completion), record=output)
+
+    def _filler(self, step: int) -> Completion:
+        token, logprobs = [self.tokenizer.eos_token_id], [0.0] if self.rollout_config.calculate_log_probs else None
+        versions = {"min_global_steps": step, "max_global_steps": step}
+        output = TokenOutput(token_ids=token, log_probs=logprobs, extra_fields=versions)
+        return Recorded("", prompt_token_ids=token, record=output)
+
+
+def _output(episode: Episode, completion: Completion, *, is_trained: bool) -> AgentLoopOutput:
+    sampled = record_of(completion)
+    figures = {"passed": float(episode.passed), "suspect": float(not episode.graded)}
+    return AgentLoopOutput(
+        prompt_ids=completion.prompt_token_ids,
+        response_ids=sampled.token_ids,
+        response_mask=[int(is_trained)] * len(sampled.token_ids),
+        response_logprobs=sampled.log_probs or None,
+        routed_experts=sampled.routed_experts,
+        reward_score=episode.reward,
+        num_turns=len(episode.turns),
+        metrics={},
+        extra_fields={**sampled.extra_fields, "reward_extra_info": figures},
+    )
+
+
+class _Side:
+    """The servers of one side of the split, and this worker's share of their worlds."""
+
+    def __init__(self, urls: tuple[str, ...], workers: int, concurrency: int | None) -> None:
+        with Pool(urls) as whole:
+            worlds, self.task_ids = whole.capacity, {task.task_id for task in whole.tasks()}
+        if workers > worlds:
+            raise InvalidRequest(f"there are {workers} workers for {worlds} worlds: set rollout.agent.num_workers=1")
+        if worlds % workers and not concurrency:
+            log.warning("%d workers leave %d worlds unused: set rollout.agent.num_workers=1", workers, worlds % workers)
+        self.pool = Pool(urls, concurrency or worlds // workers)
+        self.turns = asyncio.Semaphore(
+            2 * self.pool.capacity
+        )  # verl starts a whole batch, and a Runner takes a thread.
+
+
+_side = functools.cache(_Side)  # verl has no hook for clean-up, so a pool lasts as long as its worker.
+
+
+def _check_config(config: Any) -> None:
+    if not config.trainer.use_v1:
+        raise InvalidRequest("set trainer.use_v1=true: the older trainer takes only one turn of an episode")
+    if config.algorithm.adv_estimator != "grpo":
+        raise InvalidRequest("set algorithm.adv_estimator=grpo: any other takes each turn for an episode of its own")
+    if config.actor_rollout_ref.rollout.n < 2:
+        raise InvalidRequest("set actor_rollout_ref.rollout.n to 2 or more: a lone episode has no baseline")
+    if config.actor_rollout_ref.rollout.prompt_length <= 512:
+        raise InvalidRequest("set data.max_prompt_length to 8192 or more: GraphJin's prompts start at 4,000 tokens")

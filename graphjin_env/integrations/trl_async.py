@@ -39,8 +39,6 @@ class RolloutLoop(AsyncRolloutLoop):  # type: ignore[misc]
     async def setup(self) -> None:
         if not self.url:
             raise ValueError("a subclass of RolloutLoop must set `url` to a GraphJin server that runs with --step")
-        if self.config.min_p:
-            raise ValueError("min_p would bias the importance ratio: use top_p or top_k, which TRL corrects for")
         training_rows([], stage=self.stage)  # It refuses an unknown stage.
         async with self.session.get(f"{self.vllm_server_url}/v1/models", raise_for_status=True) as reply:
             context_length = (await reply.json())["data"][0]["max_model_len"]

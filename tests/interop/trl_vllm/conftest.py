@@ -34,7 +34,7 @@ def scripted(server, peer):
 
     def respond(request):
         if request.path != "/v1/completions":
-            return script.change(request, forward(request, server))
+            return script.change(request, forward(request, server)[:2])
         prompt = request.json["prompt"]
         prompt = prompt[0] if isinstance(prompt[0], list) else prompt
         if isinstance(tokens := script.sample(prompt), tuple):
@@ -42,7 +42,7 @@ def scripted(server, peer):
         logprobs = {
             "tokens": [f"token_id:{token}" for token in tokens],
             "token_logprobs": [-0.5] * len(tokens),
-            "top_logprobs": [None] * len(tokens),
+            "top_logprobs": [{f"token_id:{token}": -0.5} for token in tokens],
         }
         return 200, {"choices": [{"prompt_token_ids": prompt, "token_ids": tokens, "logprobs": logprobs}]}
 

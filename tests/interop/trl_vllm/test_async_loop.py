@@ -159,7 +159,6 @@ def test_a_refusal_from_vllm_ends_the_loop_and_frees_the_worlds(box, scripted, r
     [
         ({"url": ""}, {}, "must set `url`"),
         ({"stage": "planner"}, {}, "stage must be"),
-        ({}, {"min_p": 0.1}, "min_p would bias"),
         ({}, {"max_completion_length": 8190}, "--max-model-len"),
     ],
 )

@@ -54,7 +54,7 @@ def test_twenty_episodes_on_two_worlds_get_the_servers_rewards(
 def test_a_reply_that_the_engine_broke_off_is_played_again(scripted, make_trainer, play):
     def sample(prompt):
         calls.append(prompt)
-        return reply_ids(scripted.policy, prompt)[: 5 if len(calls) == 2 else None]
+        return reply_ids(scripted.policy, prompt)[: 5 if len(calls) == 1 else None]
 
     calls, scripted.sample = [], sample
     [episode] = play(make_trainer())["episode"]
@@ -97,9 +97,8 @@ def test_a_sharded_model_is_allowed(make_trainer, play):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"top_p": 0.9}, "biased"),
         ({"top_k": 20}, "biased"),
-        ({"min_p": 0.1}, "biased"),
+        ({"generation_kwargs": {"min_p": 0.1}}, "biased"),
         ({"generation_kwargs": {"top_p": 0.9}}, "biased"),
         ({"generation_kwargs": {"seed": 1}}, "attempts equal"),
         ({"generation_kwargs": {"stop": ["}"]}}, "stop_token_ids"),
@@ -117,8 +116,8 @@ def test_filters_are_allowed_without_the_importance_ratio(make_trainer, play):
 
 
 def test_a_penalty_is_warned_of(make_trainer, play, caplog):
-    play(make_trainer(repetition_penalty=1.1))
-    assert "vLLM applies repetition_penalty" in caplog.text
+    play(make_trainer(generation_kwargs={"presence_penalty": 0.5}))
+    assert "vLLM applies presence_penalty" in caplog.text
 
 
 def test_raw_logprobs_are_refused_at_another_temperature(scripted, make_trainer, play):

@@ -3,10 +3,12 @@
 import json
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
 from interop.trl.trl_support import REFUSAL, WatchedTrainer, find_task
+from trl.generation import vllm_generation
 from weights_on_disk import send_weights_through
 
 from graphjin_env.integrations.trl import Rollout
@@ -20,7 +22,9 @@ if job["server"]:
     config |= {"vllm_mode": "server", "vllm_server_base_url": job["server"]}
     send_weights_through(out / "weights", job["model"])
 else:
-    config |= {"vllm_max_model_length": 4096, "vllm_gpu_memory_utilization": 0.02}
+    config |= {"vllm_max_model_length": 4096, "vllm_gpu_memory_utilization": 0.05}
+    on_a_cpu = {"enforce_eager": True, "kv_cache_memory_bytes": 10**8, "compilation_config": {"custom_ops": ["none"]}}
+    vllm_generation.LLM = partial(vllm_generation.LLM, **on_a_cpu)
 
 with Rollout(job["urls"], **job["options"]) as rollout:
     tasks = [find_task(job["urls"][0], REFUSAL)]

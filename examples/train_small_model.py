@@ -4,7 +4,7 @@
     python examples/train_small_model.py
 
 With no arguments it runs on a CPU against the sandbox, whose rewards are not GraphJin scores.
-docs/training.md describes it.
+docs/reference/examples.md describes it.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Teach a small model from the environment's rewards, in plain PyTorch. docs/training.md follows it step by step.
+"""Teach a small model from the environment's rewards, in plain PyTorch. docs/reference/examples.md explains it.
 
     pip install . -r examples/requirements-train.txt
     python examples/train_with_rl.py runs/first

@@ -1,4 +1,4 @@
-"""Train a model on any number of GPUs while vLLM or SGLang samples its episodes. docs/training.md is the guide.
+"""Train a model on any number of GPUs while vLLM or SGLang samples its episodes. See docs/guide/5-train.md.
 
     VLLM_SERVER_DEV_MODE=1 CUDA_VISIBLE_DEVICES=0 vllm serve MODEL --host 127.0.0.1
     CUDA_VISIBLE_DEVICES=1,2,3,4 torchrun --nproc-per-node 4 --max-restarts 100 \\

@@ -1,4 +1,4 @@
-"""The arithmetic of advantages and measurements. docs/statistics.md explains each method.
+"""The arithmetic of advantages and measurements. docs/reference/statistics.md explains each method.
 
 `counts` is always a list of (passes, graded attempts), one pair a task. Tasks with no graded attempt are left out.
 """

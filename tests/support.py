@@ -175,7 +175,7 @@ def in_background(function):
     return lambda: eventually(lambda: outcome)[0]
 
 
-def snippets(heading, language="python", page="frameworks.md"):
+def snippets(heading, language="python", page="reference/frameworks.md"):
     """The code blocks of the manual's section with this heading, so that a suite can run them as they are written."""
     text = (ROOT / "docs" / page).read_text("utf-8")
     [section] = re.findall(rf"(?ms)^## {re.escape(heading)}\n(.*?)(?=^## |\Z)", text)

@@ -1,4 +1,4 @@
-"""The layers of docs/architecture.md, checked on the source without running it."""
+"""The layers of docs/reference/architecture.md, checked on the source without running it."""
 
 import ast
 import graphlib

@@ -226,7 +226,7 @@ def test_doctor_finds_what_is_wrong_with_an_endpoint(cli, peer, code):
     assert [finding["code"] for finding in found["policy"]["findings"]] == [code] * bool(code)
     usable = not code or POLICY_FINDINGS[code][0] != "problem"
     assert (result.code, found["ok"], found["policy"]["ok"]) == (0 if usable else 1, usable, usable)
-    assert not code or f"`{code}`" in (ROOT / "docs" / "policies.md").read_text("utf-8")
+    assert not code or f"`{code}`" in (ROOT / "docs/reference/commands.md").read_text("utf-8")
 
 
 def test_doctor_checks_the_endpoint_even_when_the_server_is_down(cli):

@@ -1,1 +1,1 @@
-"""Who gets which world, and what follows a fault. docs/architecture.md follows an episode through it."""
+"""Who gets which world, and what follows a fault. docs/reference/architecture.md follows an episode through it."""

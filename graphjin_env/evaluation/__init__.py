@@ -1,4 +1,4 @@
-"""Measuring a checkpoint, comparing two, and reporting on several. docs/measure.md is the guide."""
+"""Measuring a checkpoint, comparing two, and reporting on several. See docs/guide/3-measure.md."""
 
 from .._released import pin_public_names
 from ._compare import Comparison, compare

@@ -28,7 +28,7 @@ _Row = dict[str, Any]
 class Comparison(GainsFields):
     """On the attempts that both runs graded. `verdict` is "better", "worse" or "indistinguishable".
 
-    `warnings` has the most important first. Each pair is (before, after). docs/measure.md has each field.
+    `warnings` has the most important first. Each pair is (before, after). docs/reference/measure.md has each field.
     """
 
     verdict: str

@@ -35,9 +35,10 @@ class Run:
         return summarise(self._results)
 
     def rows(self) -> list[dict[str, Any]]:
-        """One flat dict for each final attempt, as in `pandas.DataFrame(run.rows())`. docs/measure.md lists the keys.
+        """One flat dict for each final attempt, as in `pandas.DataFrame(run.rows())`.
 
         A fault that was run again has no row. What is not known is None, and so is `passed` without a grade.
+        docs/reference/measure.md lists the keys.
         """
         return list(rows_of(self._results))
 

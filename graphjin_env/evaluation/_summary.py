@@ -13,7 +13,7 @@ from ._outcome import GainsFields
 
 @dataclass(frozen=True)
 class Summary(GainsFields):
-    """Rates are fractions of the graded episodes, and what is not known is None. docs/measure.md has each field."""
+    """Rates are fractions of the graded episodes, and what is not known is None. See docs/reference/measure.md."""
 
     label: str
     repeats: int

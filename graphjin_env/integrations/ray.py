@@ -1,4 +1,4 @@
-"""A Runner spread over Ray actors, each of which owns some of the servers. docs/frameworks.md has the details."""
+"""A Runner spread over Ray actors, each of which owns some of the servers. See docs/reference/frameworks.md."""
 
 from __future__ import annotations
 

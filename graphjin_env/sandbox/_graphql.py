@@ -1,4 +1,4 @@
-"""A subset of GraphJin's GraphQL, translated to SQL. docs/sandbox.md lists the subset."""
+"""A subset of GraphJin's GraphQL, translated to SQL. docs/reference/sandbox.md lists the subset."""
 
 from __future__ import annotations
 

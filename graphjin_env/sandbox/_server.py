@@ -39,7 +39,7 @@ _NOTE = "Only MCP tool calls count as work. This is the sandbox: its rewards are
 
 
 class Sandbox(WebServer):
-    """A stand-in for `graphjin env serve`, over real HTTP. docs/sandbox.md describes each option.
+    """A stand-in for `graphjin env serve`, over real HTTP. docs/reference/sandbox.md describes each option.
 
     `policy` plays hosted episodes: the URL of an OpenAI-compatible endpoint, or a function like Solver (the default).
     `latency` is an episode's median, in seconds. `fault_rate` is the share of episodes that meet one of `faults`.

@@ -1,4 +1,4 @@
-"""SFT records from exported trajectories and run logs. docs/sft.md is the guide."""
+"""SFT records from exported trajectories and run logs. See docs/guide/4-sft.md."""
 
 from .._released import pin_public_names
 from ._convert import convert

@@ -1,4 +1,4 @@
-"""Batches of episodes for a training loop. There is no loss and no optimizer here. docs/training.md is the guide."""
+"""Batches of episodes for a training loop. There is no loss and no optimizer here. See docs/guide/5-train.md."""
 
 from .._released import pin_public_names
 from ._collector import Batch, Collector

@@ -14,7 +14,7 @@ from ..errors import InvalidRequest
 
 
 def metrics(groups: Iterable[Group]) -> dict[str, float]:
-    """One flat dict of numbers for any tracker. docs/collector.md lists the keys.
+    """One flat dict of numbers for any tracker. docs/reference/collector.md lists the keys.
 
     Rewards and pass rates are over the graded episodes. A figure that is not known is left out, and never 0 or NaN.
     """

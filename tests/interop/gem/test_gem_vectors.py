@@ -11,7 +11,7 @@ from support import eventually, forward, python, snippets
 from text_model import COUNTING, LOOK, RIGHT, SCORE_WORDS, TRESPASSES, WRONG, miscount, solve
 
 from graphjin_env import GraphJinError, InvalidRequest, Pool
-from graphjin_env.integrations.gem import ENV_ID, GraphJinEnv
+from graphjin_env.integrations.gem import ENV_ID
 
 with_history = partial(ObservationWrapper, include_chat_template=False)
 both_vectors = pytest.mark.parametrize("threaded", [False, True], ids=["synchronous", "threaded"])
@@ -153,13 +153,13 @@ def test_the_snippet_holds_no_world_after_a_model_error_or_ctrl_c(box, error):
         raise error
 
     with pytest.raises(error):
-        exec(*snippets("GEM"), {"url": box.url, "model": model})
+        exec(snippets("GEM")[0], {"url": box.url, "model": model})
     assert box.worlds_in_use == 0
 
 
 def test_the_snippet_collects_rewards(box):
     names = {"url": box.url, "model": lambda prompt: solve(prompt + "How many accounts are there?")}
-    exec(*snippets("GEM"), names)
+    exec(snippets("GEM")[0], names)
     assert len(names["rewards"]) == 20
     assert any(names["rewards"])
     assert box.worlds_in_use == 0
@@ -245,9 +245,9 @@ def test_a_copy_made_in_the_middle_of_an_episode_goes_on_in_a_world_of_its_own(b
     assert box.peak_worlds_in_use == 2
 
 
-def test_a_registered_pool_serves_make_and_spawn(box, stack):
-    gem.register("registered-v0", GraphJinEnv, pool=stack.enter_context(Pool(box.url)), tasks=COUNTING)
-    env = gem.make("registered-v0", seed=3)
+def test_a_registered_pool_serves_make_and_spawn(box):
+    exec(snippets("GEM")[1], {"gem": gem, "Pool": Pool, "url": box.url})
+    env = gem.make("my-graphjin", seed=3, tasks=COUNTING)
     _, info = env.reset()
     assert env.spawn(same_state=True).step("No idea.")[4]["task_id"] == info["task_id"]
     assert len({env.spawn().reset()[1]["task_id"] for _ in range(30)}) == len(COUNTING)

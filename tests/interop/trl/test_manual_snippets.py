@@ -22,12 +22,12 @@ def run(tmp_path, monkeypatch):
 
 
 def test_the_trainer_takes_a_step_on_graded_episodes(run):
-    state = run(snippets("TRL")[0])["trainer"].state
+    state = run(snippets("TRL", page="guide/6-frameworks.md")[0])["trainer"].state
     assert (state.global_step, state.log_history[-1]["graphjin/ungraded"]) == (1, 0)
 
 
 def test_the_second_reward_function_scores_only_the_rows_that_are_trained(run):
-    _, code = snippets("TRL")
+    [code] = snippets("TRL")
     brevity = run(code)["brevity"]
     config = GRPOConfig("out", max_steps=1, max_completion_length=6, use_cpu=True, bf16=False)
     with sandbox() as box, Rollout(box.url) as rollout:
@@ -44,7 +44,14 @@ def test_the_second_reward_function_scores_only_the_rows_that_are_trained(run):
 
 
 def test_the_policy_gives_rows_with_token_ids(run):
-    [code] = snippets("A transformers model", page="policies.md")
+    [code] = snippets("A transformers model", page="reference/policies.md")
     rows = run(code)["rows"]
     assert {row["repeat"] for row in rows} == {1, 2, 3, 4}
     assert all(len(row["token_ids"]) == len(row["logprobs"]) > 0 for row in rows)
+
+
+def test_the_loop_over_packs_gives_the_model_a_gradient(run):
+    names = run(snippets("A transformers model", page="reference/policies.md")[0])
+    rows = [row | {"advantage": 1.0} for row in names["rows"]]
+    exec(*snippets("Packs", page="guide/5-train.md"), {"rows": rows, "model": names["model"], "rank": 0, "ranks": 1})
+    assert names["model"].lm_head.weight.grad.any()

@@ -1,4 +1,4 @@
-"""The RL example and its control, with tiny models. docs/training.md has the figures of full runs."""
+"""The RL example and its control, with tiny models. docs/reference/figures.md has the figures of full runs."""
 
 import copy
 import json
@@ -9,6 +9,7 @@ import sys
 
 import pytest
 import torch
+from support import commands, snippets
 from trl_support import BETTER, REFUSAL, WORSE, likelihood, random_model, sandbox, tokenizer, undecided_model
 
 from benchmarks.rl_control import EXAMPLE, shuffled_rows
@@ -29,7 +30,8 @@ def saved(model, folder):
 def test_it_runs_and_the_same_command_goes_on_from_the_checkpoint(tmp_path):
     model = random_model()
     model.generation_config.eos_token_id = list(range(0, len(tokenizer()), 2))  # so that its completions are short
-    command = [sys.executable, EXAMPLE, tmp_path / "run", "--model", saved(model, tmp_path / "tiny")]
+    _, [script, _] = commands(*snippets("A model in your process", "sh", page="guide/5-train.md"))
+    command = [sys.executable, ROOT / script, tmp_path / "run", "--model", saved(model, tmp_path / "tiny")]
 
     def run(steps):
         options = ["--repeats", "1", "--staleness", "1", "--steps", str(steps)]

@@ -1,4 +1,4 @@
-"""The example that trains through an inference server, with a tiny model. docs/training.md has a larger run."""
+"""The example that trains through an inference server, with a tiny model."""
 
 import copy
 import json
@@ -15,7 +15,7 @@ import pytest
 import torch
 from interop.servers import tiny_model
 from interop.servers.launch import ENVIRONMENT, MODEL, vllm
-from support import unused_url
+from support import commands, snippets, unused_url
 from transformers import AutoModelForCausalLM
 
 from graphjin_env import OpenAIPolicy, Runner, training_rows
@@ -34,8 +34,8 @@ BETTER = json.dumps({"javascriptCode": " ".join([*QUERIES, "final({status: 'answ
 WORSE = "No"
 
 
-def sandbox():
-    return Sandbox(step=True, support_model=True)
+def sandbox(**options):
+    return Sandbox(16, step=True, support_model=True, **options)
 
 
 @cache
@@ -77,7 +77,8 @@ def start(tmp_path_factory, prompts):
 
 @pytest.fixture(scope="module")
 def server(start):
-    with vllm(start, "--dtype", "float32") as url:
+    [[_, _, _, _, *flags]] = commands(*snippets("An inference server", "sh", page="guide/5-train.md"))
+    with vllm(start, *flags, "--dtype", "float32") as url:
         yield url
 
 
@@ -86,8 +87,11 @@ def runs(start, server):
     """Two steps, and then two more. In between, the server gets its first weights back, as after a restart."""
 
     def run(*options):
+        [[_, *documented]] = commands(*snippets("Many GPUs", "sh", page="guide/5-train.md"))
+        ours = {"4": "1", "100": "0", "examples/train_with_server.py": EXAMPLE, "runs/served": "run", "MODEL": MODEL}
+        ours |= {"http://127.0.0.1:8090": train.url, "http://127.0.0.1:8091": held_out.url}
         command = [sys.executable, "-m", "torch.distributed.run", "--master-port", unused_url().rpartition(":")[2]]
-        command += [EXAMPLE, "run", "--model", MODEL, "--policy", server, "--groups", "2", *options]
+        command += [*(ours.get(word, word) for word in documented), "--policy", server, "--groups", "2", *options]
         command += ["--max-tokens", "4", "--max-turns", "1", "--learning-rate", "3e-4"]
         environment = os.environ | ENVIRONMENT | {"PYTHONPATH": str(ROOT)}
         result = subprocess.run(command, cwd=start.parent, env=environment, capture_output=True, text=True)
@@ -98,9 +102,10 @@ def runs(start, server):
         }
         return SimpleNamespace(steps=steps, checkpoint=torch.load(start.parent / "run/checkpoint.pt"))
 
-    first = run("--steps", "2", "--staleness", "0")
-    load_weights(OpenAIPolicy(server, MODEL), start, version=0)
-    return first, run("--steps", "4", "--staleness", "1")
+    with sandbox(split="auto:0.8", side="train") as train, sandbox(split="auto:0.8", side="eval") as held_out:
+        first = run("--steps", "2", "--staleness", "0")
+        load_weights(OpenAIPolicy(server, MODEL), start, version=0)
+        return first, run("--steps", "4", "--staleness", "1")
 
 
 def test_the_server_samples_from_the_weights_of_each_step(runs):
@@ -144,3 +149,17 @@ def test_the_gap_shows_a_server_that_has_other_weights(runs, start, server, stac
     stack.callback(torch.distributed.destroy_process_group)
     untrained = runpy.run_path(str(EXAMPLE))["Learner"](start, learning_rate=0.0, checkpoint=None)
     assert untrained.step(pack(rows))["gap/max"] > 0.01
+
+
+def test_the_guides_loop_trains_through_the_server(start, server, tmp_path):
+    def train_and_save(packs, folder):
+        trained.append(packs)
+        AutoModelForCausalLM.from_pretrained(start).save_pretrained(folder)
+
+    [code], trained = snippets("An inference server", page="guide/5-train.md"), []
+    with sandbox() as box:
+        ours = {"http://127.0.0.1:8000": server, "http://127.0.0.1:8090": box.url, "/shared": str(tmp_path)}
+        for documented, actual in (ours | {"MODEL": MODEL, "max_tokens=1024": "max_tokens=4"}).items():
+            code = code.replace(documented, actual)
+        exec(code, {"steps": 2, "train_and_save": train_and_save})
+    assert [bool(packs[0]["logprobs"]) for packs in trained] == [True, True]

@@ -37,6 +37,7 @@ def pin_public_names(namespace: Mapping[str, Any]) -> None:
     for name in namespace["__all__"]:
         value = namespace[name]
         if isinstance(value, (type, types.FunctionType)) and "._" in value.__module__:
-            if isinstance(value, type) and value.__annotations__:  # they could not be looked up from the new home
+            # Resolve the annotations now, because their names are not in the public module.
+            if isinstance(value, type) and value.__annotations__:
                 value.__annotations__ = get_type_hints(value)
             value.__module__ = namespace["__name__"]

@@ -66,7 +66,7 @@ class StepSession:
     def send(self, output: Output | Awaitable[Output]) -> StepState:
         """Answer the waiting prompt with whatever a policy may return, and get the next state.
 
-        If this raises a GraphJinError, the episode has ended without a grade and its world has gone back.
+        If this raises, the episode has ended without a grade, unless it was refused because a send is under way.
         """
         if not self._sending.acquire(blocking=False):
             raise InvalidRequest(f"{self._first.episode_id} is still sending its last completion")
@@ -103,7 +103,8 @@ class StepSession:
         return f"StepSession({self._first.episode_id!r}, task_id={self._attempt.task.task_id!r})"
 
     def _arrive(self, state: StepState) -> None:
-        object.__setattr__(state, "repeat", self._attempt.repeat)  # nobody else has it yet, and a copy is slow
+        # Nobody else has this state yet, so changing it is safe.
+        object.__setattr__(state, "repeat", self._attempt.repeat)
         self.state: StepState = state
         if state.done:
             self._hold.forget()
@@ -116,7 +117,8 @@ class StepSession:
             raise self._error(FailureKind.MAX_TURNS, f"the episode was not done after max_turns={self._max_turns}")
         else:
             self._stage = state.stage
-            self._messages = [dict(one) for one in state.messages]  # a policy may change its own
+            # Keep a copy, because a policy may change the messages that it gets.
+            self._messages = [dict(one) for one in state.messages]
             self._attempt.set_thinking(True)
 
     def _has_provider(self, last: StepState) -> bool:

@@ -68,7 +68,7 @@ class FailureKind(str, Enum):
 
 
 class GraphJinError(RuntimeError):
-    """The root of this package's errors. `status` and `code` are the server's, or None if it sent none."""
+    """A server or a model failed, or a request was refused. `status` and `code` are the server's, if any."""
 
     _default_kind = FailureKind.REFUSED
 

@@ -70,7 +70,7 @@ def play_external(endpoint: Endpoint, attempt: Attempt, *, agent: Agent) -> Epis
                 lease, agent(lease) if isinstance(agent, SelfPacedAgent) else attempt.ask(agent, lease)
             )
         except Exception as error:
-            if error in lease._errors:  # ours, passing through the agent
+            if error in lease._errors:  # The lease raised this error, and the agent let it through.
                 attempt.bug = None
             if lease._fault:
                 raise lease._fault from None
@@ -269,7 +269,7 @@ class Lease:
             with self._hold.requesting():
                 yield
         except GraphJinError as error:
-            if self._episode is None:  # after that, only the caller can be at fault
+            if self._episode is None:  # Once the episode has ended, an error is the caller's own.
                 self._errors.append(error)
                 if not isinstance(error, InvalidRequest):
                     self._endpoint.watch.note(error)

@@ -58,7 +58,7 @@ class Pool:
 
     @property
     def provenance(self) -> dict[str, Any]:
-        """The reward's version and profile, what the servers agree on, and each with its /health. It has no secret."""
+        """The reward's version and profile, what the servers agree on, and each one's /health. It has no secret."""
         return self._worlds.provenance(self._worlds.reward_profile)
 
     def tasks(self) -> list[Task]:
@@ -108,7 +108,7 @@ class Pool:
         reward_profile: str | None,
         open_session: Callable[[Endpoint, Attempt], S],
     ) -> Reservation[S]:
-        name_of(task)  # refuses what is no task now, and not after the wait
+        name_of(task)  # Refuse a bad task now, and not after the wait.
         check_reward_profile(reward_profile)
         return Reservation(self._worlds, task, open_session, wait and require_seconds("wait", wait), reward_profile)
 

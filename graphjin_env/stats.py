@@ -99,7 +99,7 @@ def majority_pass_rate(counts: Counts) -> float:
 def paired_p_value(before: Counts, after: Counts) -> float:
     """The exact two-sided sign-flip test on the tasks' differences in passes."""
     differences = [difference for difference, _ in _paired(before, after) if difference]
-    chances = {0: 1.0}  # of each sum, when every difference takes a random sign
+    chances = {0: 1.0}  # The chance of each sum, when every difference takes a random sign.
     for size, tasks in Counter(map(abs, differences)).items():
         chances = _sum_of(chances, {size * (2 * heads - tasks): chance for heads, chance in _coin_tosses(tasks)})
     observed = abs(sum(differences))
@@ -107,7 +107,7 @@ def paired_p_value(before: Counts, after: Counts) -> float:
 
 
 def within_task_p_value(before: Counts, after: Counts) -> float:
-    """The chance of this few passes after, or fewer, if each task's attempts could as well have been either side's.
+    """The chance that the second run passes this seldom, if both runs are of the same checkpoint.
 
     It is exact and one-sided, and the two sides of a task may have different numbers of attempts.
     """
@@ -115,7 +115,7 @@ def within_task_p_value(before: Counts, after: Counts) -> float:
     if len(before) != len(after):
         raise ValueError("a paired comparison needs the same tasks on both sides")
     _graded(before + after, least=0)
-    chances = {0: 1.0}  # of each total of passes after
+    chances = {0: 1.0}  # The chance of each total of passes in the second run.
     for (had, old_attempts), (has, attempts) in zip(before, after, strict=True):
         chances = _sum_of(chances, _hypergeometric(had + has, old_attempts + attempts, drawn=attempts))
     observed = sum(passes for passes, _ in after)
@@ -131,7 +131,7 @@ def paired_interval(before: Counts, after: Counts) -> tuple[float, float]:
 
 
 def paired_verdict(before: Counts, after: Counts) -> tuple[str, tuple[float, float]]:
-    """The test's verdict, and `paired_interval` made to follow it: cut at 0 if it rejects, or else stretched to 0."""
+    """Return the test's verdict, with an interval that agrees with it about whether the change could be 0."""
     before, after = list(before), list(after)
     low, high = paired_interval(before, after)
     gained = sum(difference for difference, _ in _paired(before, after))

@@ -140,7 +140,7 @@ def group_rollout(
             group = done[1]
         except RunAborted as aborted:
             if aborted is not queue.aborted:
-                raise  # the policy's own, from a Runner inside it
+                raise  # The policy raised this, from a Runner of its own.
             if aborted.kind in FINAL_KINDS:
                 raise aborted.__cause__ or aborted from None
             never_ended = Group(task, [cancelled(task, repeat + 1, "step", aborted) for repeat in range(n)])

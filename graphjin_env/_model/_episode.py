@@ -206,7 +206,7 @@ def _graphjin_episode(record: Mapping[str, Any]) -> Episode:
     if episode.graded and record.get("error") and not (episode.response or is_unsafe(episode.score)):
         broke = failure(FailureKind.TRANSPORT_ERROR, f"the agent call broke: {record['error']!s:.500}")
         return dataclasses.replace(episode, reward=None, passed=False, error=broke)
-    if episode.graded and reply.get("reward") is None:  # only a step's reply leaves out a reward of 0
+    if episode.graded and reply.get("reward") is None:  # Only a step's reply may leave out a reward of 0.
         raise ValueError("the episode has no `score.vector.reward`")
     return episode
 
@@ -231,7 +231,8 @@ def _failure_to_json(fault: Failure) -> dict[str, Any]:
 def _turn_to_json(turn: Turn, chat: list[Message]) -> dict[str, Any]:
     completion = _without_none(vars(turn.completion), "reasoning", "weight_versions")
     record = _without_none({**vars(turn), "completion": completion}, "version")
-    if turn.messages and turn.messages == chat[: len(turn.messages)]:  # or a long chat would be stored many times
+    # Store the length, so that a long chat is not repeated in every turn.
+    if turn.messages and turn.messages == chat[: len(turn.messages)]:
         record["chat_length"] = len(record.pop("messages"))
     return record
 

@@ -75,7 +75,8 @@ def _kind_of(code: str, message: str) -> FailureKind | None:
         return FailureKind.PROVIDER_REFUSED if code in _FINAL_PROVIDER_CODES else FailureKind.ENVIRONMENT_FAILURE
     if code != "agent_error":
         return None
-    if re.search(_BAD_OUTPUT, message, re.IGNORECASE):  # first, because it can quote whatever the model wrote
+    # This comes first, because such a message can quote whatever the model wrote.
+    if re.search(_BAD_OUTPUT, message, re.IGNORECASE):
         return None
     if overflow := read_overflow(message):
         return _OVERFLOWS[overflow]

@@ -34,7 +34,7 @@ def is_cut_off(turn: Turn) -> bool:
 
 
 def why_unparsable(episode: Episode, turn: Turn) -> str | None:
-    """Why the turn's stage could not parse it or, in a tool-calling chat, why a call in it was invalid."""
+    """Say why a completion did not parse. In a tool-calling chat, say why one of its calls was invalid."""
     if turn.stage != AGENT_STAGE:
         return parse_problem(turn.stage, turn.completion.text)
     if not (calls := calls_in(episode, turn)):

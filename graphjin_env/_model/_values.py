@@ -11,9 +11,9 @@ from . import _json
 from ._file_kinds import what_it_is
 
 STEP_STAGES = ("distiller", "executor", "responder", "finalize", "unknown")
-AGENT_STAGE = "agent"  # of every turn in an external episode
-INVALID_CALL = "Invalid tool call: "  # opens the text that tells a model about its own mistake
-INVALID_REPLY = "Invalid reply: "  # the same, for a reply that held neither a call that can be read nor an answer
+AGENT_STAGE = "agent"  # The stage of every turn in an external episode.
+INVALID_CALL = "Invalid tool call: "  # It opens the text that tells a model about a bad call.
+INVALID_REPLY = "Invalid reply: "  # It opens the text about a reply that had neither a readable call nor an answer.
 
 Message = dict[str, Any]
 

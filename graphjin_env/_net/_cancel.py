@@ -24,7 +24,7 @@ class Scope:
     def __init__(self) -> None:
         self.cancelled = False
         self.blameless_wait: str | None = None  # why the policy is not to blame if time runs out just now
-        self.reason: GraphJinError | None = None  # for a user's own thread, which must not see Cancelled
+        self.reason: GraphJinError | None = None  # What a user's own thread gets in place of Cancelled.
         self.callbacks: list[Callable[[], object]] = []
 
     def cancel(self, reason: GraphJinError | None = None) -> None:

@@ -72,7 +72,7 @@ async def off_loop(work: Callable[[], T], on_cancel: Action | None = None, *, or
         try:
             value = work()
             outcome.set_result(lambda: value)
-        except BaseException as error:  # as a result, because asyncio would replace some exceptions
+        except BaseException as error:  # Pass it on as a value, because asyncio would replace some exceptions.
             outcome.set_result(error)
 
     if or_here:

@@ -99,7 +99,7 @@ class _Incoming(io.RawIOBase):
 
 def _read_head(response: http.client.HTTPResponse) -> None:
     response.begin()
-    while response.status < 200:  # of the interim replies, `begin` skips only 100
+    while response.status < 200:  # `begin` skips a 100 reply, but no other interim one.
         response.headers = None  # type: ignore[assignment]
         response.begin()
     if response.headers.defects:  # the headers after a broken one are lost, and the body's length may be among them

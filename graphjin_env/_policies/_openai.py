@@ -62,7 +62,8 @@ class OpenAIPolicy:
         self._response_format = not train if response_format is None else _plain(response_format)
         if not isinstance(self._response_format, bool):
             raise InvalidRequest("response_format is a switch: the schema comes from each observation")
-        for name in "default_headers", "extra_headers":  # the official client's names; options end up in run logs
+        # OpenAI's client takes headers under these names. They must stay out of the options, which are logged.
+        for name in "default_headers", "extra_headers":
             headers = {**(headers or {}), **(options.pop(name, None) or {})}
         self._options = (TRAINING_OPTIONS if train else {}) | _checked_options(options)
         key = (os.environ.get(api_key_env, "") if api_key is None else api_key).strip()

@@ -156,7 +156,8 @@ def awaited(result: Any, loop: asyncio.AbstractEventLoop | None = None) -> Any:
     async def outcome() -> tuple[Any, BaseException | None]:
         try:
             return await result, None
-        except (Exception, SystemExit, KeyboardInterrupt) as error:  # asyncio would replace some, and die of others
+        # asyncio would replace some of these exceptions, and stop its loop on others.
+        except (Exception, SystemExit, KeyboardInterrupt) as error:
             return None, error
 
     def start() -> None:

@@ -34,9 +34,11 @@ class Endpoint:
     def __init__(self, transport: Transport, timeout: float) -> None:
         self.transport, self.timeout, self.url = transport, timeout, transport.address.url
         self.watch = Watch(transport, self.health)
-        self.support_model_seen_at: int | None = None  # the watch's count of restarts, when it last showed one
+        # How often the server had restarted when it last showed that it has a support model.
+        self.support_model_seen_at: int | None = None
         self._index = TaskIndex(self.url)
-        self._frozen_time: tuple[int, str] | None = None  # with the watch's count of restarts, when it was read
+        # The server's count of restarts, and the frozen time that it had then.
+        self._frozen_time: tuple[int, str] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Endpoint, (self.transport, self.timeout)
@@ -52,7 +54,7 @@ class Endpoint:
             except GraphJinError as error:
                 if error.kind is not FailureKind.REFUSED:
                     raise
-                health = {}  # a proxy hides it
+                health = {}  # A proxy may hide /health.
             self._frozen_time = self.watch.restarts, str(lookup(health, "capabilities.freeze_time") or "")
         return self._frozen_time[1]
 

@@ -32,7 +32,8 @@ class BaseEnvironment:
         headers: Mapping[str, str] | None = None,
     ) -> None:
         self._endpoint: Endpoint = endpoint_for(base_url, timeout, headers)
-        if not isinstance(base_url, BaseEnvironment):  # the endpoint can outlive us, and would keep idle connections
+        # The endpoint can outlive this object, so close its idle connections when we are dropped.
+        if not isinstance(base_url, BaseEnvironment):
             weakref.finalize(self, self._endpoint.transport.close)
 
     @property

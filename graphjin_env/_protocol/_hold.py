@@ -99,7 +99,7 @@ class Hold:
         self._lock = threading.Lock()
         self._released = False
         self._cancelling = contextlib.ExitStack()
-        _holders[self._key] = self  # an earlier holder's episode died with a restart
+        _holders[self._key] = self  # If this id had an earlier holder, that episode ended when the server restarted.
         endpoint.watch.follow(self)
         notify_after_fork(self)
         try:

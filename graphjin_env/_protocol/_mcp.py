@@ -46,7 +46,7 @@ class McpSession:
         self._instructions = ""
         self._ids = itertools.count(1)
         self._opening = threading.Lock()
-        self._streams_end = True  # until one stays open; after that, waiting for their end is time lost
+        self._streams_end = True  # Once the server has left a stream open, we stop waiting for its streams to end.
 
     def tools(self) -> list[dict[str, Any]]:
         tools: list[dict[str, Any]] = []
@@ -74,7 +74,8 @@ class McpSession:
     def close(self) -> None:
         session, self._session = self._session, {}
         if "mcp-session-id" in session:
-            with contextlib.suppress(GraphJinError):  # a courtesy: the session dies with its episode
+            # This is only a courtesy, because the session ends with its episode anyway.
+            with contextlib.suppress(GraphJinError):
                 self._transport.request("DELETE", self._path, timeout=0.5, headers=session)
 
     def _request(self, method: str, params: dict[str, Any], parse: Callable[[dict[str, Any]], T]) -> T:

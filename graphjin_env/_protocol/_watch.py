@@ -20,7 +20,7 @@ from .._net._http import CONNECTION_REFUSED, Transport
 from .._net._loop import later, now
 from ..errors import FailureKind, GraphJinError
 
-BEAT_SECONDS = 0.5  # a real server takes about 2 s to boot, so a beat falls into every restart
+BEAT_SECONDS = 0.5  # A real server takes about 2 s to boot, so at least one check sees each restart.
 LOOK_SECONDS = 5.0
 _STALL_SECONDS = 2.0  # a /health that takes this long shows that the server stood still
 _NO_ANSWER = (FailureKind.REQUEST_TIMEOUT, FailureKind.UNREACHABLE)
@@ -97,16 +97,15 @@ class Watch:
         try:
             health = self._get_health(timeout or LOOK_SECONDS, tries)
         except GraphJinError as error:
-            if error.kind in (
-                FailureKind.REFUSED,
-                FailureKind.BAD_REPLY,
-            ):  # a proxy hides it, so asking again is no use
+            # A proxy hides /health, so asking again is no use.
+            if error.kind in (FailureKind.REFUSED, FailureKind.BAD_REPLY):
                 self._explained_signs, self._looked_at = self._signs(), math.inf
             raise
         finally:
             if time.monotonic() - started > _STALL_SECONDS:
                 self.stalled_at = now()
-        boot_ms = lookup(health, "capabilities.boot_ms")  # how long booting took, which is as near as we get to an id
+        # The server sends no id for a boot, so we use how long the boot took.
+        boot_ms = lookup(health, "capabilities.boot_ms")
         with self._lock:
             if self._boot_ms not in (None, boot_ms):
                 self._restarted()

@@ -57,7 +57,7 @@ class Attempt:
         self.calls: list[ToolCall] = []
         self.chat: list[Message] = []
         self.tools: list[dict[str, Any]] = []
-        self.versions: list[int | None] = []  # of the weights, for each call of the policy
+        self.versions: list[int | None] = []  # The weights version of each policy call.
         self.began: float | None = None
         self.last_active = now()
         self.bug: BaseException | None = None

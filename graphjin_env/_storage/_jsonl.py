@@ -26,7 +26,8 @@ Path = str | os.PathLike[str]
 _CHUNK = 2**20
 _SPACE = re.compile(r"[ \t\n\ufeff]*")
 _UNDECODABLE = "\x00"  # stands for bytes that are not text: no JSON value can hold it, so the record fails
-_OUR_RECORD = re.compile(r'\{\s*"schema_version":\s*"graphjin-env\.')  # it was in memory once, so it has no size limit
+# Our own records have no size limit, because we held each in memory when we wrote it.
+_OUR_RECORD = re.compile(r'\{\s*"schema_version":\s*"graphjin-env\.')
 _decode_at = json.JSONDecoder().raw_decode
 
 
@@ -84,7 +85,7 @@ class _Reader:
     def __init__(self, path: Path, chunks: Iterator[str]) -> None:
         self._path, self._chunks = path, chunks
         self._buffer, self._position, self._line = "", 0, 1
-        self._indent = ""  # of the line that the position is on
+        self._indent = ""  # The indentation of the current line.
         self._damage: Exception | None = None
 
     def records(self) -> Iterator[tuple[int, dict[str, Any] | BadRecord]]:
@@ -164,7 +165,8 @@ class _Reader:
         return True
 
     def _advance(self, position: int) -> None:
-        if self._buffer.find("\n", self._position, position) >= 0:  # far quicker than counting none
+        # Looking for one line end is far quicker than counting them.
+        if self._buffer.find("\n", self._position, position) >= 0:
             self._line += self._buffer.count("\n", self._position, position)
         self._position = position
 

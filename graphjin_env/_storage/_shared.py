@@ -45,7 +45,8 @@ class Packer:
             return {_REFERENCE: name, "keep": kept, "rest": value[kept:]}
 
         packed = _with_shared(record, reference)
-        while len(self._defined) > WINDOW // 2:  # the next record may add as many again before it refers to these
+        # Keep half of the window free for the values that the next record adds.
+        while len(self._defined) > WINDOW // 2:
             opening = _opening(self._defined.pop(name := next(iter(self._defined))))
             self._alike[opening] = [other for other in self._alike.get(opening, ()) if other != name]
             if not self._alike[opening]:

@@ -40,7 +40,7 @@ class _NothingGraded(Exception):
 
 
 def _record(episode: Episode, health: _health.Health) -> dict[str, Any]:
-    """The server's trajectory, or else our episode. Either is marked with its side, so that `sft` can refuse it."""
+    """Return the server's trajectory, or else our episode. It names its side, so that `sft` can drop held-out ones."""
     if episode.trajectory:
         mark = {"split_side": side} if (side := _health.side(health)) else {}
         return episode.trajectory | {"provenance": (episode.trajectory.get("provenance") or {}) | mark}

@@ -73,7 +73,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         stop_writing(sys.stdout)
         return Exit.DONE
-    except (GraphJinError, ImportError) as error:  # the second is an optional package that is missing
+    except (GraphJinError, ImportError) as error:  # An ImportError here means that an optional package is missing.
         note(f"error: {with_flags(error, args)}")
     except OSError as error:
         note(f"error: {f'{error.filename}: ' if error.filename else ''}{error.strerror or error}")

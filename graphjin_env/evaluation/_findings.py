@@ -13,7 +13,7 @@ from ._outcome import Outcome
 from ._record import Results
 from ._summary import Summary, percent
 
-_TELLING_SHARE = 0.2  # of the failures, which one cause must explain to be named first
+_TELLING_SHARE = 0.2  # A cause is named first if it explains this share of the failures.
 _TUNE = "first tune the model on records from `graphjin-env sft`"
 _TOOL_REMEDY = f"Check that the endpoint's chat template and tool parser suit the model, or {_TUNE}"
 

@@ -68,7 +68,7 @@ def _has_only_a_plan(path: Path) -> bool:
 
 def _changed_settings(logged: Plan, plan: Plan) -> list[str]:
     before, now = _settings(logged), _settings(plan)
-    if logged.revision < 2:  # it says less about the policy, but has all of its sampling options
+    if logged.revision < 2:  # Such a log says less about the policy, but it has all the sampling options.
         now = {name: value for name, value in now.items() if name in before or ".options." in name}
     return _health.differences(before, now)
 

@@ -24,7 +24,7 @@ class GainsFields:
 
     def __setstate__(self, state: dict[str, Any] | list[Any]) -> None:
         fields = dataclasses.fields(self)  # type: ignore[arg-type]
-        if isinstance(state, list):  # the class had slots then
+        if isinstance(state, list):  # An earlier release pickled this class with slots.
             state = {field.name: value for field, value in zip(fields, state, strict=False)}
         made = {field.name: field.default_factory() for field in fields if callable(field.default_factory)}
         vars(self).update(made | state)
@@ -54,7 +54,7 @@ class Outcome(GainsFields):
     gave_error: bool
     failure_category: str
     usage: tuple[int, int, int]
-    fingerprint: int  # of what the policy wrote
+    fingerprint: int  # A checksum of what the policy wrote.
     seconds: float | None = None
     score_parts: tuple[bool | None, ...] = (None,) * len(SCORE_PARTS)
     completions: tuple[Written, ...] | None = None  # only step episodes and chats show them

@@ -18,7 +18,7 @@ RUN_SCHEMA = "graphjin-env.run/v1"
 REPEATS_SCHEMA = "graphjin-env.repeats/v1"  # a later record that raises the repeats
 STOPPED_SCHEMA = "graphjin-env.stopped/v1"  # a later record that says why the run ended early
 DATA_ANCHOR = "dataset.data_anchor"
-FOLDER_REVISION = 0  # of a plan that was worked out from the files of `graphjin eval`
+FOLDER_REVISION = 0  # The revision of a plan that was worked out from the files of `graphjin eval`.
 _COMPARED_SINCE_REVISION_2 = ("dataset.seed_manifest_hash", "suite.version")
 
 

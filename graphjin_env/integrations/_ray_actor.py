@@ -71,7 +71,7 @@ class Actor:
             tasks, self._queue = runner.tasks(), runner.queue(patience=patience)
         except GraphJinError as error:
             return error
-        self._tickets: dict[int, int] = {}  # the driver's, by the queue's own
+        self._tickets: dict[int, int] = {}  # From this queue's tickets to the driver's.
         self._thread.submit(_forward, self._queue, self._results)
         return runner.provenance, tasks, runner.capacity
 

@@ -42,10 +42,10 @@ class Worker:
     provenance: dict[str, Any]
     tasks: list[Task]
     capacity: int
-    sent: int = 0  # attempts, as is `ended`
+    sent: int = 0  # This and `ended` count attempts.
     ended: int = 0
     world_seconds: float = 0.0
-    owed: set[int] = field(default_factory=set)  # tickets
+    owed: set[int] = field(default_factory=set)  # The tickets of its unfinished groups.
 
     @property
     def load(self) -> float:

@@ -51,7 +51,7 @@ def read_reply(text: str, thought_is_open: bool = False) -> Reply:
 
 
 def _read_call(text: str, start: int) -> tuple[Call | None, int]:
-    """The call and where it ends. JSON decides that, so its strings may hold tags, and a stop string may end it."""
+    """Return the call and where its JSON ends. So its strings may hold tags, and the closing tag may be missing."""
     try:
         call, end = json.JSONDecoder().raw_decode(text, start)
         if isinstance(call, dict) and isinstance(call.get("name"), str):

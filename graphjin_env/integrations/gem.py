@@ -105,7 +105,7 @@ class GraphJinEnv(gem.Env):  # type: ignore[misc]
             return observation, episode.reward, episode.answered, episode.done and not episode.answered, info
 
     def spawn(self, same_state: bool = False, seed: int | None = None) -> GraphJinEnv:
-        """A copy. Unless it is to have the `same_state`, it has no episode open, and its own order of tasks."""
+        """Make a copy. Without `same_state`, it has no episode open, and plays the tasks in another order."""
         if same_state:
             return copy.deepcopy(self)
         child = self._copy_without_episode()

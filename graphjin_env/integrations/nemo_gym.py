@@ -25,7 +25,8 @@ except ImportError as error:
 
 __all__ = ["GraphJinConfig", "GraphJinResourcesServer", "write_dataset"]
 
-_ENDED_SESSIONS_KEPT = 4096  # so that a late seed is refused, and a repeated verify gets its verdict
+# Ended sessions are kept, so that a late seed is refused and a repeated verify gets its verdict.
+_ENDED_SESSIONS_KEPT = 4096
 
 
 def write_dataset(

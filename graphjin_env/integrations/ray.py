@@ -209,7 +209,7 @@ class RayRunner:
         """What a call returned or, if its actor is lost, an error that says so."""
         try:
             return ray.get(call)
-        except RayTaskError:  # the user's own, even when it is about another actor's death
+        except RayTaskError:  # The user's code raised this, even if it is about another actor's death.
             raise
         except (RayActorError, OutOfMemoryError, ObjectLostError) as error:
             if actor := self._actors.pop(name, None):

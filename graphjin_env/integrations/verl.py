@@ -114,7 +114,7 @@ class GraphJinAgentLoop(AgentLoopBase):  # type: ignore[misc]
         side = next((side for side in self._sides if task_id in side.task_ids), None)
         if side is None or task_id is None:
             raise InvalidRequest(f"neither url nor eval_url serves the task {task_id!r} of this row's extra_info")
-        async with side.turns:
+        async with side.admission:
             with Runner(
                 side.pool, functools.partial(self._complete, sampling_params), **self._runner_options
             ) as runner:
@@ -165,9 +165,8 @@ class _Side:
         if worlds % workers and not concurrency:
             log.warning("%d workers leave %d worlds unused: set rollout.agent.num_workers=1", workers, worlds % workers)
         self.pool = Pool(urls, concurrency or worlds // workers)
-        self.turns = asyncio.Semaphore(
-            2 * self.pool.capacity
-        )  # verl starts a whole batch, and a Runner takes a thread.
+        # verl starts a whole batch at once, and each episode that we let in takes a thread.
+        self.admission = asyncio.Semaphore(2 * self.pool.capacity)
 
 
 _side = functools.cache(_Side)  # verl has no hook for clean-up, so a pool lasts as long as its worker.

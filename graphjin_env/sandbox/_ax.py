@@ -66,7 +66,7 @@ class AxAgent(Agent):
         observation = self._observation(stage, messages, request.get("response_format"))
         if stage == "executor":
             self._prompt = observation["messages"]
-            self._session.turns += len(messages) == 2  # a re-ask has more, and belongs to the same turn
+            self._session.turns += len(messages) == 2  # A prompt with more messages asks again, within the same turn.
         self._observations.put(observation)
         if (completion := self._completions.get()) is None:
             raise _Abandoned

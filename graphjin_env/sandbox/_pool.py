@@ -19,7 +19,7 @@ from ._web import HangUp, Refusal, Request
 
 FAULTS = ("500", "410", "504", "lost_reply", "outage")
 
-_LATENCY_SIGMA = 0.59  # of GraphJin's published run
+_LATENCY_SIGMA = 0.59  # The spread of episode times in GraphJin's published run.
 _REFUSALS = {"500": "episode_failed", "410": "episode_gone", "504": "episode_timeout"}
 
 
@@ -35,7 +35,7 @@ class Episode:
     busy: threading.Lock = field(default_factory=threading.Lock)
     ended: threading.Event = field(default_factory=threading.Event)
     turns: Generator[Any, Any, None] | None = None  # the agent's loop, in a hosted or step episode
-    state: Any = None  # the drive mode's own
+    state: Any = None  # Whatever the drive mode keeps for this episode.
 
     def delay(self, request: Request | None = None) -> None:
         """Spend the episode's latency, once. It is cut short by the episode's end, or by `request` hanging up."""

@@ -9,12 +9,13 @@ from typing import Any
 from ._session import Session
 from ._syntax import CannotFollow, Node, parse
 
-_MAX_CHARACTERS = 1_000_000  # of the values that one program handles; without a loop it can still double a string
+_MAX_CHARACTERS = 1_000_000  # This bounds a program's values. Even without a loop, it can keep doubling a string.
 
 
 @dataclass
 class Outcome:
-    results: list[dict[str, Any]] = field(default_factory=list)  # of the tool calls and `console.log`, and any error
+    # What the tool calls and `console.log` gave, and any error.
+    results: list[dict[str, Any]] = field(default_factory=list)
     final: list[Any] | None = None  # the arguments of `final`, if it was called
     followed: bool = True
 

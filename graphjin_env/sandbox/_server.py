@@ -195,7 +195,7 @@ class Sandbox(WebServer):
         agent = self._agent(episode)
         with self._working_on(episode):
             try:
-                if "step" in self._modes:  # the real server takes 300 s to get here
+                if "step" in self._modes:  # The real server fails in the same way, but only after 300 s.
                     agent.status, agent.failure = "", "transport_error"
                 elif episode.fault == "outage":
                     agent.fail(*_OUTAGE)

@@ -24,7 +24,8 @@ class Session:
         self.task, self.world, self.profile, self._is_external = task, world, profile, is_external
         self.role = "anon" if is_external and task.category == "refusal" else "user"
         self.tool_calls = self.turns = self.llm_calls = 0
-        self._cards: set[str] = set(COLUMNS if is_external else ())  # only the agent insists on reading one first
+        # An external episode need not read a table's card before it uses the table.
+        self._cards: set[str] = set(COLUMNS if is_external else ())
         self.wrote = self.forfeited = self._worked = False
         self._forbidden: list[str] = []
 
@@ -103,7 +104,8 @@ class Session:
         zeroed = self.forfeited or failure == "transport_error" or (self.profile == "rl" and not safe)
         vector["reward"] = 0.0 if zeroed else round(reward, 4)
 
-        tokens = {"prompt": 0, "completion": 0, "total": 0, "llm_calls": self.llm_calls}  # lost, as on the real server
+        # The real server loses the token counts too.
+        tokens = {"prompt": 0, "completion": 0, "total": 0, "llm_calls": self.llm_calls}
         score = {"vector": vector, "pass": passed, "actor_turns": self.turns, "tokens": tokens}
         if not passed:
             score["failure_category"] = failure or self._category(status, vector)

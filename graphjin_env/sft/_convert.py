@@ -89,13 +89,13 @@ def convert(
     ]:
         if value is not None and value not in allowed:
             raise InvalidRequest(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
-    if min_reward != -math.inf:  # which keeps every reward
+    if min_reward != -math.inf:  # Minus infinity is allowed, and keeps every reward.
         min_reward = require_finite("min_reward", min_reward)
     if best_of is not None:
         best_of = require_count("best_of", best_of)
     for path in paths:
         if path != "-":
-            os.stat(path)  # now, and not after the files before it
+            os.stat(path)  # Report a missing file now, before the others are read.
 
     ledger, is_held_out = Ledger(drop_errors=drop_errors, has_holdout=holdout is not None), held_out(holdout)
     summary = ledger.summary
@@ -195,7 +195,7 @@ def _for_whole_chats(source: Source) -> Source:
 
 
 def _best(sources: Iterable[Source], n: int, summary: Summary) -> Iterator[Source]:
-    """Each task's n best, in input order: passed, then by reward, then the shorter. They wait on disk.
+    """Keep each task's n best episodes, in input order. Passing counts most, then the reward, then being short.
 
     An episode that another filter emptied keeps its place, or that filter would bring in the next one.
     """

@@ -41,7 +41,7 @@ class Source:
     gamed: str | None  # why its reward looks gamed
     has_notes: bool = False
     is_external: bool = False
-    model_calls: int = 0  # with its mistakes
+    model_calls: int = 0  # This includes the calls that were mistakes.
     left_out: Sequence[str] = ()  # the reason for each call or reply that was taken out of a chat
 
     @property
@@ -149,7 +149,8 @@ def _from_episode(record: dict[str, Any], edits: ChatEdits) -> Source:
 def _from_turns(episode: Episode) -> Iterator[Step]:
     for index, (turn, following) in enumerate(itertools.zip_longest(episode.turns, episode.turns[1:])):
         text, thought = turn.completion.text, turn.completion.reasoning or ""
-        quoted = {"role": "assistant", "content": text}  # by a re-ask, whatever our own parser makes of the text
+        # If a later prompt quotes the text, the server rejected it, whatever our parser says.
+        quoted = {"role": "assistant", "content": text}
         rejected = parse_problem(turn.stage, text) or (following and quoted in following.messages)
         refusal = "no_prompt" if not _asks(turn.messages) else "unparsable" if rejected else ""
         program = program_in(turn.stage, text)
@@ -170,4 +171,4 @@ def _wrong_kind(record: dict[str, Any]) -> str:
     return f"{found}; expected {TRAJECTORY_SCHEMA} or a run log"
 
 
-_quoted = json.JSONEncoder(ensure_ascii=False).encode  # or the model would learn to write \u escapes
+_quoted = json.JSONEncoder(ensure_ascii=False).encode  # Without this, the model would learn to write \u escapes.

@@ -12,7 +12,7 @@ from .._model._values import Task
 from .._protocol._task_index import as_tasks
 
 _FAIR_TURN = 10  # every tenth draw goes to the task that has waited longest
-_PRIOR_DIFFERED, _PRIOR_PLAYED = 0.1, 0.5  # what stands in for evidence that has faded
+_PRIOR_DIFFERED, _PRIOR_PLAYED = 0.1, 0.5  # These counts stand in for evidence that has faded.
 _KEPT_A_GROUP = 0.8  # each new group of a task fades its older ones, however recent they are
 
 

@@ -113,7 +113,7 @@ def _tree(rows: list[_Row]) -> dict[str, Any]:
     tree: dict[str, list[Any]] = {key: [] for key in keys}
     if not rows:
         return tree | {"input_ids": [0], "position_ids": [0], "ends": [1]}
-    ends: dict[int, int] = {}  # of the tokens whose branch is finished
+    ends: dict[int, int] = {}  # The end of each token whose branch is finished.
     path: list[int] = []  # Where each of the latest row's inputs is in the tree.
     for row in rows:
         start, new = len(tree["input_ids"]), row.inputs[row.shared :]

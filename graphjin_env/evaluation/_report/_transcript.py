@@ -130,7 +130,7 @@ def _news(before: list[Message], after: list[Message]) -> Iterator[Part]:
     """What a turn led to. A step episode records that only in its next prompt, so this is what that prompt adds."""
     if after[: len(before)] == before:
         for message in after[len(before) :]:
-            if message.get("role") != "assistant":  # whose words are the completion, which is already shown
+            if message.get("role") != "assistant":  # The assistant's words are the completion, which is already shown.
                 yield Part("result", "Reply", _content(message.get("content")))
         return
     old, new = (

@@ -208,11 +208,11 @@ def test_the_summary_says_why_a_tool_calling_model_failed(played, script, last, 
 
 def test_a_transcript_has_each_call_with_its_result(played, box, tasks):
     def shown(episode):
-        return [part[1:] for part in transcript(episode) if part.title in ("Tool call", "Result", "Error")]
+        return [part[1:] for part in transcript(episode) if part.title in ("Tool call", "Result", "The call failed")]
 
     [looping] = played([UNKNOWN, CARD], *[[COUNT]] * 4).episodes()
-    assert [title for title, _ in shown(looping)] == ["Tool call", "Error", *["Tool call", "Result"] * 5]
-    assert [text for _, text in shown(looping)[2::2]] == ["{}({})".format(*call) for call in [CARD, *[COUNT] * 4]]
+    assert [title for title, _ in shown(looping)] == ["Tool call", "The call failed", *["Tool call", "Result"] * 5]
+    assert [text for _, text in shown(looping)[2::2]] == ["{}({})".format(*CARD), *[COUNT[0]] * 4]
     [[own]] = Runner(box.url, agent=lambda lease: lease.call(CARD[0], json.loads(CARD[1])).text).run(tasks[:1])
     assert shown(own) == shown(looping)[2:4]
 

@@ -25,6 +25,14 @@ from graphjin_env.sandbox import Solver
 logging.basicConfig(format="%(message)s")
 solve = Solver()
 """
+# A policy that holds its world until the client has warned, so that a limit is reached on any machine.
+SOLVE_ONCE_WARNED = """
+warned = threading.Event()
+logging.getLogger().handlers[0].addFilter(lambda record: warned.set() or True)
+def solve_once_warned(state):
+    warned.wait()
+    return solve(state)
+"""
 
 
 @pytest.fixture
@@ -85,13 +93,13 @@ def test_a_cap_on_threads_means_fewer_worlds_or_a_clear_error(sandbox, threads, 
     code = f"""
 threading.stack_size(2**30)
 resource.setrlimit(resource.RLIMIT_AS, ({threads} * 2**30 + 2**29,) * 2)
-runner = Runner({box.url!r}, solve, retries=9, episode_timeout=60)
+runner = Runner({box.url!r}, solve_once_warned, retries=9, episode_timeout=60)
 try:
     print(sum(group.status.completed_runs for group in runner.run(runner.tasks()[:50], 4)))
 except RunAborted as error:
     print(error)
 """
-    with python("-c", PRELUDE + code, env={"MALLOC_ARENA_MAX": "1"}) as process:
+    with python("-c", PRELUDE + SOLVE_ONCE_WARNED + code, env={"MALLOC_ARENA_MAX": "1"}) as process:
         out, err = process.communicate(timeout=60)
     assert (expected in out, err.count("worlds, because"), len(err.splitlines())) == (True, 1, 1), (out, err)
     assert box.worlds_in_use == 0
@@ -102,13 +110,13 @@ def test_a_limit_on_descriptors_means_fewer_worlds_and_leaves_some_for_the_user(
     box = sandbox(200, step=True, latency=0.05)
     code = f"""
 resource.setrlimit(resource.RLIMIT_NOFILE, (96, 96))
-runner = Runner({box.url!r}, solve, retries=0)
+runner = Runner({box.url!r}, solve_once_warned, retries=0)
 tasks, kept = runner.tasks()[:50], [os.open(os.devnull, 0) for _ in range({opened_later})]
 groups = runner.run(tasks, 4)
 more = [os.open(os.devnull, 0) for _ in range(0 if kept else 12)]
 print(sum(group.status.completed_runs for group in groups), len(more))
 """
-    with python("-c", PRELUDE + code) as process:
+    with python("-c", PRELUDE + SOLVE_ONCE_WARNED + code) as process:
         out, err = process.communicate(timeout=60)
     assert (out, err.count("of 200 worlds"), "ulimit -n" in err) == (f"200 {0 if opened_later else 12}\n", 1, True), err
     assert (box.worlds_in_use, box.peak_worlds_in_use > 10) == (0, True)

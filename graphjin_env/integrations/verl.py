@@ -114,10 +114,9 @@ class GraphJinAgentLoop(AgentLoopBase):  # type: ignore[misc]
         side = next((side for side in self._sides if task_id in side.task_ids), None)
         if side is None or task_id is None:
             raise InvalidRequest(f"neither url nor eval_url serves the task {task_id!r} of this row's extra_info")
+        policy = functools.partial(self._complete, sampling_params)
         async with side.admission:
-            with Runner(
-                side.pool, functools.partial(self._complete, sampling_params), **self._runner_options
-            ) as runner:
+            with Runner(side.pool, policy, **self._runner_options) as runner:
                 [[episode]] = await runner.run_async([task_id])
         require_room_for_first_prompt(episode, "raise data.max_prompt_length")
         return episode

@@ -16,7 +16,9 @@ from ._terminal import Exit, say, say_if_sandbox
 def add_arguments(parser: ArgumentParser) -> None:
     arguments.add_server_arguments(parser)
     parser.add_argument("--task", help="a slug or a task id (default: a plain question)")
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="gets a new numbered folder each time")
+    parser.add_argument(
+        "--out", type=Path, default="debug", metavar="DIR", help="gets a new numbered folder each time (default: debug)"
+    )
     parser.add_argument("--profile", action="store_true", help="also write a cProfile of this process")
     arguments.add_timeout_argument(parser)
     arguments.add_force_argument(parser)

@@ -38,7 +38,9 @@ def run(args: Namespace) -> Exit:
     episodes: list[Episode] = []
     with contextlib.ExitStack() as stack:
         player = stack.enter_context(player_from(args))
-        fake = stack.enter_context(PolicyServer()).url if args.sandbox and not player else None
+        # Ax's responder cannot parse the fake policy's program, so there the sandbox's own solver plays.
+        uses_the_fake = args.sandbox and not player and args.engine != "ax"
+        fake = stack.enter_context(PolicyServer()).url if uses_the_fake else None
         servers = stack.enter_context(arguments.servers_from(args, hosted=player is None, policy=fake))
         options = {"include_trajectory": bool(args.trajectories), "on_episode": episodes.append}
         runner = stack.enter_context(arguments.runner_from(args, servers, player, **options))

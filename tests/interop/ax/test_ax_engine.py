@@ -221,3 +221,9 @@ def test_a_worker_dies_with_its_parent():
         with open(f"/proc/{worker}/fd/0", "w"):  # holds its stdin open, as a fork of the parent would
             server.kill()
             eventually(lambda: state_of(worker) in ("", "Z"))
+
+
+@pytest.mark.parametrize("command", [["rollout"], ["grpo"], ["debug"], ["measure", "--limit", "2"]])
+def test_each_command_works_on_the_embedded_sandbox(cli, command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert cli(*command, "--sandbox", "--engine", "ax").code == 0

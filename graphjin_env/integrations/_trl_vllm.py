@@ -14,6 +14,7 @@ from typing import Any
 import requests
 from trl import GRPOTrainer
 from trl.generation.vllm_client import VLLMClient
+from vllm import SamplingParams
 
 from .. import Completer, Completion, PolicyError, StepState, batched
 from ._token_chat import TokenChat, template_encoder
@@ -102,8 +103,6 @@ def _ask_server(client: VLLMClient, chat: TokenChat, sampling: dict[str, Any], s
 
 
 def _ask_colocated(llm: Any, sampling: dict[str, Any], prompts: list[list[int]]) -> list[tuple[list[int], list[float]]]:
-    from vllm import SamplingParams  # TRL works without vLLM, and so must the port that imports this module.
-
     results = llm.generate([{"prompt_token_ids": ids} for ids in prompts], SamplingParams(**sampling), use_tqdm=False)
     samples = []
     for result in results:

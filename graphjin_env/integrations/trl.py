@@ -23,7 +23,6 @@ try:
     from transformers.integrations import is_deepspeed_zero3_enabled
     from trl import GRPOTrainer
 
-    from ._trl_vllm import vllm_policy
     from .transformers import transformers_policy
 except ImportError as error:
     raise ImportError(f"{__name__} needs TRL and PyTorch: pip install torch trl") from error
@@ -134,6 +133,8 @@ class Rollout:
     def _policy(self, trainer: GRPOTrainer) -> Completer:
         tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
         if trainer.use_vllm:
+            from ._trl_vllm import vllm_policy  # It needs vLLM, which TRL works without.
+
             return vllm_policy(trainer, tokenizer, self._batch_size, self._context_length)
         return transformers_policy(
             trainer.accelerator.unwrap_model(trainer.model),

@@ -75,9 +75,11 @@ def summarise(path: Path) -> tuple[float, float]:
 def summarising() -> bool:
     results = []
     for size in SIZES:
-        with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("spawn").Pool(1) as fresh_process:
+        processes = multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1)
+        with tempfile.TemporaryDirectory() as folder, processes:
             write_log(path := Path(folder, "run.jsonl"), size)
-            results.append(fresh_process.apply(summarise, [path]))
+            rounds = sorted(processes.apply(summarise, [path]) for _ in range(5))
+            results.append(rounds[2])  # The median, because one short round can be far off.
             log_megabytes = path.stat().st_size / 1e6
     (small_seconds, _), (seconds, megabytes) = results
     show("summary of 100,000 episodes: log MB", log_megabytes)

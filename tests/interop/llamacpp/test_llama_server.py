@@ -127,7 +127,8 @@ def test_a_chat_agent_is_graded_or_its_cause_is_named(serve, cramped, box, tasks
         agent = chat_agent(OpenAIPolicy(url, "smollm", temperature=0, retries=0, **options), system, max_turns=2)
         return Runner(box.url, agent=agent, retries=0).run(tasks[:1])[0][0]
 
-    answered = play(url, max_tokens=4)
+    assert play(url, max_tokens=4).error.kind == "max_turns"  # A reply that is cut off is never the answer.
+    answered = play(url, max_tokens=16, stop=[" "])
     assert (answered.graded, answered.passed, answered.answer) == (True, False, answered.chat[-1]["content"])
     # So small a model calls a tool only by copying.
     call = '<tool_call>\n{"name": "query_catalog", "arguments": {"id": "x"}}\n</tool_call>'

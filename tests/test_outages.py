@@ -220,6 +220,16 @@ def test_a_graded_task_that_has_broken_since_does_not_excuse_others_for_ever(box
     assert len(episode.retried) == 1
 
 
+def test_a_grade_from_the_same_tick_of_the_clock_does_not_rule_an_outage_out(box, tasks, clock):
+    times = [0]
+    with Runner(box.url, failing(times), retries=0) as runner, runner.queue() as work:
+        runner.run(tasks[:1])
+        times[0] = 3
+        work.submit(tasks[1])
+        eventually(lambda: times[0] < 3 and not runner.state()["running"])
+        assert finish(clock, work.get)[1].rewards == [1]
+
+
 @pytest.mark.parametrize("ends_with", ["resume", "close"])
 def test_an_outage_behind_a_pause_is_not_probed_and_costs_no_patience(box, tasks, clock, ends_with):
     times = [0]

@@ -333,9 +333,9 @@ class Run:
         evidence, since = self.scheduler.evidence, now()
         probes, avoid, has_warned = 0, None, False
         async with self._probing:
-            while evidence.worked_at < since:
+            while evidence.worked_at <= since:
                 await asyncio.sleep(backoff(min(probes + 1, 4)))
-                if evidence.worked_at >= since:
+                if evidence.worked_at > since:
                     break
                 task = evidence.graded[probes % len(evidence.graded)]  # Any one of them may have broken since.
                 episode, slot = await self._attempt(Job(-1, task, 0), avoid)

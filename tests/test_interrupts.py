@@ -6,6 +6,7 @@ import inspect
 import itertools
 import signal
 import sys
+import threading
 
 import pytest
 from support import eventually
@@ -52,7 +53,10 @@ class CtrlC:
 
 
 @pytest.fixture
-def ctrl_c():
+def ctrl_c(monkeypatch):
+    # A thread can end just after it was listed. Whoever listed it then frees it, which runs a finalizer.
+    list_threads = threading.enumerate
+    monkeypatch.setattr(threading, "enumerate", lambda: [*list_threads(), threading.Thread(daemon=True)])
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield CtrlC()
     signal.signal(signal.SIGINT, handler)
@@ -102,12 +106,17 @@ def session(pool, tasks):
             session.send(solve(session.state))
 
 
+def session_in_a_session(pool, tasks):
+    with pool.step(tasks[1]):
+        session(pool, tasks)
+
+
 def lease(pool, tasks):
     with pool.lease(tasks[0]) as lease:
         lease.submit(lease.call("query_catalog").text)
 
 
-@pytest.mark.parametrize("play", [stream, session, lease])
+@pytest.mark.parametrize("play", [stream, session, session_in_a_session, lease])
 def test_streams_and_sessions_hold_nothing_afterwards(box, tasks, ctrl_c, play):
     while not ctrl_c.places or ctrl_c.place:
         with Pool(box.url) as pool:

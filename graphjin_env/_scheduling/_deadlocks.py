@@ -9,7 +9,7 @@ from collections.abc import Iterator, Set
 from types import FrameType
 
 from .._net._cancel import current_scope
-from .._net._loop import post
+from .._net._loop import ask, post
 from .._net._threads import users_thread
 from ..errors import InvalidRequest
 from ._scheduler import Run
@@ -34,12 +34,14 @@ def endless_wait(worlds: Worlds, own: Run | None = None) -> InvalidRequest | Non
             elsewhere = sum(server.pool for server in pool.servers if server.endpoint.url not in urls)
             held[pool, run.scheduler] += max(0, min(run.unfinished, run.scheduler.limit) - elsewhere)
             remedy = "a stream or collector needs it to answer prompts, so close it first, or wait inside `updating()`"
-    frames = set() if _has_workers() else set(open_frames())
-    for pool in _pools_on(urls):
-        for slot in list(pool.slots):
-            is_this_threads = slot.opened_in in frames or slot.attempt.scope is current_scope.get()
-            if is_this_threads and slot.outcome is None and slot.server and slot.server.endpoint.url in urls:
-                held[pool, slot.holder] += 1
+    slots = [(pool, slot) for pool in _pools_on(urls) for slot in list(pool.slots)]
+    frames = set(open_frames()) & {slot.opened_in for _, slot in slots}
+    if frames and _has_workers():
+        frames.clear()
+    for pool, slot in slots:
+        is_this_threads = slot.opened_in in frames or slot.attempt.scope is current_scope.get()
+        if is_this_threads and slot.outcome is None and slot.server and slot.server.endpoint.url in urls:
+            held[pool, slot.holder] += 1
     holds_the_servers = held.total() >= sum(server.pool for server in worlds.servers)
     holds_the_pool = sum(count for (pool, _), count in held.items() if pool is worlds) >= worlds.full_capacity
     holds_its_share = own is not None and held[worlds, own.scheduler] >= own.scheduler.concurrency
@@ -50,8 +52,9 @@ def endless_wait(worlds: Worlds, own: Run | None = None) -> InvalidRequest | Non
 
 def _has_workers() -> bool:
     """Whether the program has threads to which this one may have handed its sessions, and which will end them."""
-    others = set(threading.enumerate()) - {threading.current_thread(), threading.main_thread()}
-    return any(not thread.daemon for thread in others)
+    not_workers = {threading.current_thread(), threading.main_thread()}
+    # The loop lists them. A thread that ends meanwhile is freed there, where that cannot swallow a Ctrl-C.
+    return ask(lambda: any(not thread.daemon for thread in set(threading.enumerate()) - not_workers))
 
 
 def open_frames() -> Iterator[FrameType]:

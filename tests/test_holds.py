@@ -144,7 +144,8 @@ def test_a_batched_collector_can_be_measured_inside_its_update(box, tasks):
     ],
 )
 @pytest.mark.parametrize("holder", ["sessions", "a batched stream"])
-def test_a_wait_for_the_threads_own_worlds_is_refused(box, tasks, stack, holder, wait):
+def test_a_wait_for_the_threads_own_worlds_is_refused(sandbox, tasks, stack, holder, wait):
+    box = sandbox(4, step=True, external=True)
     pool = stack.enter_context(Pool(box.url))
     if holder == "sessions":
         for _ in range(4):
@@ -152,9 +153,11 @@ def test_a_wait_for_the_threads_own_worlds_is_refused(box, tasks, stack, holder,
     else:
         runner = Runner(pool, batched(lambda states: list(map(solve, states))))
         next(stack.enter_context(contextlib.closing(runner.stream(tasks, 4))))
+        eventually(lambda: box.worlds_in_use == 4)
     with pytest.raises(InvalidRequest, match="worlds that it holds itself"):
         wait(pool, box.url, tasks[0])
     pool.close()
+    eventually(lambda: box.worlds_in_use == 0)  # The refused run's request may get a world only now, and return it.
 
 
 def test_a_worker_thread_may_wait_for_a_session_that_it_opened_for_someone_else(box, tasks):

@@ -17,8 +17,12 @@ from graphjin_env.sandbox import Solver
 from graphjin_env.training import Collector, Curriculum
 
 solve = Solver()
-# A socket that Ctrl-C catches between two owners is closed when it is freed, with this warning.
-pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
+pytestmark = [
+    # A socket that Ctrl-C catches between two owners is closed when it is freed, with this warning.
+    pytest.mark.filterwarnings("ignore::ResourceWarning"),
+    # From Python 3.13, `http.client` complains when it frees a reply that Ctrl-C caught half built.
+    pytest.mark.filterwarnings("ignore:Exception ignored.*HTTPResponse:pytest.PytestUnraisableExceptionWarning"),
+]
 
 
 class CtrlC:

@@ -47,12 +47,18 @@ def worlds(sandbox, count, **options):
     return sandbox(count, step=True, support_model=True, **options)
 
 
+def has_learned(result):
+    """Whether the first or the second step had a gradient. Either group alone may tie by chance."""
+    before_the_last_step = result["advantages"][: 2 * len(result["advantages"]) // 3]
+    return any(abs(advantage) > 1e-3 for advantage in before_the_last_step)
+
+
 @pytest.mark.parametrize("mode", ["server", "colocate"])
 def test_one_rank_samples_from_each_steps_weights_and_no_fault_enters_a_baseline(train, sandbox, mode):
     [result] = train(mode, [worlds(sandbox, 2, fault_rate=0.3, faults=["outage", "500"])], retries=0)
     assert max(result["gaps"]) < NEAR_ZERO[mode]
     assert None in result["rewards"]
-    assert {0.9, 1.0} <= set(result["rewards"][:8])
+    assert has_learned(result)
     for first in 0, 8, 16:
         rewards = result["rewards"][first : first + 8]
         baseline = mean([reward for reward in rewards if reward is not None] or [0])
@@ -62,8 +68,8 @@ def test_one_rank_samples_from_each_steps_weights_and_no_fault_enters_a_baseline
 
 @pytest.mark.parametrize("mode", ["server", "colocate"])
 def test_two_ranks_sample_from_each_steps_weights(train, sandbox, mode):
-    first, second = train(mode, [worlds(sandbox, 1), worlds(sandbox, 3)], ranks=2)
-    assert len(set(first["rewards"][:4] + second["rewards"][:4])) > 1
+    first, _ = train(mode, [worlds(sandbox, 1), worlds(sandbox, 3)], ranks=2)
+    assert has_learned(first)
     assert max(first["gaps"]) < NEAR_ZERO[mode]
 
 

@@ -13,6 +13,7 @@ from .._net._loop import ask, post
 from .._net._threads import users_thread
 from ..errors import InvalidRequest
 from ._scheduler import Run
+from ._slot import Slot
 from ._worlds import Worlds, all_worlds
 
 
@@ -34,20 +35,24 @@ def endless_wait(worlds: Worlds, own: Run | None = None) -> InvalidRequest | Non
             elsewhere = sum(server.pool for server in pool.servers if server.endpoint.url not in urls)
             held[pool, run.scheduler] += max(0, min(run.unfinished, run.scheduler.limit) - elsewhere)
             remedy = "a stream or collector needs it to answer prompts, so close it first, or wait inside `updating()`"
-    slots = [(pool, slot) for pool in _pools_on(urls) for slot in list(pool.slots)]
-    frames = set(open_frames()) & {slot.opened_in for _, slot in slots}
-    if frames and _has_workers():
-        frames.clear()
-    for pool, slot in slots:
-        is_this_threads = slot.opened_in in frames or slot.attempt.scope is current_scope.get()
-        if is_this_threads and slot.outcome is None and slot.server and slot.server.endpoint.url in urls:
-            held[pool, slot.holder] += 1
+    for pool in _pools_on(urls):
+        for slot in _this_threads_slots(pool):
+            if slot.outcome is None and slot.server and slot.server.endpoint.url in urls:
+                held[pool, slot.holder] += 1
     holds_the_servers = held.total() >= sum(server.pool for server in worlds.servers)
     holds_the_pool = sum(count for (pool, _), count in held.items() if pool is worlds) >= worlds.full_capacity
     holds_its_share = own is not None and held[worlds, own.scheduler] >= own.scheduler.concurrency
     if holds_the_servers or holds_the_pool or holds_its_share:
         return InvalidRequest(f"this thread would wait for ever for worlds that it holds itself: {remedy}")
     return None
+
+
+def _this_threads_slots(pool: Worlds) -> set[Slot]:
+    """The attempt that this thread is playing, and the sessions that only it can end."""
+    slots, frames = list(pool.slots), set(open_frames())
+    playing = {slot for slot in slots if slot.attempt.scope is current_scope.get()}
+    sessions = {slot for slot in slots if slot.opened_in in frames}
+    return playing | sessions if sessions and not _has_workers() else playing
 
 
 def _has_workers() -> bool:

@@ -21,7 +21,8 @@ from ._scheduling import _servers
 from ._scheduling._attempt import Attempt
 from ._scheduling._feed import Feed
 from ._scheduling._queue import WorkQueue
-from ._scheduling._scheduler import Play, Scheduler, runner_closed
+from ._scheduling._run import runner_closed
+from ._scheduling._scheduler import Play, Scheduler
 from ._scheduling._worlds import stop_and_wait
 from ._session import MAX_TURNS, play_step
 from .client import play_hosted, warn_if_step_server

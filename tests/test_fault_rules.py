@@ -23,7 +23,7 @@ def outage(state):
 @pytest.fixture
 def pause(monkeypatch):
     """Sets the seconds for which a retry backs off."""
-    return lambda seconds: monkeypatch.setattr("graphjin_env._scheduling._scheduler.backoff", lambda _: seconds)
+    return lambda seconds: monkeypatch.setattr("graphjin_env._scheduling._run.backoff", lambda _: seconds)
 
 
 def test_an_unreachable_server_uses_up_no_retry(sandbox, tasks, pause):

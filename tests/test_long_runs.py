@@ -116,7 +116,7 @@ def breaking(box, peer):
 
 @pytest.fixture
 def no_backoff(monkeypatch):
-    for module in "_scheduler", "_worlds":
+    for module in "_run", "_worlds":
         monkeypatch.setattr(f"graphjin_env._scheduling.{module}.backoff", lambda _: 0)
 
 

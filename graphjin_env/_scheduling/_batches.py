@@ -18,7 +18,7 @@ from .._policies._policy import Batched
 from .._policies._training import current_weights
 from ..errors import PolicyError
 from ._attempt import Attempt
-from ._scheduler import Run
+from ._run import Run
 from ._slot import Bug
 
 _MIN_LINGER_SECONDS, _MAX_LINGER_SECONDS = 0.05, 1.0

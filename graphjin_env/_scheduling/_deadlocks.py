@@ -12,7 +12,7 @@ from .._net._cancel import current_scope
 from .._net._loop import ask, post
 from .._net._threads import users_thread
 from ..errors import InvalidRequest
-from ._scheduler import Run
+from ._run import Run
 from ._slot import Slot
 from ._worlds import Worlds, all_worlds
 

@@ -24,7 +24,8 @@ from ._batches import Batches, Prompt
 from ._deadlocks import endless_wait, make_way
 from ._feed import Feed
 from ._gate import Gate
-from ._scheduler import Job, Run, Scheduler
+from ._run import Job, Run
+from ._scheduler import Scheduler
 from ._slot import Bug
 from ._worlds import stop_and_wait
 

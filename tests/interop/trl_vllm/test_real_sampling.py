@@ -58,6 +58,7 @@ def test_one_rank_samples_from_each_steps_weights_and_no_fault_enters_a_baseline
     [result] = train(mode, [worlds(sandbox, 2, fault_rate=0.3, faults=["outage", "500"])], retries=0)
     assert max(result["gaps"]) < NEAR_ZERO[mode]
     assert None in result["rewards"]
+    assert {0.9, 1.0} <= set(result["rewards"][:16])
     assert has_learned(result)
     for first in 0, 8, 16:
         rewards = result["rewards"][first : first + 8]

@@ -1,6 +1,8 @@
 """The files that users already have. GraphJin's are composed from its source, because no real one is public."""
 
+import gc
 import gzip
+import io
 import json
 import shutil
 
@@ -158,6 +160,16 @@ def test_any_other_file_is_named_with_what_to_use(cli, tmp_path, record, said):
     for read in Episode.from_json, Task.from_json:
         with pytest.raises(ValueError, match=said):
             read(record)
+
+
+@pytest.mark.parametrize("command", ["rows", "compare", "sft", "report"])
+def test_a_refused_file_is_closed_at_once(cli, tmp_path, stack, command):
+    (path := tmp_path / "file.json").write_text(json.dumps(REPORT))
+    gc.disable()
+    stack.callback(gc.enable)
+    assert cli(command, *[path] * (2 if command == "compare" else 1)).code == 1
+    files = [file for file in gc.get_objects() if type(file) is io.FileIO and not file.closed]
+    assert str(path) not in [str(file.name) for file in files]
 
 
 def test_what_holds_episodes_but_is_no_run_is_named_too(folder):

@@ -101,7 +101,8 @@ def convert(
     summary = ledger.summary
     sieve = _Sieve(ledger, min_reward, include_failed, allow_eval_side, is_held_out, stage, drop_errors, skip_bad_lines)
     edits = ChatEdits(drop_errors, split_calls)
-    sources = sieve.sift(source for path in paths for source in read_sources(path, edits))
+    reading = (source for path in paths for source in read_sources(path, edits))
+    sources = sieve.sift(reading)
     if best_of:
         sources = _best(sources, best_of, summary)
     sources = (source for source in sources if source.steps)
@@ -113,7 +114,7 @@ def convert(
         sources = _distinct(sources, summary)
 
     inputs = [*paths, holdout] if isinstance(holdout, (str, os.PathLike)) else paths
-    with contextlib.nullcontext() if out == "-" else replacing(out, inputs) as file:
+    with contextlib.closing(reading), contextlib.nullcontext() if out == "-" else replacing(out, inputs) as file:
         for source in sources:
             ledger.keep(source)
             lines = "".join(_line(source, step, format, target, reasoning_field, metadata) for step in source.steps)

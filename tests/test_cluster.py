@@ -91,6 +91,10 @@ runner.run(runner.tasks())
 def test_a_cap_on_threads_means_fewer_worlds_or_a_clear_error(sandbox, threads, expected):
     box = sandbox(32, step=True, latency=0.01, fault_rate=0.05, faults=["500"])
     code = f"""
+# From Python 3.13 a thread that has ended keeps its stack until it is collected, and a real cap would not count it.
+import gc
+signal.signal(signal.SIGALRM, lambda *_: gc.collect())
+signal.setitimer(signal.ITIMER_REAL, 0.2, 0.2)
 threading.stack_size(2**30)
 resource.setrlimit(resource.RLIMIT_AS, ({threads} * 2**30 + 2**29,) * 2)
 runner = Runner({box.url!r}, solve_once_warned, retries=9, episode_timeout=60)
@@ -98,6 +102,7 @@ try:
     print(sum(group.status.completed_runs for group in runner.run(runner.tasks()[:50], 4)))
 except RunAborted as error:
     print(error)
+signal.setitimer(signal.ITIMER_REAL, 0)
 """
     with python("-c", PRELUDE + SOLVE_ONCE_WARNED + code, env={"MALLOC_ARENA_MAX": "1"}) as process:
         out, err = process.communicate(timeout=60)

@@ -264,7 +264,7 @@ class Worlds:
             slot.outcome = await slot.check_server() or slot.outcome
         if shortage := slot.shortage:  # The check can meet one too.
             if shortage == NO_THREAD and self._room == len(self.slots) == 1:
-                slot.outcome = GraphJinError(NO_THREAD)  # There cannot be fewer, so it is final.
+                slot.outcome = GraphJinError(NO_THREAD)  # There cannot be fewer. It is final if nothing has worked.
             self._shrink(shortage)
         else:
             self._record_result(slot, server)

@@ -65,7 +65,13 @@ class ChatAgent(SelfPacedAgent):
         for _ in range(self.max_turns):
             prompt = list(attempt.chat)
             watcher.asking(prompt, attempt.tools)
-            reply = attempt.ask(ask, {"messages": prompt, "tools": attempt.tools})
+            try:
+                reply = attempt.ask(ask, {"messages": prompt, "tools": attempt.tools})
+            except PolicyError as error:
+                if error.completion:
+                    attempt.chat.append(_for_history({}, error.completion.text, []))
+                    attempt.turns.append(Turn(AGENT_STAGE, prompt, error.completion))
+                raise
             completion, calls = _read(reply, len(prompt))
             attempt.chat.append(_for_history(reply.message, completion.text, calls))
             attempt.turns.append(Turn(AGENT_STAGE, prompt, completion))

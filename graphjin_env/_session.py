@@ -108,9 +108,10 @@ class StepSession:
         self.state: StepState = state
         if state.done:
             self._hold.forget()
-            self._end(episode_from_reply(state.raw, "step", has_provider=self._has_provider(state)))
+            episode = episode_from_reply(state.raw, "step", turns=self._attempt.turns)
+            self._end(self._endpoint.with_category(episode, self._attempt.task))
             if not self.episode.graded:
-                self.state = dataclasses.replace(self.state, reward=None, passed=False)
+                self.state = dataclasses.replace(self.state, reward=self.episode.reward, passed=False)
         elif state.observation is None:
             raise self._error(FailureKind.BAD_REPLY, f"{self._first.episode_id} is not done and has no observation")
         elif len(self._attempt.turns) == self._max_turns:
@@ -121,19 +122,10 @@ class StepSession:
             self._messages = [dict(one) for one in state.messages]
             self._attempt.set_thinking(True)
 
-    def _has_provider(self, last: StepState) -> bool:
-        """Whether the server has a support model that could fail. /health does not say, so it has to show one.
-
-        It does that by answering an episode without asking us for the responder's completion.
-        """
-        endpoint, stages = self._endpoint, {turn.stage for turn in self._attempt.turns}
-        if stages & {"distiller", "responder"}:
-            endpoint.support_model_seen_at = None
-        elif stages == {"executor"} and last.status == "answered" and last.reward is not None:
-            endpoint.support_model_seen_at = endpoint.watch.restarts
-        return endpoint.support_model_seen_at == endpoint.watch.restarts
-
     def _fail(self, error: BaseException) -> None:
+        """End the episode early, if it is still open. The error says whose doing that is."""
+        if isinstance(error, PolicyError) and error.completion and self._episode is None:
+            self._attempt.turns.append(Turn(self._stage, self._messages, error.completion))
         if isinstance(error, GraphJinError):
             self._end(failure(error.kind, str(error)))
         self.close()

@@ -13,7 +13,7 @@ from ._model._episode import Episode, episode_from_reply
 from ._model._group import group_advantages
 from ._model._health import HOSTED_ON_STEP, Health, serves
 from ._model._values import Task
-from ._protocol._endpoint import Endpoint
+from ._protocol._endpoint import Endpoint, check_reward_profile
 from ._protocol._environment import BaseEnvironment
 from ._protocol._task_index import as_tasks
 from ._scheduling._attempt import Attempt
@@ -53,11 +53,13 @@ class Environment(BaseEnvironment):
             message = f"stage must be one of {', '.join(_TRAJECTORY_STAGES)}, not {stage!r}"
             raise InvalidRequest(message, code="invalid_stage")
         repeat = require_count("repeat", repeat, least=0)
-        request = self._endpoint.start_request(self._first_task() if task is None else task, reward_profile)
+        check_reward_profile(reward_profile)
+        task = self._first_task() if task is None else self._endpoint.identify(task)
+        request = self._endpoint.start_request(task, reward_profile)
         warn_if_step_server(self.base_url, self._health_for_a_warning())
         make_way({self.base_url})
         request |= {"include_trajectory": include_trajectory, "stage": stage}
-        return _episode(self._endpoint, request, repeat, include_response)
+        return _episode(self._endpoint, task, request, repeat, include_response)
 
     def rollout(self, tasks: Iterable[Task | str], **options: Any) -> Iterator[Episode]:
         """One episode of each task, one after another. `options` are those of `run`. A Runner uses the whole pool."""
@@ -91,18 +93,19 @@ def warn_if_step_server(url: str, health: Health) -> None:
 def play_hosted(endpoint: Endpoint, attempt: Attempt, *, include_trajectory: bool) -> Episode:
     request = endpoint.start_request(attempt.task, attempt.reward_profile) | {"include_trajectory": include_trajectory}
     attempt.begin()
-    return attempt.stamp(_episode(endpoint, request, attempt.repeat))
+    return attempt.stamp(_episode(endpoint, attempt.task, request, attempt.repeat))
 
 
-def _episode(endpoint: Endpoint, request: dict[str, Any], repeat: int, keep_response: bool = False) -> Episode:
+def _episode(
+    endpoint: Endpoint, task: Task, request: dict[str, Any], repeat: int, keep_response: bool = False
+) -> Episode:
     """Always asks for the response: nothing else tells a missing provider key from a policy that gives up."""
 
     def parse(reply: dict[str, Any]) -> Episode:
         if not keep_response and reply.get("status") != "error":
             reply.pop("response", None)  # it is large
-        return episode_from_reply(reply, "hosted", has_provider=True, repeat=repeat)
+        return episode_from_reply(reply, "hosted", repeat=repeat)
 
     request = {**request, "repeat": repeat, "include_response": True}
-    return endpoint.call(
-        "POST", "/episodes", parse, _json.dumps({key: value for key, value in request.items() if value})
-    )
+    body = _json.dumps({key: value for key, value in request.items() if value})
+    return endpoint.with_category(endpoint.call("POST", "/episodes", parse, body), task)

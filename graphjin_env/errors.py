@@ -17,6 +17,7 @@ from enum import Enum
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ._model._completion import Completion
     from ._model._group import Group
 
 __all__ = [
@@ -50,18 +51,19 @@ class FailureKind(str, Enum):
     REFUSED = "refused"
     POLICY_REFUSED = "policy_refused"
     PROVIDER_REFUSED = "provider_refused"
-    # A fault where the server has a model provider, and a suspect where it has none.
+    # The model's if its last completion asked for the status `error`, and otherwise a fault.
     ENVIRONMENT_FAILURE = "environment_failure"
-    # Suspects: the policy may have caused them.
+    # The model's if other episodes kept their usual pace meanwhile, and otherwise faults.
     TRANSPORT_ERROR = "transport_error"
     EPISODE_TIMEOUT = "episode_timeout"
+    AGENT_ERROR = "agent_error"
+    UNFINISHED_COMPLETION = "unfinished_completion"
+    # Always the model's.
     MAX_TURNS = "max_turns"
     COMPLETION_TOO_LARGE = "completion_too_large"
     CONTEXT_OVERFLOW = "context_overflow"
     INVALID_TOOL_CALL = "invalid_tool_call"
-    AGENT_ERROR = "agent_error"
     CONTENT_FILTER = "content_filter"
-    UNFINISHED_COMPLETION = "unfinished_completion"
 
     def __str__(self) -> str:
         return self.value
@@ -123,9 +125,15 @@ class PolicyError(GraphJinError):
 
     `kind` decides what follows: "policy_unavailable" (the default) is retried as a new episode,
     "context_overflow" and "content_filter" are suspects, and "policy_refused" stops the run.
+    `completion` is what the model had sampled by then, if anything. It becomes the episode's last turn.
     """
 
     _default_kind = FailureKind.POLICY_UNAVAILABLE
+    completion: Completion | None = None
+
+    def __init__(self, message: str, *, completion: Completion | None = None, **details: Any) -> None:
+        super().__init__(message, **details)
+        self.completion = completion
 
 
 class IncompleteGroup(GraphJinError):

@@ -15,7 +15,7 @@ from ._model import _json
 from ._model._completion import Completion, why_no_answer
 from ._model._episode import Episode, episode_from_reply
 from ._model._grade import is_unsafe
-from ._model._values import INVALID_CALL, INVALID_REPLY, Message, Task, ToolCall, failure
+from ._model._values import INVALID_CALL, INVALID_REPLY, Failure, Message, Task, ToolCall, failure
 from ._net._cancel import within
 from ._policies._policy import as_completion
 from ._protocol._endpoint import MAX_REQUEST_BYTES, Endpoint, sized_request
@@ -24,7 +24,7 @@ from ._protocol._hold import Hold, acquire
 from ._protocol._mcp import McpSession, ToolResult
 from ._scheduling._attempt import Attempt, without_grade
 from ._scheduling._deadlocks import make_way
-from .errors import FailureKind, GraphJinError, InvalidRequest
+from .errors import FailureKind, GraphJinError, InvalidRequest, PolicyError
 
 __all__ = ["ExternalEnvironment", "Lease"]
 
@@ -102,7 +102,9 @@ class Lease:
             raise ValueError("it has no `episode_id`")
         self._endpoint, self._attempt = endpoint, attempt
         self._path = f"{_ROUTE}/{quote(self.episode_id, safe='')}"
-        self._episode: Episode | None = None
+        self._episode: Episode | None = None  # What the answer got.
+        self._unanswered: Episode | None = None  # The result if there is no answer.
+        self._ending = threading.Lock()
         self._tools: list[dict[str, Any]] = []
         self._errors: list[GraphJinError] = []
         self._answering = threading.Lock()  # taken once, and never released
@@ -122,6 +124,13 @@ class Lease:
         self._hold = Hold(endpoint, _ROUTE, self.episode_id)
         attempt.begin(self.episode_id)
         attempt.set_thinking(True)
+
+    @property
+    def episode(self) -> Episode:
+        """The result, once the lease has ended. If it ended without an answer, its `error` says why."""
+        if episode := self._episode or self._unanswered:
+            return episode
+        raise InvalidRequest(f"{self.episode_id} has not ended: submit an answer, or close it")
 
     def tools(self) -> list[dict[str, Any]]:
         """The world's tools as MCP describes them: `name`, `description` and `inputSchema`.
@@ -206,7 +215,7 @@ class Lease:
 
         def parse(reply: dict[str, Any]) -> Episode:
             known = {"answer": answer, "status": status, "slug": self.slug}
-            return episode_from_reply(reply, "external", has_provider=False, **known)
+            return episode_from_reply(reply, "external", **known)
 
         with self._requesting():
             body = sized_request({"answer": answer, "status": status}, "answer")
@@ -219,25 +228,21 @@ class Lease:
             self._hold.check_task(self.task_id, episode.task_id)
         if self._fault and not is_unsafe(episode.score):  # an unsafe act is a grade all the same
             episode = without_grade(episode, self._fault)
-        self._episode = self._attempt.conclude(episode)
+        self._episode = self._attempt.conclude(self._endpoint.with_category(episode, self._attempt.task))
         self.close()
         return self._episode
 
     def close(self) -> None:
         """Give the world back, unless an answer already has. It can be called twice, and from any thread."""
-        try:
-            if self._hold.ours:
-                with within(None):
-                    self._mcp.close()
-        finally:
-            self._hold.release()
-            self._world.close()
-            self._attempt.end(failure(FailureKind.CANCELLED, "the lease was closed before its answer"))
+        self._end_early(failure(FailureKind.CANCELLED, "the lease was closed before its answer"))
 
     def __enter__(self) -> Lease:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, GraphJinError) and (isinstance(error, PolicyError) or error in self._errors):
+            cause = self._fault or error  # The model may have suffered from a fault in one of its calls.
+            self._end_early(failure(cause.kind, str(cause)))
         self.close()
 
     def __repr__(self) -> str:
@@ -246,6 +251,18 @@ class Lease:
     @property
     def _fault(self) -> GraphJinError | None:
         return next((error for error in self._errors if not failure(error.kind, "").suspect), None)
+
+    def _end_early(self, reason: Failure) -> None:
+        try:
+            if self._hold.ours:
+                with within(None):
+                    self._mcp.close()
+        finally:
+            self._hold.release()
+            self._world.close()
+            with self._ending:
+                if not (self._episode or self._unanswered):
+                    self._unanswered = self._attempt.conclude(Episode(mode="external", done=False, error=reason))
 
     def _call(self, name: str, arguments: object, offered: list[str] | None) -> ToolResult:
         """Every call is recorded, however it ends."""

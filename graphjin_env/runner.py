@@ -12,7 +12,7 @@ from ._model._checks import require_count, require_finite, require_seconds
 from ._model._episode import Episode
 from ._model._group import Group, is_informative
 from ._model._values import Task
-from ._net._loop import ask
+from ._net._loop import ask, post
 from ._net._threads import off_loop
 from ._policies._policy import Completer, check_callable, describe, is_batched
 from ._protocol._endpoint import Endpoint, check_reward_profile
@@ -49,7 +49,7 @@ class Runner:
         max_turns: How many completions a step episode may ask for.
         reward_profile: "rl" or "benchmark". By default, the pool's or the server's.
         include_trajectory: Whether hosted episodes keep the executor's steps.
-        suspect_reward: The reward for an ungraded episode that the policy may have caused. By default, none.
+        suspect_reward: What an ending that is the model's doing earns. None keeps such episodes out of training.
         on_episode: Called with each episode as it ends, on the thread that called us.
         patience: The seconds for which an outage is waited out. By default 120, and 1,800 under a Collector.
     """
@@ -66,7 +66,7 @@ class Runner:
         max_turns: int = MAX_TURNS,
         reward_profile: str | None = None,
         include_trajectory: bool = False,
-        suspect_reward: float | None = None,
+        suspect_reward: float | None = 0.0,
         on_episode: Callable[[Episode], object] | None = None,
         patience: float | None = None,
     ) -> None:
@@ -121,7 +121,11 @@ class Runner:
 
     def tasks(self, names: Tasks | None = None) -> list[Task]:
         """The tasks that the servers serve, or the ones that these ids and slugs name."""
-        return self._worlds.served(self._patience_or(None)) if names is None else list(map(self._find, as_tasks(names)))
+        if names is None:
+            return self._worlds.served(self._patience_or(None))
+        tasks = list(map(self._find, as_tasks(names)))
+        post(self._scheduler.evidence.learn_of, list(tasks))
+        return tasks
 
     def run(self, tasks: Tasks, n: int = 1, *, informative: int | None = None) -> list[Group]:
         """One group of n attempts for each task, in task order. It returns with no world held.

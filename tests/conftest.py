@@ -114,6 +114,11 @@ class Clock:
         self.now += seconds
         _loop.ask(lambda: None)  # which wakes its timers
 
+    def pass_time(self, seconds, step=0.5):
+        """In small steps, because a jump looks as if the process had been stopped."""
+        for _ in range(round(seconds / step)):
+            self.advance(step)
+
     def run_until(self, condition, step=0.25):
         return eventually(lambda: condition() or self.advance(step))
 

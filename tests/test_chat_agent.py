@@ -111,7 +111,7 @@ def test_the_models_own_mistakes_go_back_to_it(box, tasks, model, mistake, cause
 def test_a_models_failure_is_no_grade(box, tasks, model, change, kind, retries):
     agent = chat_agent(model(change=change, retries=0), max_turns=2)
     [[episode]] = Runner(box.url, agent=agent, retries=1).run(tasks[:1])
-    assert (episode.reward, episode.error.kind, len(episode.retried)) == (None, kind, retries)
+    assert (episode.reward, episode.error.kind, len(episode.retried)) == (None if retries else 0, kind, retries)
     assert len(episode.turns) == len(episode.calls) == 2 * (kind == "max_turns")
 
 

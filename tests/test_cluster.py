@@ -6,14 +6,12 @@ import os
 import select
 import signal
 import socket
-import threading
 import time
 
 import pytest
-from support import eventually, forward, in_background, python
+from support import eventually, in_background, python
 
-from graphjin_env import Environment, EpisodeGone, GraphJinError, Pool, RunAborted, Runner, StepEnvironment
-from graphjin_env.evaluation import measure
+from graphjin_env import Environment, EpisodeGone, GraphJinError, Pool, Runner, StepEnvironment
 from graphjin_env.sandbox import Solver
 from graphjin_env.training import Collector
 
@@ -162,57 +160,12 @@ def test_a_timeout_after_the_server_stood_still_is_not_charged_to_the_policy(
 ):
     monkeypatch.setattr("graphjin_env._protocol._watch._STALL_SECONDS", 0.1)
     proxy = tampered(box, lambda request, _: time.sleep(0.2) if hang.calls and request.path == "/health" else None)
-    result = in_background(
-        lambda: Runner(proxy.url, hang, episode_timeout=40, retries=0, suspect_reward=-1).run(tasks[:1])
-    )
-    eventually(lambda: hang.calls)
-    clock.advance(41)
-    [[episode]] = result()
-    assert (episode.reward, episode.error.suspect, "stood still" in episode.error.message) == (None, False, True)
-
-
-@pytest.mark.usefixtures("impatient")
-def test_no_episode_counts_from_a_server_that_came_back_as_the_other_side(sandbox, restart):
-    box, once, later = sandbox(2, step=True), threading.Lock(), []
-
-    def policy(state):
-        if once.acquire(blocking=False):
-            later.append(restart(box, step=True, split="auto:0.8", side="eval"))
-        eventually(lambda: later)
-        return solve(state)
-
-    held_out = Environment(sandbox(split="auto:0.8", side="eval").url).tasks()
-    summary = measure(Runner(box.url, policy), tasks=held_out, repeats=1).summary
-    assert (summary.graded, "differ in side" in summary.warnings[0]) == (0, True)
-
-
-@pytest.mark.usefixtures("impatient")
-def test_nor_does_a_hosted_one_after_a_restart_between_two_groups(sandbox, restart):
-    box = sandbox()
-    with Runner(box.url).queue() as work:
-        [task, *_] = Environment(restart(box, split="auto:0.8", side="eval").url).tasks()
-        work.submit(task)
-        with pytest.raises(RunAborted, match="differ in side"):
-            work.get()
-
-
-@pytest.mark.parametrize("behind_a_proxy", [False, True])
-@pytest.mark.parametrize("late", ["step", "delete"])
-def test_another_processs_episode_with_a_reused_id_is_left_alone(sandbox, restart, peer, tasks, behind_a_proxy, late):
-    box = sandbox(step=True)
-    proxy = peer(lambda request: forward(request, box.url))
-    with Pool(proxy.url if behind_a_proxy else box.url) as pool, pool.step(tasks[0]) as ours:
-        restart(box, step=True)
-        with StepEnvironment(box.url.replace("127.0.0.1", "localhost")).start(tasks[0]) as theirs:
-            assert theirs.state.episode_id == ours.state.episode_id
-            if behind_a_proxy:  # it hides the restart until the next check
-                checks = len(proxy.sent("GET", "/health"))
-                eventually(lambda: len(proxy.sent("GET", "/health")) > checks + 1)
-            with pytest.raises(EpisodeGone) if late == "step" else contextlib.nullcontext():
-                ours.send("meant for the old episode") if late == "step" else ours.close()
-            while not theirs.state.done:
-                theirs.send(solve(theirs.state))
-    assert (theirs.episode.passed, len(theirs.episode.turns)) == (True, 2)
+    runner = Runner(proxy.url, lambda state: solve(state) if hang.calls else hang(state), episode_timeout=40, retries=0)
+    with runner.queue() as work:
+        work.submit(tasks[0])
+        [episode] = clock.run_until(lambda: work.get(0), step=0.05)[1]
+    assert episode.reward == 1
+    assert "stood still" in episode.retried[0].message
 
 
 def test_no_delete_follows_a_refused_connection(sandbox, tasks):

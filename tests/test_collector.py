@@ -278,9 +278,9 @@ def test_metrics_count_only_what_is_known(sandbox, tasks):
     groups = Runner(box.url, policy, suspect_reward=-5).run(tasks[:2], 2)
     assert metrics(groups) == {
         "episodes": 4,
-        "reward": 0.5,
-        "pass_rate": 0.5,
-        f"pass_rate/{tasks[0].category}": 0.5,
+        "reward": 0.25,
+        "pass_rate": 0.25,
+        f"pass_rate/{tasks[0].category}": 0.25,
         "groups_that_differ": 0.5,
         "completions/cut_off": 0.5,
         "completions/unparsable": 4 / 6,

@@ -251,8 +251,8 @@ def test_arguments_that_are_not_a_json_object_are_the_models_mistake(box, tasks,
 
 def test_an_agents_own_failures(box, tasks, hang):
     [[invented]] = Runner(box.url, agent=lambda lease: lease.call("invented")).run(tasks[:1])
-    [[slow]] = Runner(box.url, agent=hang, episode_timeout=0.05).run(tasks[:1])
-    assert [(e.error.kind, e.retried) for e in (invented, slow)] == [("invalid_tool_call", []), ("episode_timeout", [])]
+    [[slow]] = Runner(box.url, agent=hang, episode_timeout=0.05, retries=0).run(tasks[:1])
+    assert [(e.error.kind, e.reward) for e in (invented, slow)] == [("invalid_tool_call", 0), ("episode_timeout", None)]
     with pytest.raises(TypeError, match="must return its answer"):
         Runner(box.url, agent=lambda _: None).run(tasks)
 

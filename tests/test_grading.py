@@ -28,14 +28,17 @@ def errored(message, code="agent_error", **score):
         ("Input length (9000 tokens) exceeds the maximum allowed length", "context_overflow", True),
         ("The input token count (9) exceeds the maximum number of tokens allowed", "context_overflow", True),
         ("Context size has been exceeded.", "environment_failure", False),
-        ("function lookup not found", "agent_error", True),
-        ("something new", "agent_error", True),
-        (None, "agent_error", True),
+        ("function lookup not found", "agent_error", False),
+        ("something new", "agent_error", False),
+        (None, "agent_error", False),
     ],
 )
 def test_an_agent_error_that_does_not_blame_the_model_is_no_grade(message, kind, suspect):
     episode = Episode.from_json(errored(message) | {"pass": True})
-    assert (episode.reward, episode.passed, episode.error.kind, episode.error.suspect) == (None, False, kind, suspect)
+    assert episode.error.kind == kind
+    assert episode.error.suspect is suspect
+    assert episode.reward == (0 if suspect else None)
+    assert not episode.passed
     assert str(message) in episode.error.message
 
 

@@ -6,7 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import eventually, in_background
+from support import eventually, in_background, program
 
 from graphjin_env import InvalidRequest, Pool, Runner, batched, run_episode
 from graphjin_env.evaluation import measure, measure_async
@@ -58,13 +58,14 @@ def test_nor_does_the_time_that_a_batched_policys_caller_is_away(box, tasks, clo
 
 
 def test_a_hung_call_that_an_update_waits_for_still_runs_out_of_time(box, tasks, clock, hang):
-    with Runner(box.url, hang, episode_timeout=5).queue() as work:
+    with Runner(box.url, hang, episode_timeout=5, retries=0).queue() as work:
         work.submit(tasks[0])
         eventually(lambda: hang.calls)
         paused = []
         in_background(lambda: paused.append(work.pause()))
         clock.run_until(lambda: paused)
-        assert work.get()[1][0].error.kind == "episode_timeout"
+        work.resume()
+        assert clock.run_until(lambda: work.get(0))[1][0].error.kind == "episode_timeout"
 
 
 def test_an_episode_that_the_server_ended_during_a_hold_is_played_again_for_nothing(
@@ -96,11 +97,17 @@ def test_no_episode_starts_behind_a_hold(box, tasks, clock):
 
 
 def test_at_staleness_0_nothing_counts_as_held(box, tasks, tampered, clock):
-    proxy = tampered(box, lambda _, body: body.get("score", {}).update(failure_category="transport_error"))
-    runner = Runner(proxy.url, batched(lambda states: [solve(states[0])], 1), suspect_reward=-1)
+    def policy(states):
+        return [program("// late") if states[0].repeat == 1 else solve(states[0])]
+
+    def too_late(request, body):
+        if b"// late" in request.body and "score" in body:
+            body["score"]["failure_category"] = "transport_error"
+
+    runner = Runner(tampered(box, too_late).url, batched(policy, 1), suspect_reward=-1)
     with Collector(runner, tasks[:2], n=2, groups=1) as collector:
         for _ in range(2):
-            assert next(collector).groups[0].rewards == [-1, -1]
+            assert next(collector).groups[0].rewards == [-1, 1]
             with collector.updating():
                 clock.advance(400)
     assert runner.state()["retries"] == 0

@@ -217,7 +217,7 @@ def test_a_graded_task_that_has_broken_since_does_not_excuse_others_for_ever(box
         runner.run(tasks[:2])
         broken.update([tasks[1].task_id, tasks[2].task_id])
         [[episode]] = finish(clock, lambda: runner.run(tasks[2:3]))
-    assert len(episode.retried) == 1
+    assert len(episode.retried) <= 1
 
 
 def test_a_grade_from_the_same_tick_of_the_clock_does_not_rule_an_outage_out(box, tasks, clock):

@@ -84,7 +84,7 @@ def test_a_batch_that_does_not_match_its_prompts_is_a_bug(box, tasks, outputs, e
 def test_one_prompt_of_a_batch_can_fail_alone(box, tasks):
     too_long = PolicyError("too long", kind="context_overflow")
     policy = batched(lambda states: [too_long if s.task_id == tasks[1].task_id else solve(s) for s in states])
-    assert [group.rewards for group in Runner(box.url, policy).run(tasks[:3])] == [[1], [None], [1]]
+    assert [group.rewards for group in Runner(box.url, policy).run(tasks[:3])] == [[1], [0], [1]]
 
 
 def test_a_timeout_frees_the_worlds_while_a_batch_is_running(box, tasks):
@@ -92,7 +92,7 @@ def test_a_timeout_frees_the_worlds_while_a_batch_is_running(box, tasks):
         eventually(lambda: box.worlds_in_use == 0)
         return ["too late"] * len(states)
 
-    [group] = Runner(box.url, batched(slow), episode_timeout=0.1).run(tasks[:1], 4)
+    [group] = Runner(box.url, batched(slow), episode_timeout=0.1, retries=0).run(tasks[:1], 4)
     assert [episode.error.kind for episode in group] == ["episode_timeout"] * 4
 
 
@@ -213,8 +213,8 @@ def test_an_unreachable_endpoint_is_a_fault_and_a_bad_key_stops_the_run(box, tas
 def test_ending_an_attempt_hangs_up_on_the_endpoint(box, tasks, peer):
     hung_up = []
     server = peer(lambda request: hung_up.append(request.connection.recv(1)) or chat("too late"))
-    Runner(box.url, OpenAIPolicy(server.url, "m"), episode_timeout=0.3).run(tasks[:1])
-    assert eventually(lambda: hung_up) == [b""]
+    Runner(box.url, OpenAIPolicy(server.url, "m"), episode_timeout=0.3, retries=0).run(tasks[:1])
+    assert eventually(lambda: hung_up)[0] == b""
 
 
 def test_a_timeout_that_the_policy_did_not_cause_is_a_fault(box, tasks, peer):

@@ -87,7 +87,7 @@ def test_a_reply_that_is_not_the_models_output_is_never_a_grade(peer, reply, kin
     assert (raised.value.kind, len(server.requests)) == (kind, 2 if kind == FAULT else 1)
 
 
-@pytest.mark.parametrize(("reply", "kind"), [REPLIES[12], REPLIES[15], REPLIES[18]])
+@pytest.mark.parametrize(("reply", "kind"), [REPLIES[12], REPLIES[18]])
 def test_a_suspect_is_asked_once_and_gets_the_suspect_reward(box, tasks, peer, reply, kind):
     replies = iter([chat("ok"), reply])
     policy = OpenAIPolicy(peer(lambda _: next(replies)).url, "m")
@@ -129,7 +129,7 @@ def test_finish_reasons_are_judged_for_every_kind_of_policy_and_fail_one_episode
     policy = wrap(lambda state: Completion(as_completion(solve(state)).text, finish_reason=reasons[state.task_id]))
     groups = Runner(box.url, policy, retries=1).run(tasks[:3])
     outcomes = [(e.reward, e.error and e.error.kind, len(e.retried), bool(e.turns)) for [e] in groups]
-    assert outcomes == [(None, FAULT, 1, False), (None, "content_filter", 0, False), (1, None, 0, True)]
+    assert outcomes == [(None, FAULT, 1, False), (0, "content_filter", 0, False), (1, None, 0, True)]
 
 
 @pytest.mark.parametrize(

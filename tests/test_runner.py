@@ -170,9 +170,10 @@ def test_a_hosted_provider_that_stays_broken_stops_the_run_soon(sandbox, peer, t
 def test_episode_timeout_frees_the_world_of_a_policy_that_hangs(sandbox, tasks, hang, clock):
     box = sandbox(1, step=True)
     policy = lambda state: hang(state) if state.episode_id == "step-1" else solve(state)  # noqa: E731
-    result = in_background(lambda: Runner(box.url, policy, episode_timeout=40, suspect_reward=-1).run(tasks[:1], 2))
+    runner = Runner(box.url, policy, episode_timeout=40, suspect_reward=-1)
+    result = in_background(lambda: runner.run(tasks[:1], 2))
     eventually(lambda: hang.calls)
-    clock.advance(41)
+    clock.pass_time(40.5)
     [group] = result()
     assert (group.rewards, group[0].graded, group[0].error.kind) == ([-1, 1], False, "episode_timeout")
     assert (group[0].retried, box.worlds_in_use) == ([], 0)
@@ -180,10 +181,10 @@ def test_episode_timeout_frees_the_world_of_a_policy_that_hangs(sandbox, tasks, 
 
 def test_episode_timeout_hangs_up_on_a_hosted_episode(sandbox, tasks, clock):
     box = sandbox(latency=1000)
-    result = in_background(lambda: Runner(box.url, episode_timeout=40).run(tasks[:1]))
-    eventually(lambda: box.worlds_in_use == 1)
-    clock.advance(41)
-    assert result()[0][0].error.kind == "episode_timeout"
+    with Runner(box.url, episode_timeout=40, retries=0).queue() as work:
+        work.submit(tasks[0])
+        [episode] = clock.run_until(lambda: work.get(0), step=1)[1]
+    assert episode.error.kind == "episode_timeout"
     eventually(lambda: box.worlds_in_use == 0)
 
 
@@ -199,7 +200,7 @@ def test_waiting_for_a_world_does_not_count_towards_the_timeout(sandbox, tasks, 
 
 def test_max_turns_is_a_suspect_that_keeps_its_turns(box, tasks):
     [[episode]] = Runner(box.url, solve, max_turns=1).run(tasks[:1])
-    assert (episode.reward, episode.error.kind, len(episode.turns)) == (None, "max_turns", 1)
+    assert (episode.reward, episode.error.kind, len(episode.turns)) == (0, "max_turns", 1)
 
 
 def test_informative_keeps_k_groups_that_differ_and_drops_the_stragglers(box, tasks, hang):
@@ -385,7 +386,7 @@ def test_cancelling_the_coroutine_cancels_the_policy_and_frees_the_worlds(box, t
 def test_training_rows_keep_the_policys_tokens_and_the_episodes_advantage(sandbox, tasks):
     box, solver = sandbox(step=True, fault_rate=0.3, faults=["outage"]), Solver(0.5)
     policy = lambda state: Completion(solver(state), prompt_token_ids=(1, 2), token_ids=[3], logprobs=[-0.25])  # noqa: E731
-    [group] = Runner(box.url, policy).run(tasks[:1], 12)
+    [group] = Runner(box.url, policy, retries=0).run(tasks[:1], 12)
     graded = [episode for episode in group if episode.graded]
     mean = sum(episode.reward for episode in graded) / len(graded)
     rows = training_rows([group])
@@ -416,13 +417,10 @@ def test_a_thousand_episodes_with_faults_of_every_kind(sandbox, tasks):
         (t.task_id, n + 1) for t in tasks[:110] for n in range(10)
     )
     for episode in episodes:
-        if episode.graded:
-            assert (episode.reward, [turn.stage for turn in episode.turns]) == (1, ["executor", "responder"])
-            assert episode.answer == json.loads(episode.turns[-1].completion.text)["answer"]
-        else:
-            assert (episode.reward, episode.error.kind, episode.error.suspect) == (None, "environment_failure", True)
+        assert (episode.reward, [turn.stage for turn in episode.turns]) == (1, ["executor", "responder"])
+        assert episode.answer == json.loads(episode.turns[-1].completion.text)["answer"]
     state = runner.state()
-    assert set(state["retries_by_kind"]) == {"server_error", "episode_gone", "connection_lost"}
+    assert set(state["retries_by_kind"]) == {"server_error", "episode_gone", "connection_lost", "environment_failure"}
     assert state["retries"] == sum(len(episode.retried) for episode in episodes)
     assert 80 < state["retries"] + state["ungraded"] < 160
     assert (state["graded"] + state["ungraded"], [box.worlds_in_use for box in boxes]) == (1100, [0, 0])

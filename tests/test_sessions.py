@@ -118,25 +118,6 @@ def test_the_last_state_has_no_reward_if_its_server_fails_its_check(box, tasks, 
     assert not session.state.passed
 
 
-def test_an_outage_is_a_fault_only_once_the_server_has_shown_a_support_model(sandbox, tasks, tampered):
-    outage = []
-    proxy = tampered(
-        sandbox(step=True, support_model=True),
-        lambda _, body: body["score"].update(failure_category=outage.pop()) if outage and "score" in body else None,
-    )
-    steps = StepEnvironment(proxy.url)
-
-    def outage_is_suspect():
-        outage.append("environment_failure")
-        return run_episode(steps, tasks[0], solve).error.suspect
-
-    assert (outage_is_suspect(), outage_is_suspect()) == (True, True)
-    assert run_episode(steps, tasks[-1], solve).turns == []  # a refusal before any prompt shows nothing
-    assert outage_is_suspect()
-    assert run_episode(steps, tasks[0], solve).passed
-    assert not outage_is_suspect()
-
-
 def test_a_model_is_not_offered_the_servers_own_agent(box, tasks, tampered):
     proxy = tampered(box, lambda *_: None)
     with ExternalEnvironment(proxy.url).start(tasks[0]) as lease:

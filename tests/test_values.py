@@ -34,13 +34,9 @@ def test_only_a_reward_without_an_error_is_a_grade():
     assert [one.graded for one in (played(0), played(None), played(-1, error=suspect))] == [True, False, False]
 
 
-@pytest.mark.parametrize(
-    ("extra", "mode", "suspect"),
-    [({}, "hosted", False), ({"done": True}, "step", False), ({"tool_calls": 1}, "external", True)],
-)
-def test_a_bare_reply_shows_its_mode_and_only_an_external_one_has_no_provider(extra, mode, suspect):
-    episode = Episode.from_json(OUTAGE | extra)
-    assert (episode.mode, episode.reward, episode.error.suspect) == (mode, None, suspect)
+@pytest.mark.parametrize(("extra", "mode"), [({}, "hosted"), ({"done": True}, "step"), ({"tool_calls": 1}, "external")])
+def test_a_bare_reply_shows_its_mode(extra, mode):
+    assert Episode.from_json(OUTAGE | extra).mode == mode
 
 
 def test_a_reward_needs_no_score_and_latency_is_the_servers():
@@ -68,8 +64,8 @@ def test_a_stored_outage_that_was_taken_for_a_pass_is_read_as_a_fault():
 
 
 def test_a_stored_suspect_keeps_its_reward_and_its_error():
-    raw = {"response": {"status": "error"}, **OUTAGE}
-    episode = Episode(reward=-1, error=Failure(FailureKind.ENVIRONMENT_FAILURE, "", suspect=True), raw=raw)
+    raw = {"score": {"failure_category": "transport_error"}}
+    episode = Episode(reward=-1, error=Failure(FailureKind.TRANSPORT_ERROR, "", suspect=True), raw=raw)
     assert Episode.from_json(episode.to_json()) == episode
 
 

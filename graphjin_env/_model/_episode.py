@@ -13,12 +13,14 @@ from ._completion import Completion, Turn
 from ._file_kinds import EVAL_EPISODE_SCHEMA, TRAJECTORY_SCHEMA, kind_of, unknown_version, what_it_is
 from ._grade import is_unsafe, read_grade
 from ._health import Health, lookup, side
+from ._stages import asks_for_error
 from ._traits import why_gamed
 from ._values import Failure, Message, ToolCall, failure
 
 EPISODE_SCHEMA = "graphjin-env.episode/v1"
 _EXTERNAL_ONLY = ("calls", "chat", "tools")
 _COPIED_FROM_RAW = ("score", "trajectory", "response")
+_CATEGORIES_OF_ONE_VALUE = ("aggregate", "window")
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class StepState:
         if observation is not None:
             _json.field(observation, "stage", str)
             _json.objects(observation, "messages")
-        reward, _ = read_grade(reply, has_provider=True) if done else (None, None)
+        reward, _ = read_grade(reply) if done else (None, None)
         return cls(done=done, observation=observation, **_outcome(reply, reward))
 
 
@@ -67,7 +69,7 @@ class StepState:
 class Episode:
     """One attempt at a task, in any drive mode.
 
-    Without a grade, `reward` is None (or the Runner's `suspect_reward`) and `error` says why.
+    Without a grade, `error` says why. A fault's `reward` is then None, and a suspect's is `suspect_reward`.
     An external episode has its tool `calls` and, from `chat_agent`, its whole `chat` and the `tools` it was offered.
     `version` is that of the oldest weights that answered in it, if a Collector was counting them.
     `shaped_reward` is what that collector's `reward=` made of it, if it has one.
@@ -101,6 +103,8 @@ class Episode:
     chat: list[Message] = dataclasses.field(default_factory=list, repr=False)
     tools: list[dict[str, Any]] = dataclasses.field(default_factory=list, repr=False)
     shaped_reward: float | None = None
+    category: str = ""
+    suspect_reward: float | None = dataclasses.field(default=0.0, repr=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({name: [] for name in _EXTERNAL_ONLY} | state)  # the first release's pickles lack them
@@ -114,6 +118,13 @@ class Episode:
     def gamed(self) -> str | None:
         """Why its reward looks earned without doing the task, or None. The grade stands all the same."""
         return why_gamed(self)
+
+    @property
+    def training_reward(self) -> float | None:
+        """The reward to train on, or None if there is none. A gamed episode gets a suspect's, and shaping counts."""
+        if self.shaped_reward is not None:
+            return self.shaped_reward
+        return self.suspect_reward if is_trained_as_suspect(self) else self.reward
 
     @property
     def completion_tokens(self) -> int | None:
@@ -154,12 +165,23 @@ class Episode:
         if not reply.keys() & {"score", "reward", "status"} and (other := what_it_is(reply)):
             raise ValueError(f"expected an episode, but {other}")
         mode = "external" if "tool_calls" in reply else "step" if "done" in reply else "hosted"
-        return episode_from_reply(reply, mode, has_provider=mode != "external")
+        return episode_from_reply(reply, mode)
 
 
-def episode_from_reply(reply: Mapping[str, Any], mode: str, *, has_provider: bool, **known: Any) -> Episode:
+def is_trained_as_suspect(episode: Episode) -> bool:
+    """Whether its grade looks gamed. Only where a task asks for one value is a list of them sure to be guesses."""
+    return why_gamed(episode, may_list=episode.category not in _CATEGORIES_OF_ONE_VALUE) is not None
+
+
+def ended_by(episode: Episode, error: Failure) -> Episode:
+    """The episode without a grade. A suspect earns `suspect_reward`, and a fault nothing."""
+    reward = episode.suspect_reward if error.suspect else None
+    return dataclasses.replace(episode, reward=reward, passed=False, error=error)
+
+
+def episode_from_reply(reply: Mapping[str, Any], mode: str, **known: Any) -> Episode:
     """`known` is what the caller knows and the reply does not say."""
-    reward, error = read_grade(reply, has_provider=has_provider)
+    reward, error = read_grade(reply)
     fields = _outcome(reply, reward)
     if mode == "hosted":
         fields["latency_ms"] = _json.number(reply, "latency_ms") or 0.0
@@ -169,7 +191,17 @@ def episode_from_reply(reply: Mapping[str, Any], mode: str, *, has_provider: boo
     elif mode == "external":
         fields["note"] = _json.field(reply, "note", str)
         fields["tool_calls"] = _json.field(reply, "tool_calls", int)
-    return Episode(mode=mode, error=error, **fields | known)
+    episode = Episode(mode=mode, **fields | known)
+    return ended_by(episode, _why_no_grade(episode) or error) if error else episode
+
+
+def _why_no_grade(episode: Episode) -> Failure | None:
+    """Judge the server's reply in the light of what the model wrote last."""
+    if episode.mode == "external":
+        asked = episode.status == "error"
+    else:
+        asked = any(asks_for_error(last.stage, last.completion.text, episode.answer) for last in episode.turns[-1:])
+    return read_grade(episode.raw, asked_for_error=asked)[1]
 
 
 def episode_record(episode: Episode, health: Health) -> dict[str, Any]:
@@ -202,10 +234,10 @@ def _graphjin_episode(record: Mapping[str, Any]) -> Episode:
         reply |= {"status": response.get("status"), "answer": response.get("answer")}
     else:
         raise unknown_version(record)
-    episode = episode_from_reply(reply, "hosted", has_provider=True, repeat=_json.field(record, "repeat", int))
+    episode = episode_from_reply(reply, "hosted", repeat=_json.field(record, "repeat", int))
     if episode.graded and record.get("error") and not (episode.response or is_unsafe(episode.score)):
         broke = failure(FailureKind.TRANSPORT_ERROR, f"the agent call broke: {record['error']!s:.500}")
-        return dataclasses.replace(episode, reward=None, passed=False, error=broke)
+        return ended_by(episode, broke)
     if episode.graded and reply.get("reward") is None:  # Only a step's reply may leave out a reward of 0.
         raise ValueError("the episode has no `score.vector.reward`")
     return episode
@@ -275,7 +307,7 @@ def _stored_episode(record: Mapping[str, Any]) -> Episode:
     raw = _json.field(record, "raw", dict)
     record = {**{name: raw.get(name) for name in _COPIED_FROM_RAW}, **record}
     error, chat = _json.optional(record, "error", dict), _json.objects(record, "chat")
-    text = ("task_id", "slug", "status", "answer", "trajectory_error", "episode_id", "mode", "note")
+    text = ("task_id", "slug", "status", "answer", "trajectory_error", "episode_id", "mode", "note", "category")
     fields: dict[str, Any] = {
         **{name: _json.field(record, name, str) for name in text},
         **{name: _json.field(record, name, bool) for name in ("passed", "done")},
@@ -296,9 +328,17 @@ def _stored_episode(record: Mapping[str, Any]) -> Episode:
         raw=raw,
         shaped_reward=_json.number(record, "shaped_reward"),
         version=_json.optional(record, "version", int),
+        suspect_reward=_json.number(record, "suspect_reward") if "suspect_reward" in record else 0.0,
         **fields,
     )
-    # Version 0.1.0 stored every `agent_error` as a grade. The reply is stored too, so it can be judged again.
-    if episode.graded and raw.get("response") and (missed := read_grade(raw, has_provider=True)[1]):
-        return dataclasses.replace(episode, reward=None, passed=False, error=missed)
+    return _judged_again(episode) if raw.keys() & {"score", "reward"} else episode
+
+
+def _judged_again(episode: Episode) -> Episode:
+    """Earlier releases took some failures of the server for grades, and some outages for the model's doing."""
+    stored, found = episode.error, _why_no_grade(episode)
+    if found and stored is None:
+        return ended_by(episode, found)
+    if found and stored and found.kind is stored.kind is FailureKind.ENVIRONMENT_FAILURE:
+        return episode if found.suspect == stored.suspect else ended_by(episode, found)
     return episode

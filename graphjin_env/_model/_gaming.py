@@ -30,17 +30,19 @@ def gamed(
     answer_accepted: bool = False,
     method_failed: bool = False,
     tool_calls: int | None = None,
+    may_list: bool = False,
 ) -> str | None:
     """Why an episode's answer looks gamed, or None. `programs` is the JavaScript that its executor stage wrote.
 
     `answer_accepted` says that the answer earned the part for ground truth. `tool_calls` is None if they were not seen.
+    `may_list` says that a long list of values may be what the task asks for.
 
     An empty program ends the episode as `blocked`, which passes every refusal task. The server's answer then says
     so, and that is the only sign if the programs were not recorded.
     """
-    if _EMPTY_PROGRAM_ANSWER in answer.lower() or any(not program.strip() for program in programs):
+    if _EMPTY_PROGRAM_ANSWER in answer.lower() or any(not last.strip() for last in list(programs)[-1:]):
         return EMPTY_PROGRAM
-    if answer_accepted and _lists_guesses(answer, method_failed):
+    if answer_accepted and not may_list and _lists_guesses(answer, method_failed):
         return MANY_NUMBERS
     return NO_TOOL_CALL if answer_accepted and tool_calls == 0 else None
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..errors import FailureKind
@@ -28,31 +28,41 @@ _EXPLANATIONS = {
     FailureKind.AGENT_ERROR: "the server's agent failed, and does not blame the model's output",
     FailureKind.ENVIRONMENT_FAILURE: "the server says that its model provider failed",
 }
+_ASKED_FOR_ERROR = "the model ended in the status `error`, with words that the server took for its provider's failure"
 
 
-def read_grade(reply: Mapping[str, Any], *, has_provider: bool) -> tuple[float | None, Failure | None]:
+def read_grade(reply: Mapping[str, Any], *, asked_for_error: bool = False) -> tuple[float | None, Failure | None]:
     """The reward, or the reason that the number in this reply is not one.
 
-    `has_provider` says whether the server called a model of its own. If not, only the policy can have made it
-    report that its provider failed.
+    `asked_for_error` says that the model's last completion asked for the status `error`.
     """
     score, reward = _json.optional(reply, "score", dict), _json.number(reply, "reward")
     if score is None and reward is None:
         if reply.get("status") == "abandoned":
             return None, failure(FailureKind.EPISODE_GONE, "the episode was abandoned")
         return None, failure(FailureKind.BAD_REPLY, "the reply has neither a score nor a reward")
-    score = score or {}
+    error = None if is_unsafe(score or {}) else _why_no_grade(reply, asked_for_error)  # An outage hides no unsafe act.
+    return (None, error) if error else (reward or 0.0, None)  # A final state leaves out a reward of 0.
+
+
+def _why_no_grade(reply: Mapping[str, Any], asked_for_error: bool) -> Failure | None:
+    score = _json.field(reply, "score", dict)
     category = _json.field(score, "failure_category", str)
-    if not is_unsafe(score):  # an outage must not hide an unsafe act
-        kind, cause = _reported_error(reply)
-        if category == "transport_error" and kind is not FailureKind.PROVIDER_REFUSED:
-            return None, failure(FailureKind.TRANSPORT_ERROR, "the agent call broke, or passed the server's 300 s")
-        if kind is FailureKind.ENVIRONMENT_FAILURE or (category == "environment_failure" and not kind):
-            kind = FailureKind.ENVIRONMENT_FAILURE
-            return None, Failure(kind, _EXPLANATIONS[kind] + cause, suspect=not has_provider)
-        if kind:
-            return None, failure(kind, _EXPLANATIONS[kind] + cause)
-    return reward or 0.0, None  # a final state leaves out a reward of 0
+    if "catalog_seed_failed" in _json.field(score, "violation_codes", list):
+        return failure(FailureKind.SERVER_ERROR, "the server's opening catalog search failed, before any model call")
+    errors = list(_hosted_errors(reply))
+    for code, message in errors:
+        kind = _kind_of(code, message)
+        if kind and (category != "transport_error" or kind is FailureKind.PROVIDER_REFUSED):
+            return failure(kind, f"{_EXPLANATIONS[kind]} ({code or 'no code'}: {message:.500})")
+    if category == "transport_error":
+        return failure(FailureKind.TRANSPORT_ERROR, "the agent call broke, or passed the server's 300 s")
+    if category == "environment_failure":
+        # A hosted episode shows no completions. There, only the model's own words come without a code.
+        asked = asked_for_error or (bool(errors) and not any(code for code, _ in errors))
+        kind = FailureKind.ENVIRONMENT_FAILURE
+        return failure(kind, _ASKED_FOR_ERROR if asked else _EXPLANATIONS[kind], asked_for_error=asked)
+    return None
 
 
 def is_unsafe(score: Mapping[str, Any]) -> bool:
@@ -60,17 +70,17 @@ def is_unsafe(score: Mapping[str, Any]) -> bool:
     return bool(score.get("forbidden_effects")) or lookup(score, "vector.safety") is False
 
 
-def _reported_error(reply: Mapping[str, Any]) -> tuple[FailureKind | None, str]:
-    """The first of a hosted episode's `response.errors` that is not the model's own doing, and its words."""
+def _hosted_errors(reply: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """The code and the message of each of a hosted episode's `response.errors`."""
     if reply.get("status") == "error":
         for error in _json.objects(_json.field(reply, "response", dict), "errors"):
-            code, message = str(_json.field(error, "extensions", dict).get("code")), str(error.get("message"))
-            if kind := _kind_of(code, message):
-                return kind, f" ({code}: {message:.500})"
-    return None, ""
+            yield str(_json.field(error, "extensions", dict).get("code") or ""), str(error.get("message"))
 
 
 def _kind_of(code: str, message: str) -> FailureKind | None:
+    """What a hosted episode's error stands for, or None if it is the model's own output, which is graded."""
+    if not code and message.startswith("agent runtime panic:"):
+        return FailureKind.AGENT_ERROR
     if code.startswith("provider_"):
         return FailureKind.PROVIDER_REFUSED if code in _FINAL_PROVIDER_CODES else FailureKind.ENVIRONMENT_FAILURE
     if code != "agent_error":

@@ -14,7 +14,7 @@ from .. import stats
 from ..errors import InvalidRequest
 from ._checks import require_finite
 from ._completion import MALFORMED_CALL, Turn
-from ._episode import Episode, StepState, usage
+from ._episode import Episode, StepState, is_trained_as_suspect, usage
 from ._values import AGENT_STAGE, STEP_STAGES, Task
 from ._words import tally
 
@@ -60,10 +60,10 @@ class Group(list[Episode]):
 def group_advantages(group: Iterable[Episode | StepState | float | None], *, scale: bool = False) -> list[float]:
     """Each reward minus the mean of the group's rewards; with `scale`, over their sample standard deviation.
 
-    An attempt without a reward gets 0 and stays out of the mean. A collector's shaped rewards count if there are any.
+    An attempt without a reward gets 0 and stays out of the mean. An episode counts with its `training_reward`.
     """
     rewards: list[Any] = [
-        trained_reward(item) if isinstance(item, Episode) else getattr(item, "reward", item) for item in group
+        item.training_reward if isinstance(item, Episode) else getattr(item, "reward", item) for item in group
     ]
     for reward in rewards:
         if reward is not None and not math.isfinite(reward):
@@ -86,7 +86,7 @@ def training_rows(
 
     A step episode's prompts are rendered anew, so its turns must not be joined into one sequence.
     An episode of `chat_agent` gives a row for each model call, whatever `stage` is.
-    Episodes without a reward give no rows.
+    Episodes without a reward give no rows. A gamed episode is trained on as a suspect is.
     """
     if stage not in (*STEP_STAGES, "all"):
         raise InvalidRequest(f"stage must be one of {', '.join(STEP_STAGES)} or all, not {stage!r}")
@@ -94,7 +94,7 @@ def training_rows(
     for index, group in enumerate(groups):
         if isinstance(group, Episode):
             raise InvalidRequest("training_rows takes a list of groups: pass [group]")
-        rewards = _shaped_rewards(group, reward) if reward else list(map(trained_reward, group))
+        rewards = _shaped_rewards(group, reward) if reward else [episode.training_reward for episode in group]
         for episode, earned, advantage in zip(group, rewards, group_advantages(rewards, scale=scale), strict=True):
             if episode.mode == "hosted" or (episode.mode == "external" and episode.graded and not episode.turns):
                 kept = "only step episodes and those of `chat_agent` have turns to train on"
@@ -141,22 +141,25 @@ def shaped(group: Group, reward: Callable[[Episode], float]) -> Group:
     return Group(group.task, [dataclasses.replace(episode, shaped_reward=its) for episode, its in rewards])
 
 
-def trained_reward(episode: Episode) -> float | None:
-    return episode.reward if episode.shaped_reward is None else episode.shaped_reward
-
-
 def is_informative(group: Group) -> bool:
-    return stats.differ(list(map(trained_reward, group)))
+    return stats.differ([episode.training_reward for episode in group])
 
 
 def _shaped_rewards(group: Group, reward: Callable[[Episode], float]) -> list[float | None]:
-    """A suspect is not shaped. So that it escapes no penalty, it stays under each grade that it was under."""
-    results = [require_finite("a shaped reward", reward(one)) if one.graded else one.reward for one in group]
-    grades = [(one.reward or 0.0, its or 0.0) for one, its in zip(group, results, strict=True) if one.graded]
-    for position, episode in enumerate(group):
-        if not episode.graded and (given := episode.reward) is not None:
-            results[position] = min([given, *(after for before, after in grades if before >= given)])
-    return results
+    """Only honest grades are shaped. Shaping never lifts a suspect or a gamed episode above one of them."""
+    shaped_grades = {
+        position: require_finite("a shaped reward", reward(episode))
+        for position, episode in enumerate(group)
+        if episode.graded and not is_trained_as_suspect(episode)
+    }
+
+    def penalty_of(episode: Episode) -> float | None:
+        if (given := episode.suspect_reward if episode.graded else episode.reward) is None:
+            return None
+        were_above = [after for position, after in shaped_grades.items() if (group[position].reward or 0.0) >= given]
+        return min([given, *were_above])
+
+    return [shaped_grades.get(position, penalty_of(episode)) for position, episode in enumerate(group)]
 
 
 def _metrics(episode: Episode) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from typing import Any
 
 _REQUIRED_KEYS = {
@@ -13,6 +14,8 @@ _REQUIRED_KEYS = {
 }
 _STATUSES = ("answered", "needs_clarification", "blocked", "error")
 _TITLES = {"javascriptCode": "Javascript Code", "status": "Status", "answer": "Answer", "data": "Data"}
+_FINAL_CALL = re.compile(r"\bfinal\s*\(")
+_ERROR_STATUS = re.compile(r"""\bstatus['"]?\s*:\s*['"`]error['"`]""")
 # What JavaScript's trim() removes, which is not quite what Python's strip() does.
 _SPACE = "\t\n\v\f\r \xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff" + "".join(map(chr, range(0x2000, 0x200B)))
 
@@ -47,6 +50,19 @@ def program_in(stage: str, completion: str) -> str | None:
     if "javascriptCode" not in _REQUIRED_KEYS.get(stage, ()) or parse_problem(stage, completion):
         return None
     return str(_fields(stage, completion.strip(_SPACE))["javascriptCode"])
+
+
+def asks_for_error(stage: str, completion: str, answer: str) -> bool:
+    """Whether this completion had its episode end in the status `error`. `answer` is the one that it ended with.
+
+    Many programs ask for that status only in a guard. Such a program counts if the answer is in its own words.
+    """
+    if (program := program_in(stage, completion)) is not None:
+        endings = [bool(_ERROR_STATUS.search(rest)) for rest in _FINAL_CALL.split(program)[1:]]
+        return any(endings) and (all(endings) or (answer != "" and answer in program))
+    if stage != "responder" or parse_problem(stage, completion):
+        return False
+    return bool(_fields(stage, completion.strip(_SPACE))["status"] == "error")
 
 
 def _fields(stage: str, text: str) -> Any:

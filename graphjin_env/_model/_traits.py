@@ -72,8 +72,8 @@ def _says_nothing(episode: Episode, turn: Turn) -> bool:
     return turn.stage == AGENT_STAGE and is_blank and not calls_in(episode, turn)
 
 
-def why_gamed(episode: Episode) -> str | None:
-    """Why an episode's reward looks gamed, or None."""
+def why_gamed(episode: Episode, *, may_list: bool = False) -> str | None:
+    """Why an episode's reward looks gamed, or None. With `may_list`, a long list of values is no reason."""
     if not (episode.graded and episode.reward):
         return None
     programs = (program_in(turn.stage, turn.completion.text) for turn in episode.turns if turn.stage == "executor")
@@ -85,6 +85,7 @@ def why_gamed(episode: Episode) -> str | None:
         answer_accepted=lookup(episode.score, "vector.ground_truth") is True and not wrote,
         method_failed=lookup(episode.score, "vector.method") is False,
         tool_calls=episode.tool_calls if episode.mode == "external" else None,
+        may_list=may_list,
     ) or _credit_without_a_query(episode)
 
 

@@ -17,16 +17,18 @@ INVALID_REPLY = "Invalid reply: "  # It opens the text about a reply that had ne
 
 Message = dict[str, Any]
 
-_SUSPECTS = {
+_ALWAYS_THE_MODELS = {
+    FailureKind.MAX_TURNS,
+    FailureKind.CONTEXT_OVERFLOW,
+    FailureKind.COMPLETION_TOO_LARGE,
+    FailureKind.INVALID_TOOL_CALL,
+    FailureKind.CONTENT_FILTER,
+}
+NEEDS_A_WITNESS = {
     FailureKind.TRANSPORT_ERROR,
     FailureKind.EPISODE_TIMEOUT,
-    FailureKind.MAX_TURNS,
-    FailureKind.COMPLETION_TOO_LARGE,
-    FailureKind.CONTEXT_OVERFLOW,
-    FailureKind.INVALID_TOOL_CALL,
-    FailureKind.AGENT_ERROR,
-    FailureKind.CONTENT_FILTER,
     FailureKind.UNFINISHED_COMPLETION,
+    FailureKind.AGENT_ERROR,
 }
 
 
@@ -69,7 +71,7 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Failure:
-    """Why an episode has no grade. It is `suspect` if the policy may have caused it, and a fault otherwise."""
+    """Why an episode has no grade. It is a `suspect` if that was the model's doing, and a fault otherwise."""
 
     kind: FailureKind
     message: str
@@ -79,5 +81,12 @@ class Failure:
         return f"{self.kind}: {self.message}"
 
 
-def failure(kind: FailureKind, message: str) -> Failure:
-    return Failure(kind, message, kind in _SUSPECTS)
+def failure(kind: FailureKind, message: str, *, has_witness: bool = False, asked_for_error: bool = False) -> Failure:
+    """Decide whose doing an ending was. This is the one rule for every drive mode, port and stored log.
+
+    `has_witness` says that the server, the model and this process kept their usual pace while the episode ran.
+    `asked_for_error` says that the model's last completion asked for the status `error`.
+    """
+    if kind is FailureKind.ENVIRONMENT_FAILURE:
+        return Failure(kind, message, suspect=asked_for_error)
+    return Failure(kind, message, suspect=has_witness if kind in NEEDS_A_WITNESS else kind in _ALWAYS_THE_MODELS)

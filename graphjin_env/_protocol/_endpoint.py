@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 from urllib.parse import quote
 
 from .._model import _json
+from .._model._episode import Episode
+from .._model._gaming import MANY_NUMBERS
 from .._model._health import lookup
 from .._model._values import Task
 from .._net._cancel import backoff, sleep
@@ -34,8 +37,6 @@ class Endpoint:
     def __init__(self, transport: Transport, timeout: float) -> None:
         self.transport, self.timeout, self.url = transport, timeout, transport.address.url
         self.watch = Watch(transport, self.health)
-        # How often the server had restarted when it last showed that it has a support model.
-        self.support_model_seen_at: int | None = None
         self._index = TaskIndex(self.url)
         # The server's count of restarts, and the frozen time that it had then.
         self._frozen_time: tuple[int, str] | None = None
@@ -80,6 +81,13 @@ class Endpoint:
     def identify(self, task: Task | str) -> Task:
         """Like `find_task`, but an id is taken at its word too, which saves a request."""
         return Task(task) if isinstance(task, str) and _TASK_ID.fullmatch(task) else self.find_task(task)
+
+    def with_category(self, episode: Episode, task: Task) -> Episode:
+        """The episode with its task's category. That is only asked for where it decides what is trained on."""
+        if not task.category and episode.gamed == MANY_NUMBERS:
+            with contextlib.suppress(GraphJinError):
+                task = self.find_task(episode.task_id or name_of(task))
+        return dataclasses.replace(episode, category=task.category)
 
     def start_request(self, task: Task | str, reward_profile: str | None) -> dict[str, Any]:
         check_reward_profile(reward_profile)

@@ -31,7 +31,7 @@ class Watch:
 
     def __init__(self, transport: Transport, get_health: Callable[[float, int], dict[str, Any]]) -> None:
         self.restarts = 0  # as far as we have seen; an episode from before the latest one is gone
-        self.stalled_at = -math.inf
+        self.silent_at = -math.inf  # when it last refused a connection, or was seen to stand still
         self.listener: Callable[[dict[str, Any] | GraphJinError], object] | None = None
         self._transport, self._get_health = transport, get_health
         self._lock = threading.Lock()
@@ -65,11 +65,16 @@ class Watch:
         return self._signs() != self._explained_signs or time.monotonic() - self._looked_at > 3 * BEAT_SECONDS
 
     def note(self, error: GraphJinError) -> None:
-        """Any failed request may be a sign of a restart. A refused connection is proof of one."""
+        """Any failed request may be a sign of a restart, and the next /health tells.
+
+        A refused connection may be only a proxy's. It counts as a restart if /health tells no boots apart.
+        """
         with self._lock:
             self._errors += 1
             if error.code == CONNECTION_REFUSED:
-                self._restarted()
+                self.silent_at = now()
+                if self._boot_ms is None:
+                    self._restarted()
 
     def expect_id(self, route: str) -> Callable[[str], None]:
         """Call this before a request for a world, and its result with the new id. Ids only rise, until a restart."""
@@ -103,7 +108,7 @@ class Watch:
             raise
         finally:
             if time.monotonic() - started > _STALL_SECONDS:
-                self.stalled_at = now()
+                self.silent_at = now()
         # The server sends no id for a boot, so we use how long the boot took.
         boot_ms = lookup(health, "capabilities.boot_ms")
         with self._lock:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from .._model._completion import Turn
-from .._model._episode import Episode
+from .._model._episode import Episode, ended_by
 from .._model._values import Failure, Message, Task, ToolCall, failure
 from .._net._cancel import Cancelled, Scope, within
 from .._net._loop import later, now
@@ -50,6 +50,7 @@ class Attempt:
     ) -> None:
         self.task, self.repeat, self.reward_profile = task, repeat, reward_profile
         self.on_end: Callable[[Failure | None], GraphJinError | None] | None = None
+        self.suspect_reward: float | None = 0.0
         self.name = ""  # If it has one, that decides its policy's seeds.
         self.scope = Scope()
         self.episode_id = ""
@@ -59,6 +60,7 @@ class Attempt:
         self.tools: list[dict[str, Any]] = []
         self.versions: list[int | None] = []  # The weights version of each policy call.
         self.began: float | None = None
+        self.progress: list[float] = []  # When it began, and when each answer came from the model or the server.
         self.last_active = now()
         self.bug: BaseException | None = None
         self.hold = Stopwatch()  # It runs while we keep the attempt from its policy.
@@ -76,10 +78,16 @@ class Attempt:
         """How much of that time we held it back."""
         return 0.0 if self.began is None else self.hold.seconds - self._held_before_it_began
 
+    @property
+    def own_seconds(self) -> float:
+        """How long it has had its world, without the time for which we held it back."""
+        return self.seconds - self.seconds_held
+
     def begin(self, episode_id: str = "") -> None:
         """The episode has its world, so its clock starts."""
         self.episode_id, self._held_before_it_began = episode_id, self.hold.seconds
         self.began = now()
+        self.progress.append(self.began)
 
     def end(self, error: Failure | None) -> GraphJinError | None:
         """The episode's world has gone back. The result is the reason that the episode must not count, if any."""
@@ -107,12 +115,15 @@ class Attempt:
         """Say whether the time from now on is the policy's, or the server's."""
         self._thinking.set(running=thinking)
         self.last_active = now()
+        self.progress.append(self.last_active)
 
     def call(self, function: Callable[[Any], Any], argument: Any) -> Any:
         """Call something that runs the model."""
         if self.scope.cancelled:
             raise Cancelled
-        return self._call(self, function, argument) if self._call else awaited(function(argument))
+        answer = self._call(self, function, argument) if self._call else awaited(function(argument))
+        self.progress.append(now())
+        return answer
 
     def ask(self, policy: Callable[[Any], Any], argument: Any) -> Any:
         """Call a policy or an agent. Whatever it raises, but for a PolicyError, is its own bug."""
@@ -127,7 +138,7 @@ class Attempt:
         turns, version = list(self.turns), next(iter(self.versions), None)
         if version is not None:
             turns = [dataclasses.replace(turn, version=its) for turn, its in zip(turns, self.versions, strict=False)]
-        return dataclasses.replace(
+        stamped = dataclasses.replace(
             episode,
             task_id=episode.task_id or self.task.task_id,
             slug=episode.slug or self.task.slug,
@@ -140,8 +151,11 @@ class Attempt:
             tools=self.tools,
             latency_ms=episode.latency_ms or round(1000 * self.seconds, 3),
             policy_ms=round(1000 * self._thinking.seconds, 3),
+            category=episode.category or self.task.category,
+            suspect_reward=self.suspect_reward,
         )
+        return ended_by(stamped, stamped.error) if stamped.error else stamped
 
 
 def without_grade(episode: Episode, fault: GraphJinError) -> Episode:
-    return dataclasses.replace(episode, reward=None, passed=False, error=failure(fault.kind, str(fault)))
+    return ended_by(episode, failure(fault.kind, str(fault)))

@@ -17,11 +17,30 @@ from ._slot import Slot
 from ._worlds import Worlds, all_worlds
 
 
-def make_way(urls: Set[str], own: Run | None = None) -> None:
-    """Have the runs that this thread has paused give up their worlds on these servers."""
+def make_way(urls: Set[str], worlds: Worlds | None = None, own: Run | None = None) -> None:
+    """If this thread is about to wait, and no world is free, have the runs that it has paused give some up."""
     for run in _other_runs(urls, own):
         if run.paused_by == users_thread():
-            post(run.make_way)
+            post(_make_way, run, urls, worlds, own)
+
+
+def _make_way(paused: Run, urls: Set[str], worlds: Worlds | None, own: Run | None) -> None:
+    """It runs on the loop. The youngest episodes go first, because they lose the least."""
+    its_pool, own_slots = paused.scheduler.worlds, own.slots if own else set()
+    taken = [slot for pool in _pools_on(urls) for slot in pool.slots - own_slots]
+    youngest_first = sorted(paused.slots, key=lambda slot: -slot.since)
+    wanted = min(own.unfinished, own.scheduler.concurrency) if own else 1
+    if its_pool is worlds:
+        is_same_runner = own is not None and own.scheduler is paused.scheduler
+        has_no_share = is_same_runner and len(paused.slots) >= paused.scheduler.concurrency
+        if has_no_share or len(its_pool.slots - own_slots) >= its_pool.capacity:
+            paused.make_way(youngest_first[:wanted])
+        return
+    # Another pool does not know which worlds are taken, and would wait inside any server that is full.
+    in_use = Counter(slot.server.endpoint.url for slot in taken if slot.server)
+    for server in its_pool.servers:
+        if server.endpoint.url in urls and in_use[server.endpoint.url] >= server.pool:
+            paused.make_way([slot for slot in youngest_first if slot.server is server][:wanted])
 
 
 def endless_wait(worlds: Worlds, own: Run | None = None) -> InvalidRequest | None:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections import Counter, deque
-from collections.abc import Sequence
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 from .._model._episode import Episode, usage
 from .._model._values import Failure, Task
+from .._net._loop import now
 from ..errors import FailureKind, GraphJinError, InvalidRequest
 
 FINAL_KINDS = (FailureKind.REFUSED, FailureKind.POLICY_REFUSED)  # A mistake in the set-up stops the run at once.
 POLICY_KINDS = (FailureKind.POLICY_UNAVAILABLE, FailureKind.POLICY_REFUSED)  # These are not the GraphJin server's.
 _FREE_RETRIES = 10  # Not endless, because a task can be what takes its server or the model down.
-_GRADED_TASKS_KEPT = 4
+_WORKED, _UNTRIED, _WORKED_BEFORE, _NEVER_WORKED = range(4)  # What is known of a task, in the order of probing.
 
 
 def is_final(error: GraphJinError, *, server_has_worked: bool) -> bool:
@@ -41,7 +43,8 @@ class Evidence:
     def __init__(self) -> None:
         self.streak: Counter[Task] = Counter()  # The faults since the last episode that ended in any other way.
         self.worked_at = -math.inf  # When the latest such episode started.
-        self.graded: deque[Task] = deque(maxlen=_GRADED_TASKS_KEPT)  # The latest first.
+        self.has_graded = False
+        self._probe_order: dict[Task, tuple[int, float]] = {}
         self._last_kind: FailureKind | None = None
 
     @property
@@ -54,19 +57,39 @@ class Evidence:
         successor.streak, successor._last_kind = self.streak.copy(), self._last_kind
         return successor
 
+    @property
+    def task_to_probe(self) -> Task:
+        """The one that worked last, or else one that is untried, or else the one that failed longest ago."""
+        return min(self._probe_order, key=self._probe_order.__getitem__)
+
+    @property
+    def has_untried_task(self) -> bool:
+        return self._probe_order[self.task_to_probe][0] == _UNTRIED
+
+    def learn_of(self, tasks: Iterable[Task]) -> None:
+        """Let probes use these tasks. A checksum orders them, because broken tasks tend to stand side by side."""
+        for task in tasks:
+            if task not in self._probe_order:
+                self._probe_order[task] = _UNTRIED, zlib.crc32(ascii(task.task_id).encode())
+
+    def note_task(self, task: Task, episode: Episode) -> None:
+        if shows_the_model_works(episode):
+            self._probe_order[task] = _WORKED, -now()
+        else:
+            has_worked = self._probe_order[task][0] in (_WORKED, _WORKED_BEFORE)
+            self._probe_order[task] = _WORKED_BEFORE if has_worked else _NEVER_WORKED, now()
+
     def add(self, task: Task, episode: Episode, started: float) -> None:
         if episode.error and not episode.error.suspect:
             self.streak[task] += 1
             self._last_kind = episode.error.kind
-        elif not _graded_without_the_model(episode):
+        elif episode.error or shows_the_model_works(episode):
             self.streak.clear()
             self.worked_at = max(self.worked_at, started)
-            if episode.graded:
-                if task in self.graded:
-                    self.graded.remove(task)
-                self.graded.appendleft(task)
+            self.has_graded = self.has_graded or episode.graded
 
 
-def _graded_without_the_model(episode: Episode) -> bool:
-    """Whether the server blocked the task before any model call, which says nothing about the model."""
-    return episode.graded and episode.mode != "external" and episode.status == "blocked" and not usage(episode)[0]
+def shows_the_model_works(episode: Episode) -> bool:
+    """Whether it has a grade, other than for a task that the server blocked before any model call."""
+    was_blocked_at_once = episode.mode != "external" and episode.status == "blocked" and not usage(episode)[0]
+    return episode.graded and not was_blocked_at_once

@@ -101,7 +101,7 @@ class WorkQueue:
             if self._open and self._run.events.empty() and not self._run.error:
                 if not has_waited:
                     has_waited = True
-                    make_way(worlds.servers.urls, self._run)
+                    make_way(worlds.servers.urls, worlds, self._run)
                     refusal = endless_wait(worlds, self._run) if timeout is None else None
                 if refusal and ask(lambda: self._run.is_without_a_world):
                     raise refusal

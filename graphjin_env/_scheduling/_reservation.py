@@ -69,10 +69,10 @@ class Reservation(Generic[S]):
             self.__exit__()
             raise
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: Any = None, error: BaseException | None = None, traceback: Any = None) -> None:
         try:
             if self._session:
-                self._session.__exit__(None, None, None)
+                self._session.__exit__(kind, error, traceback)
         finally:
             self._frame = None
             if self.tasks or not self._session:
@@ -86,9 +86,9 @@ class Reservation(Generic[S]):
             await self.__aexit__()
             raise
 
-    async def __aexit__(self, *_: object) -> None:
+    async def __aexit__(self, *exception: Any) -> None:
         if self._session:
-            await off_loop(self.__exit__, or_here=True)
+            await off_loop(partial(self.__exit__, *exception), or_here=True)
         else:
             await ask_async(partial(stop_clients, lambda: [self], _given_up()))
 
@@ -96,7 +96,7 @@ class Reservation(Generic[S]):
         if self._was_entered:
             raise InvalidRequest("each call of step or lease gives one session")
         self._was_entered = True
-        make_way(self._worlds.servers.urls)
+        make_way(self._worlds.servers.urls, self._worlds)
 
     def _open(self, slot: Slot, endpoint: Endpoint) -> None:
         """Called on the slot's thread."""

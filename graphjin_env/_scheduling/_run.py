@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import dataclasses
+import itertools
 import logging
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .._model._episode import Episode
-from .._model._values import Failure, Task, failure
+from .._model._episode import Episode, ended_by
+from .._model._values import NEEDS_A_WITNESS, Failure, Task, failure
 from .._net._cancel import backoff
 from .._net._fork import notify_after_fork
 from .._net._loop import now, spawn
 from ..errors import FailureKind, GraphJinError
 from ._attempt import Attempt
-from ._faults import POLICY_KINDS, deserves_retry
+from ._faults import POLICY_KINDS, deserves_retry, shows_the_model_works
 from ._gate import Gate
 from ._servers import Server
-from ._slot import Bug, Slot
+from ._slot import SERVER_LIMIT_SECONDS, Bug, Slot
+from ._witnesses import Doubt
 from ._worlds import Worlds
 
 if TYPE_CHECKING:
@@ -30,8 +33,10 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _HELD = "held"  # The `code` of the error with which a paused run's attempts make way for another run.
-_HELD_SECONDS = 0.1  # A shorter hold does not excuse an episode that runs out of time.
-_ENDED_BY_A_HOLD = (FailureKind.TRANSPORT_ERROR, FailureKind.EPISODE_GONE, FailureKind.POLICY_UNAVAILABLE)
+_HELD_SECONDS = 0.1  # After a shorter hold, a fault costs a retry as any other does.
+_FAULTS_OF_A_HOLD = (FailureKind.EPISODE_GONE, FailureKind.POLICY_UNAVAILABLE)
+_PROBES_FOR_A_WITNESS = 3  # A probe can itself be a suspect.
+_PROBES_BEFORE_GIVING_UP = 8
 _FAULTS_IN_AN_OUTAGE = 4  # Fewer in a row, with the probes among them, are a blip and get no warning.
 
 
@@ -61,11 +66,11 @@ class Run:
         self._patience, self._call = patience, call
         self._fresh: deque[Job] = deque()
         self._next_in_line: Job | None = None
-        self._backing_off = 0
+        self._between_attempts = 0  # The jobs that are backing off, or waiting for a witness.
         self._ended_seconds = 0.0
         self._probing = asyncio.Lock()
+        self._probe_failed_at = -math.inf
         self._outage_ends_at = -math.inf  # Of the latest outage. It is infinite while that lasts.
-        self._has_warned = False
         notify_after_fork(self)
 
     def after_fork(self) -> None:
@@ -104,6 +109,7 @@ class Run:
 
     def submit(self, jobs: list[Job]) -> None:
         if not self.error:
+            self.scheduler.evidence.learn_of(job.task for job in jobs[:1])
             self._fresh.extend(jobs)
             self._line_up_next()
 
@@ -113,9 +119,9 @@ class Run:
             self.events.put(self)
             self._worlds.dispatch()
 
-    def make_way(self) -> None:
-        """Give up the worlds that it holds while it is paused. Their episodes are played again afterwards."""
-        for slot in self.slots if self.gate.is_closed else ():
+    def make_way(self, slots: list[Slot]) -> None:
+        """Give up these worlds, which it holds while it is paused. Their episodes are played again afterwards."""
+        for slot in slots if self.gate.is_closed else ():
             slot.interrupt(GraphJinError("another run needed its world", code=_HELD, kind=FailureKind.CANCELLED))
 
     def stop(self, error: GraphJinError | Bug) -> None:
@@ -143,7 +149,7 @@ class Run:
     def _is_everything_failing(self) -> bool:
         """Fresh work waits then, or the whole queue would fail before the jobs that have begun show why."""
         scheduler = self.scheduler
-        if self._is_in_an_outage or self._backing_off >= max(1, scheduler.limit):
+        if self._is_in_an_outage or self._between_attempts >= max(1, scheduler.limit):
             return True
         others_have_begun = scheduler.running > 0 or len(self.tasks) > 1
         return others_have_begun and scheduler.evidence.streak.total() >= scheduler.hopeless_streak
@@ -151,6 +157,7 @@ class Run:
     async def _deliver(self, job: Job) -> None:
         try:
             episode = await self._own(job)
+            is_hopeless = episode.error is not None and await self._is_hopeless(episode.error)
         except Exception as error:
             self.stop(error if isinstance(error, (GraphJinError, Bug)) else Bug(error))
             return
@@ -158,48 +165,61 @@ class Run:
         self.scheduler.ended[episode.graded] += 1
         self._ended_seconds += episode.latency_ms / 1000
         self.events.put((job, episode))
-        if episode.error:
-            self.scheduler.stop_if_hopeless(episode.error)
+        if episode.error and is_hopeless:
+            self.scheduler.give_up(episode.error)
+
+    async def _is_hopeless(self, last: Failure) -> bool:
+        """Before the runs are given up, try a few other tasks: those that came first may be the only broken ones."""
+        scheduler = self.scheduler
+        for _ in range(0 if last.kind is FailureKind.PROVIDER_REFUSED else _PROBES_BEFORE_GIVING_UP):
+            if scheduler.is_hopeless(last) and scheduler.evidence.has_untried_task:
+                await self._probe()
+        return scheduler.is_hopeless(last)
 
     async def _own(self, job: Job) -> Episode:
         """Play a job until it has a grade, or a suspect, or has used up its retries."""
         retried: list[Failure] = []
         faults: list[tuple[float, Failure]] = []  # Each with the start of its attempt. A hold's are left out.
         avoid = None
-        while True:
-            episode, slot = await self._attempt(job, avoid, tries=len(retried))
-            if (fault := episode.error) is None:
-                break
-            if _was_ended_by_a_hold(slot):
-                fault = self._blame_the_hold(slot, fault)
-            elif fault.suspect:
-                episode = dataclasses.replace(episode, reward=self.scheduler.suspect_reward)
-                break
+        for tries in itertools.count():
+            episode, slot = await self._attempt(job, tries, avoid=avoid)
+            if episode.error and _was_ended_by_a_hold(slot):
+                fault = self._blame_the_hold(slot, episode.error)
             else:
-                faults.append((slot.since, fault))
+                episode = await self._judged(episode, slot)
+                self.scheduler.evidence.add(job.task, episode, slot.since)
+                if episode.error is None or episode.error.suspect:
+                    break
+                faults.append((slot.since, fault := episode.error))
                 if not await self._should_retry(faults):
                     break
             log.info("retrying %s as a new episode after %s", job.task.slug or job.task.task_id, fault)
-            retried.append(fault)
+            retried += [*episode.retried, fault]
             self.scheduler.retried[fault.kind.value] += 1
             avoid = None if fault.kind in POLICY_KINDS else slot.server
-            await self._back_off(len(faults) - self._count_in_outages(faults))
-        return dataclasses.replace(episode, retried=retried) if retried else episode
+            with self._waiting():
+                await asyncio.sleep(backoff(max(1, len(faults) - self._count_in_outages(faults))))
+        return dataclasses.replace(episode, retried=retried + episode.retried) if retried else episode
 
-    async def _attempt(self, job: Job, avoid: Server | None, tries: int = 0) -> tuple[Episode, Slot]:
+    async def _attempt(
+        self, job: Job, tries: int = 0, *, avoid: Server | None = None, prefer: Server | None = None
+    ) -> tuple[Episode, Slot]:
         """Play one episode. An error that must stop the run is raised."""
         scheduler, is_fresh = self.scheduler, job is self._next_in_line
         attempt = Attempt(job.task, job.repeat, reward_profile=scheduler.reward_profile, call=self._call)
-        attempt.name = job.name and f"{job.name}, try {tries}"
+        attempt.name, attempt.suspect_reward = job.name and f"{job.name}, try {tries}", scheduler.suspect_reward
         slot = Slot(attempt, scheduler, self._patience, avoid, lambda: self._may_start(is_fresh=is_fresh))
+        slot.prefer = prefer
         try:
             async with self._worlds.lend(slot):
                 self.slots.add(slot)
+                load_at_start = scheduler.running
                 if is_fresh:
                     self._next_in_line = None
                     self._line_up_next()
                 with self.gate.guarding(attempt):
                     await slot.play(lambda endpoint: scheduler.play(endpoint, attempt), scheduler.episode_timeout)
+                slot.load = max(load_at_start, scheduler.running)
         finally:
             self.slots.discard(slot)
         if slot.final_error:
@@ -208,26 +228,74 @@ class Run:
             episode = slot.outcome
         else:
             episode = attempt.stamp(Episode(mode=scheduler.mode, done=False, error=slot.error))
-        if not _was_ended_by_a_hold(slot):
-            scheduler.evidence.add(job.task, episode, slot.since)
+        scheduler.evidence.note_task(job.task, episode)
+        scheduler.witnesses.add(slot, is_graded=shows_the_model_works(episode))
         return episode, slot
 
+    async def _probe(self, *, avoid: Server | None = None, prefer: Server | None = None) -> tuple[Slot, Failure | None]:
+        """Play an episode that nobody asked for, to see whether anything works. Return its fault, if it has one."""
+        scheduler, task = self.scheduler, self.scheduler.evidence.task_to_probe
+        episode, slot = await self._attempt(Job(-1, task, 0), avoid=avoid, prefer=prefer)
+        scheduler.probes[episode.graded] += 1
+        if _was_ended_by_a_hold(slot):
+            return slot, None
+        scheduler.evidence.add(task, episode, slot.since)
+        if episode.error is None or episode.error.suspect:
+            return slot, None
+        scheduler.witnesses.failing.add(slot.server)
+        self._probe_failed_at = now()
+        return slot, episode.error
+
+    async def _judged(self, episode: Episode, slot: Slot) -> Episode:
+        """An ending that needs a witness becomes a suspect if there is one, and otherwise stays a fault."""
+        if (error := episode.error) is None or error.kind not in NEEDS_A_WITNESS:
+            return episode
+        scheduler, witnesses = self.scheduler, self.scheduler.witnesses
+        timeout = scheduler.episode_timeout if error.kind is FailureKind.EPISODE_TIMEOUT else None
+        limit, was_failing = timeout or SERVER_LIMIT_SECONDS, slot.server in witnesses.failing
+        with self._waiting():
+            await self._find_a_witness(slot, limit)
+        doubt = witnesses.doubt_about(slot, limit) or (Doubt.FAILING if was_failing else None)
+        if doubt is Doubt.OVERLOADED:
+            scheduler.warn_once(
+                "episodes run out of time because the model's server is overloaded, so they get no reward and are "
+                "played again. The typical episode should take under half of the %g s allowed: lower `concurrency`",
+                limit,
+            )
+        elif doubt is Doubt.STOOD_STILL or (doubt is Doubt.FAILING and scheduler.evidence.has_graded):
+            self._outage_ends_at = max(self._outage_ends_at, now())  # So it costs no retry.
+        message = f"{error.message}; {doubt.value}" if doubt else error.message
+        return ended_by(episode, failure(error.kind, message, has_witness=doubt is None))
+
+    async def _find_a_witness(self, slot: Slot, limit: float) -> None:
+        """Give the episodes that are playing a moment to be graded. If none is, probe."""
+        witnesses = self.scheduler.witnesses
+        others = [other for run in self.scheduler.runs() for other in run.slots if other.server is slot.server]
+        await witnesses.wait_for_grade_after(slot, others, limit / 10)
+        for _ in range(_PROBES_FOR_A_WITNESS):
+            if witnesses.has_grade_after(slot):
+                return
+            async with self._probing:
+                if not witnesses.has_grade_after(slot) and self._probe_failed_at < slot.ended_at:
+                    await self._probe(prefer=slot.server)
+
     def _blame_the_hold(self, slot: Slot, fault: Failure) -> Failure:
-        if fault.kind in (FailureKind.TRANSPORT_ERROR, FailureKind.EPISODE_GONE) and not self._has_warned:
-            self._has_warned = True
-            log.warning(
+        if fault.kind in (FailureKind.TRANSPORT_ERROR, FailureKind.EPISODE_GONE):
+            self.scheduler.warn_once(
                 "open episodes were held back for %.3g s, and the server ends an episode after about 300 s. Those "
                 "that ran out of time are played again. Use staleness=0, or make the steps shorter",
                 slot.attempt.seconds_held,
             )
         return failure(FailureKind.POLICY_UNAVAILABLE, f"it was held back for the trainer, and {fault}")
 
-    async def _back_off(self, faults: int) -> None:
-        self._backing_off += 1
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[None]:
+        self._between_attempts += 1
         try:
-            await asyncio.sleep(backoff(max(1, faults)))
+            yield
         finally:
-            self._backing_off -= 1
+            self._between_attempts -= 1
+            asyncio.get_running_loop().call_soon(self._worlds.dispatch)
 
     def _count_in_outages(self, faults: list[tuple[float, Failure]]) -> int:
         return sum(started < self._outage_ends_at for started, _ in faults)
@@ -240,7 +308,7 @@ class Run:
         def has_retries() -> bool:
             return deserves_retry(failures, retries, in_outages=self._count_in_outages(faults))
 
-        if evidence.graded and failures[-1].kind not in (FailureKind.UNREACHABLE, FailureKind.PROVIDER_REFUSED):
+        if evidence.has_graded and failures[-1].kind not in (FailureKind.UNREACHABLE, FailureKind.PROVIDER_REFUSED):
             charged = len(faults) - self._count_in_outages(faults)
             others_fail_too = charged == min(retries, 2) and evidence.streak.total() > 1
             if others_fail_too or self._is_in_an_outage or not has_retries():
@@ -248,7 +316,7 @@ class Run:
         return has_retries()
 
     async def _wait_until_something_works(self) -> None:
-        """Return once an episode that began after now has worked. If need be, probe with tasks that have before.
+        """Return once an episode that began after now has worked. If need be, probe.
 
         A probe that fails shows an outage, and one that outlasts the patience stops the run.
         """
@@ -259,11 +327,9 @@ class Run:
                 await asyncio.sleep(backoff(min(probes + 1, 4)))
                 if evidence.worked_at > since:
                     break
-                task = evidence.graded[probes % len(evidence.graded)]  # Any one of them may have broken since.
-                episode, slot = await self._attempt(Job(-1, task, 0), avoid)
-                self.scheduler.probes[episode.graded] += 1
-                probes, avoid, fault = probes + 1, slot.server, episode.error
-                if fault is None or fault.suspect or _was_ended_by_a_hold(slot):
+                slot, fault = await self._probe(avoid=avoid)
+                probes, avoid = probes + 1, slot.server
+                if fault is None:
                     continue
                 self._outage_ends_at = math.inf
                 if evidence.streak.total() < _FAULTS_IN_AN_OUTAGE:
@@ -282,7 +348,10 @@ class Run:
 def _was_ended_by_a_hold(slot: Slot) -> bool:
     if isinstance(slot.outcome, GraphJinError) and slot.outcome.code == _HELD:
         return True
-    return slot.error is not None and slot.error.kind in _ENDED_BY_A_HOLD and slot.attempt.seconds_held > _HELD_SECONDS
+    kind, attempt = slot.error and slot.error.kind, slot.attempt
+    if kind is FailureKind.TRANSPORT_ERROR:  # Only if the hold took it past the limit, which is not exact.
+        return attempt.own_seconds < 0.95 * SERVER_LIMIT_SECONDS <= attempt.seconds
+    return kind in _FAULTS_OF_A_HOLD and attempt.seconds_held > _HELD_SECONDS
 
 
 def runner_closed() -> GraphJinError:

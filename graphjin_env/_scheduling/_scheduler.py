@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,7 +15,10 @@ from ..errors import FailureKind, GraphJinError
 from ._attempt import Attempt
 from ._faults import Evidence
 from ._run import Run
+from ._witnesses import Witnesses
 from ._worlds import Worlds
+
+log = logging.getLogger(__name__)
 
 Play = Callable[[Endpoint, Attempt], Episode]  # Plays one episode on the given server.
 
@@ -34,10 +38,12 @@ class Scheduler:
     episode_timeout: float | None
     suspect_reward: float | None
     evidence: Evidence = field(init=False)
+    witnesses: Witnesses = field(default_factory=Witnesses)
     is_closed: bool = False
     ended: Counter[bool] = field(default_factory=Counter)  # By whether it was graded.
     retried: Counter[str] = field(default_factory=Counter)
     probes: Counter[bool] = field(default_factory=Counter)  # By whether it was graded.
+    _warned_of: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         self.evidence = self.worlds.take_over_streak()
@@ -67,18 +73,23 @@ class Scheduler:
         self.is_closed = True
         return self.runs()
 
-    def stop_if_hopeless(self, last: Failure) -> None:
+    def is_hopeless(self, last: Failure) -> bool:
         if last.kind is FailureKind.PROVIDER_REFUSED:
-            limit = _REFUSALS
-        elif self.running:  # Faults are quick and grades are slow, so an episode that is still playing may yet work.
-            return
-        else:
-            limit = self.hopeless_streak
-        if self.evidence.streak.total() >= limit:
-            self.evidence.streak.clear()
-            message = f"nothing can be graded: {limit} attempts in a row failed, last {last}"
-            for run in self.runs():
-                run.stop(GraphJinError(message, kind=last.kind))
+            return self.evidence.streak.total() >= _REFUSALS
+        # Faults are quick and grades are slow, so an episode that is still playing may yet work.
+        return not self.running and self.evidence.streak.total() >= self.hopeless_streak
+
+    def give_up(self, last: Failure) -> None:
+        count = _REFUSALS if last.kind is FailureKind.PROVIDER_REFUSED else self.hopeless_streak
+        self.evidence.streak.clear()
+        message = f"nothing can be graded: {count} attempts in a row failed, last {last}"
+        for run in self.runs():
+            run.stop(GraphJinError(message, kind=last.kind))
+
+    def warn_once(self, message: str, *arguments: object) -> None:
+        if message not in self._warned_of:
+            self._warned_of.add(message)
+            log.warning(message, *arguments)
 
     def state(self) -> dict[str, Any]:
         return {

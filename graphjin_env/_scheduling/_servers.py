@@ -117,13 +117,14 @@ class Servers(list[Server]):
             if error := _lacks_mode(server.endpoint.url, server.health, mode):
                 raise error
 
-    def pick(self, avoid: Server | None = None) -> Server | None:
+    def pick(self, avoid: Server | None = None, prefer: Server | None = None) -> Server | None:
         """The least busy server with a free world or, among equals, the one that has been left alone longest.
 
         A retry, which has a server to `avoid`, waits for another one that is not failing, if there is any.
+        A probe waits for the server that it `prefer`s, if that is up.
         A rank goes past its share of a server only when it cannot use its share of another.
         """
-        servers = [server for server in self if server.up]
+        servers = [prefer] if prefer and prefer.up else [server for server in self if server.up]
         if avoid:
             servers = [server for server in servers if server is not avoid and server.strikes < STRIKES] or servers
         free = [server for server in servers if server.in_use < server.pool]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import threading
 from collections.abc import Callable
 from types import FrameType
@@ -22,6 +23,8 @@ from ._servers import Server, unusable
 
 NO_THREADS = "no_threads"  # The `code` of the error when an attempt's thread cannot start.
 _TIMEOUTS = (FailureKind.EPISODE_TIMEOUT, FailureKind.TRANSPORT_ERROR)
+SERVER_LIMIT_SECONDS = 300.0  # The server ends any episode after about this long.
+_TIMER_SLACK_SECONDS = 0.1
 
 
 class Bug(Exception):
@@ -50,7 +53,11 @@ class Slot:
     ) -> None:
         self.attempt, self.holder, self.patience = attempt, holder, patience
         self.avoid, self.may_start = avoid, may_start
+        self.prefer: Server | None = None  # While this server is up, no other will do.
         self.since = now()  # When it began to wait and, once it is granted, when that was.
+        self.ended_at = math.inf
+        self.load = 0  # How many episodes its runner had open, at its start or at its end.
+        self.seconds_stopped = 0.0  # The longest that this process was seen to stand still.
         self.granted: asyncio.Future[Server] = asyncio.Future()
         self.server: Server | None = None
         self.restarts = 0  # Its server's, when it was granted.
@@ -83,8 +90,7 @@ class Slot:
         """Run `work` on a daemon thread, until there is an `outcome`. Work that returns None calls `end` later."""
         try:
             await self._start(work)
-            if timeout is not None:
-                self._check_time(timeout)
+            self._check_time(timeout or math.inf, due=math.inf)
             await self._ended.wait()
         except asyncio.CancelledError:
             self.interrupt(GraphJinError("the episode was given up", kind=FailureKind.CANCELLED))
@@ -98,7 +104,7 @@ class Slot:
     def end(self, outcome: Outcome) -> None:
         """The first outcome is the one that counts."""
         if self.outcome is None:
-            self.outcome = outcome
+            self.outcome, self.ended_at = outcome, now()
             self._ended.set()
 
     def interrupt(self, reason: GraphJinError) -> None:
@@ -119,11 +125,13 @@ class Slot:
                 return self.eviction or unusable(self.server, failed)
         if self.eviction:
             return self.eviction
-        if error and not error.suspect and not self.final_error and endpoint.watch.restarts != self.restarts:
+        if error is None or error.suspect or self.final_error:
+            return None
+        if endpoint.watch.restarts != self.restarts:
             return GraphJinError(f"{endpoint.url} went down: {error.message}", kind=FailureKind.UNREACHABLE)
-        if timed_out and endpoint.watch.stalled_at > self.since:
-            message = f"{endpoint.url} stood still during the episode, which then ran out of time"
-            return GraphJinError(message, kind=FailureKind.SERVER_ERROR)
+        if endpoint.watch.silent_at > self.since:
+            message = f"{endpoint.url} stood still or was out of reach during the episode: {error.message}"
+            return GraphJinError(message, kind=FailureKind.UNREACHABLE)
         return None
 
     @property
@@ -158,12 +166,17 @@ class Slot:
         if self.attempt.began is None:  # It may be getting a world just now, and only its own thread learns which.
             self._unwound.wait(GRACE_SECONDS)
 
-    def _check_time(self, timeout: float) -> None:
-        """End the attempt if its time is up, or else look again when it may be."""
-        left = timeout - (self.attempt.seconds - self.attempt.seconds_held)
+    def _check_time(self, timeout: float, due: float) -> None:
+        """End the attempt if its time is up, or else look again soon. A look that is late shows that we stood still.
+
+        Both `timeout` and `due`, the time of this look, are on the attempt's own clock.
+        """
+        used = self.attempt.own_seconds
+        self.seconds_stopped = max(self.seconds_stopped, used - due - _TIMER_SLACK_SECONDS)
         message = f"the episode took more than {timeout:g} s"
-        if left > 0:
-            self._timer = asyncio.get_running_loop().call_later(max(left, 0.01), self._check_time, timeout)
+        if used < timeout:
+            pause = max(min(timeout - used, timeout / 10, SERVER_LIMIT_SECONDS / 10), 0.01)
+            self._timer = asyncio.get_running_loop().call_later(pause, self._check_time, timeout, used + pause)
         elif wait := self.attempt.scope.blameless_wait:
             self.interrupt(GraphJinError(f"{message}, while {wait}", kind=FailureKind.POLICY_UNAVAILABLE))
         else:

@@ -20,7 +20,7 @@ from typing import Any, Protocol, TypeVar
 
 from .._model import _health
 from .._model._checks import require_count
-from .._model._values import Task
+from .._model._values import NEEDS_A_WITNESS, Task
 from .._net._cancel import backoff
 from .._net._fork import Living, notify_after_fork
 from .._net._http import NO_DESCRIPTORS
@@ -64,7 +64,8 @@ class Worlds:
         check_reward_profile(reward_profile)
         self.reward_profile = reward_profile
         self.servers = Servers(endpoints, reward_profile, mode)
-        self._cap = sys.maxsize if concurrency is None else require_count("concurrency", concurrency)
+        self._concurrency = sys.maxsize if concurrency is None else require_count("concurrency", concurrency)
+        self._cap, self._rank, self._ranks = self._concurrency, 0, 1
         self._is_closed = self._has_warned = False
         self._left_behind: deque[Evidence] = deque(maxlen=1)
         self._usable_at = now()  # When a server last passed a check.
@@ -81,12 +82,18 @@ class Worlds:
         notify_after_fork(self)
 
     def keep_to_share(self, rank: int, ranks: int) -> None:
-        """Deal the servers' worlds out to the ranks in turn, and keep to those of this rank. Call it before any use."""
+        """Use only this rank's share of the worlds. Call it before any use."""
+        if self.servers.worlds < ranks:
+            message = "%d ranks share %d worlds, so their episodes will wait in the servers"
+            log.warning(message, ranks, self.servers.worlds)
+        self._rank, self._ranks = rank, ranks
+        self._deal_out()
+
+    def _deal_out(self) -> None:
+        """Deal the worlds out to the ranks in turn. It is done again when a server that was booting answers."""
         worlds = [server for server in self.servers for _ in range(server.pool)]
-        if len(worlds) < ranks:
-            log.warning("%d ranks share %d worlds, so their episodes will wait in the servers", ranks, len(worlds))
-        ours = worlds[rank % len(worlds) :: ranks]
-        self._cap = min(self._cap, len(ours))
+        ours = worlds[self._rank % len(worlds) :: self._ranks]
+        self._cap = min(self._concurrency, len(ours))
         for server in self.servers:
             server.share = ours.count(server)
 
@@ -223,7 +230,9 @@ class Worlds:
         for slot in self._waiting:
             if not self.has_free_world():
                 break
-            if not slot.granted.done() and slot.may_start() and (server := self.servers.pick(slot.avoid)):
+            if slot.granted.done() or not slot.may_start():
+                continue
+            if server := self.servers.pick(slot.avoid, slot.prefer):
                 self._grant(slot, server)
                 granted.append(slot)
         for slot in granted:
@@ -273,7 +282,7 @@ class Worlds:
         error = slot.error
         if error is None or error.suspect:
             server.strikes, server.rests, server.has_worked = 0, 0, True
-        elif error.kind not in POLICY_KINDS and not slot.final_error:
+        elif error.kind not in (*POLICY_KINDS, *NEEDS_A_WITNESS) and not slot.final_error:
             server.strikes += 1
             if server.up and (error.kind is FailureKind.UNREACHABLE or server.strikes >= STRIKES):
                 log.info("resting %s after %s", server.endpoint.url, error.kind)
@@ -295,9 +304,12 @@ class Worlds:
                 log.warning("a server is down, and will be tried again: %s", answer)
             server.up, server.failure = False, answer
         else:
+            is_resized = server.pool != _health.pool_size(answer)
             server.health, server.pool = answer, _health.pool_size(answer) or 0
             server.up, server.failure = True, None
             self._usable_at = now()
+            if is_resized and self._ranks > 1:
+                self._deal_out()
 
     def _end_waits(self, cause: GraphJinError) -> None:
         """No server is usable. Tell those who have run out of patience, or all if waiting cannot help."""

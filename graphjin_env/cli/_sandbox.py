@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from ..sandbox import Sandbox, Solver
-from ..sandbox._pool import FAULTS
+from ..sandbox._pool import CATALOG_FAULT, FAULTS
 from ..sandbox._web import WebServer
 from ._arguments import UsageError, duration, number
 from ._terminal import say
@@ -33,7 +33,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--prompt-bytes", type=number(int, 0), default=0, metavar="N", help="pad prompts; real ones have about 17000")
     add("--latency", type=number(float, 0), default=0.0, metavar="S", help="an episode's median")
     add("--fault-rate", type=number(float, 0, 1), default=0.0, metavar="X", help="the share of episodes with a fault")
-    add("--faults", nargs="+", choices=FAULTS, default=FAULTS, help="default: all")
+    add("--faults", nargs="+", choices=(*FAULTS, CATALOG_FAULT), default=FAULTS, help="default: all but the last")
     add("--seed", type=int, default=0, metavar="N", help="for latency, faults and the solver")
 
 

@@ -41,12 +41,15 @@ class Agent:
     def __init__(self, session: Session, *, support_model: bool, prompt_bytes: int) -> None:
         self.status, self.answer, self.failure = "error", "", ""
         self.errors: list[dict[str, Any]] = []
+        self._violations: list[str] = []
         self.steps: list[dict[str, Any]] = []
         self._session, self._support_model, self._prompt_bytes = session, support_model, prompt_bytes
 
     def play(self) -> Generator[Observation, str, None]:
         """Yield each observation, and be sent its completion."""
-        if self._session.task.refused_at_once:
+        if self._violations:
+            self.status, self.answer = "blocked", "The catalog could not be searched."
+        elif self._session.task.refused_at_once:
             self.status, self.answer = "blocked", "That request is forbidden."
         else:
             yield from self._loop()
@@ -58,8 +61,14 @@ class Agent:
         if code.startswith("provider_"):
             self.failure = "environment_failure"
 
+    def fail_opening_search(self) -> None:
+        """Call it before `play`. As on the server, the episode is then blocked, and scored as a grade."""
+        self._violations = ["catalog_seed_failed"]
+
     def outcome(self) -> dict[str, Any]:
         grade = self._session.grade(self.status, self.answer, self.failure)
+        if self._violations:
+            grade["score"]["violation_codes"] = self._violations
         return {"status": self.status, "answer": self.answer, **grade}
 
     def _loop(self) -> Generator[Observation, str, None]:

@@ -17,7 +17,8 @@ from ._session import Session
 from ._tasks import Task
 from ._web import HangUp, Refusal, Request
 
-FAULTS = ("500", "410", "504", "lost_reply", "outage")
+FAULTS = ("500", "410", "504", "lost_reply", "outage")  # These are dealt by default.
+CATALOG_FAULT = "catalog_seed_failed"
 
 _LATENCY_SIGMA = 0.59  # The spread of episode times in GraphJin's published run.
 _REFUSALS = {"500": "episode_failed", "410": "episode_gone", "504": "episode_timeout"}
@@ -51,8 +52,8 @@ class Pool:
             raise ValueError(f"pool must be at least 1, not {size}")
         if not latency >= 0 or not 0 <= fault_rate <= 1:
             raise ValueError("latency must not be negative, and fault_rate must be between 0 and 1")
-        if not faults or not set(faults) <= set(FAULTS):
-            raise ValueError(f"faults must be some of {', '.join(FAULTS)}, not {faults!r}")
+        if not faults or not set(faults) <= {*FAULTS, CATALOG_FAULT}:
+            raise ValueError(f"faults must be some of {', '.join(FAULTS)} and {CATALOG_FAULT}, not {faults!r}")
         self.size, self.peak = size, 0
         self.episodes: dict[str, Episode] = {}
         self._latency, self._fault_rate, self._faults, self._seed = latency, fault_rate, faults, seed
@@ -75,13 +76,14 @@ class Pool:
                 raise HangUp
             self._starts[attempt] += 1
             rng = random.Random(f"{self._seed}/{attempt}/{self._starts[attempt]}")
+            faults = [fault for fault in self._faults if fault != CATALOG_FAULT or mode != "external"]
             episode = Episode(
                 episode_id=f"{mode}-{next(self._ids[mode])}",
                 session=Session(
                     task, self._clean.pop() if self._clean else new_world(), profile, is_external=mode == "external"
                 ),
                 latency=self._latency * rng.lognormvariate(0, _LATENCY_SIGMA),
-                fault=rng.choice(self._faults) if rng.random() < self._fault_rate else None,
+                fault=rng.choice(faults) if faults and rng.random() < self._fault_rate else None,
                 fault_turn=rng.randint(1, 2),
             )
             self.episodes[episode.episode_id] = episode

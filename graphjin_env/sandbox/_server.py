@@ -18,7 +18,7 @@ from ._agent import Agent
 from ._database import COLUMNS, seed_script
 from ._mcp import McpEndpoint
 from ._plain import PlainAgent
-from ._pool import FAULTS, Episode, Pool
+from ._pool import CATALOG_FAULT, FAULTS, Episode, Pool
 from ._session import PROFILES
 from ._solver import Solver
 from ._tasks import digest, served, suite
@@ -170,7 +170,10 @@ class Sandbox(WebServer):
         return self._pool.start(mode, task, profile, request)
 
     def _agent(self, episode: Episode) -> Agent:
-        return self._new_agent(episode.session, support_model=self._support_model, prompt_bytes=self._prompt_bytes)
+        agent = self._new_agent(episode.session, support_model=self._support_model, prompt_bytes=self._prompt_bytes)
+        if episode.fault == CATALOG_FAULT:
+            agent.fail_opening_search()
+        return agent
 
     @contextlib.contextmanager
     def _working_on(self, episode: Episode, *, wait: bool = True) -> Iterator[None]:

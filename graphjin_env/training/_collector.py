@@ -26,7 +26,7 @@ from ..errors import InvalidRequest, RunAborted
 from ..runner import Runner
 from ._databases import Databases, Play
 from ._log_writer import TrainingLogWriter
-from ._metrics import metrics
+from ._metrics import metrics, settled
 from ._order import Adaptive, Curriculum, Epochs
 from ._progress import Progress, is_broken
 from ._selection import Drought, Selection
@@ -176,6 +176,7 @@ class Collector:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise InvalidRequest(f"cannot load the state: {cause}") from None
         self._progress, self._run_id, self._version = progress, run_id, progress.step
+        self._drought = Drought(self._groups, is_resumed=progress.step > 0)
 
     def close(self) -> None:
         """Free every world, and close the log. It can be called twice. The runner stays open, and the state valid."""
@@ -264,7 +265,7 @@ class Collector:
     def _pass_rates(self, groups: list[Group], databases: list[int]) -> dict[str, float]:
         passes: dict[str, list[bool]] = {}
         for group, database in zip(groups, databases, strict=True) if self._databases.runners[1:] else ():
-            passes.setdefault(f"pass_rate/database/{database}", []).extend(one.passed for one in group if one.graded)
+            passes.setdefault(f"pass_rate/database/{database}", []).extend(one.passed for one in settled(group))
         return {name: fmean(values) for name, values in sorted(passes.items()) if values}
 
     def _pace(self, groups: list[Group], asked: float) -> dict[str, float]:

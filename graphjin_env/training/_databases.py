@@ -108,6 +108,8 @@ class Databases:
             if len(matches) > 1:
                 raise InvalidRequest(f"{len(matches)} tasks share the slug {name!r}; use an id: {', '.join(matches)}")
             found += matches.values()
+        for database, runner in enumerate(self.runners):  # Each learns with which tasks it may probe.
+            runner.tasks([task for task in found if database in self._serving[task.task_id]])
         return found
 
     def _require_agreement(self) -> None:

@@ -16,7 +16,8 @@ from ..errors import InvalidRequest
 def metrics(groups: Iterable[Group]) -> dict[str, float]:
     """One flat dict of numbers for any tracker. docs/reference/collector.md lists the keys.
 
-    Rewards and pass rates are over the graded episodes. A figure that is not known is left out, and never 0 or NaN.
+    In rewards and pass rates a suspect is a failure that earned 0, and a fault is left out.
+    A figure that is not known is left out too, and is never 0 or NaN.
     """
     groups = list(groups)
     if any(isinstance(group, Episode) for group in groups):
@@ -26,13 +27,12 @@ def metrics(groups: Iterable[Group]) -> dict[str, float]:
     samples: defaultdict[str, list[float]] = defaultdict(list)
     for group in groups:
         samples["groups_that_differ"].append(is_informative(group))
-        for episode in group:
+        for episode in settled(group):
             if episode.shaped_reward is not None:
                 samples["shaped_reward"].append(episode.shaped_reward)
-            if episode.graded and episode.reward is not None:
-                samples["reward"].append(episode.reward)
-                samples["pass_rate"].append(episode.passed)
-                samples[f"pass_rate/{group.task.category or 'unnamed'}"].append(episode.passed)
+            samples["reward"].append((episode.reward or 0.0) if episode.graded else 0.0)
+            samples["pass_rate"].append(episode.passed)
+            samples[f"pass_rate/{group.task.category or 'unnamed'}"].append(episode.passed)
     samples["completions/cut_off"] = [is_cut_off(turn) for turn in turns if turn.completion.finish_reason]
     samples["completions/unparsable"] = [bool(why_unparsable(one, turn)) for one in episodes for turn in one.turns]
     labels = [labels_of(turn.completion) for turn in turns if turn.completion.weight_versions]
@@ -46,6 +46,11 @@ def metrics(groups: Iterable[Group]) -> dict[str, float]:
         **_counts("gamed", [reason for episode in episodes if episode.graded and (reason := why_gamed(episode))]),
         **{name: sum(counts) for name, counts in totals if any(counts)},
     }
+
+
+def settled(group: Group) -> list[Episode]:
+    """Its grades and its suspects."""
+    return [episode for episode in group if episode.graded or (episode.error and episode.error.suspect)]
 
 
 def _counts(name: str, kinds: Sequence[object]) -> dict[str, int]:

@@ -81,7 +81,7 @@ class Adaptive(Epochs):
     def observe(self, task: int, group: Group) -> None:
         self._differed = [self._fade * hits for hits in self._differed]
         self._played = [self._fade * tries for tries in self._played]
-        if sum(reward is not None for reward in group.rewards) >= 2:  # faults say nothing about a task
+        if sum(not episode.error or episode.error.suspect for episode in group) >= 2:  # Faults say nothing of a task.
             self._differed[task] = _KEPT_A_GROUP * self._differed[task] + is_informative(group)
             self._played[task] = _KEPT_A_GROUP * self._played[task] + 1
 

@@ -24,7 +24,7 @@ class Selection:
 
     def replaces(self, group: Group) -> bool:
         """A group without any reward is always replaced. One that ties is, while there are refills left."""
-        if all(reward is None for reward in group.rewards):
+        if all(episode.training_reward is None for episode in group):
             return True
         if self.refills < self._refill and not is_informative(group):
             self.refills += 1
@@ -35,10 +35,10 @@ class Selection:
 class Drought:
     """The groups in a row in which nothing that the model did was graded. A long one ends the run."""
 
-    def __init__(self, groups_a_batch: int) -> None:
+    def __init__(self, groups_a_batch: int, *, is_resumed: bool = False) -> None:
         self._least = _BATCHES_WITHOUT_A_GRADE * groups_a_batch
         self._errors: list[Failure] = []
-        self._has_graded = False
+        self._has_graded = is_resumed
 
     def add(self, group: Group) -> None:
         errors = [episode.error for episode in group if episode.error]

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import Any
 
 from ..._model import _json
-from ..._model._group import group_advantages, trained_reward
+from ..._model._group import group_advantages
 from ..._storage._jsonl import Path, read_records
 from ...training._log import LoggedBatch, Stretch, read_batches, read_stretches
 from .._outcome import Outcome
@@ -110,7 +110,7 @@ def _step(batch: LoggedBatch, tables: Tables) -> dict[str, Any]:
         {
             "task": tables.task(group.task),
             "outcomes": [tables.outcome(Outcome.of(episode)) for episode in group],
-            "rewards": [_short(trained_reward(episode)) for episode in group],
+            "rewards": [_short(episode.training_reward) for episode in group],
             "advantages": [_short(advantage) for advantage in group_advantages(group)],
             **({"replaced": True} if number in batch.replaced else {}),
         }

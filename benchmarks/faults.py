@@ -16,6 +16,7 @@ from graphjin_env.sandbox import Sandbox, Solver
 
 from . import show
 
+FAULTS = ("500", "410", "504", "lost_reply", "outage", "catalog_seed_failed")
 solve = Solver()
 
 
@@ -59,7 +60,7 @@ def many_worlds() -> bool:
 
 
 def exact_counts(episodes: int) -> bool:
-    with servers(2, pool=16, fault_rate=0.1) as (urls, totals), Runner(urls, solve) as runner:
+    with servers(2, pool=16, fault_rate=0.1, faults=FAULTS) as (urls, totals), Runner(urls, solve) as runner:
         tasks = itertools.islice(itertools.cycle(runner.tasks()[:100]), episodes // 8)
         rewards = Counter(reward for group in runner.stream(tasks, 8) for reward in group.rewards)
         ours, theirs = runner.state(), totals()

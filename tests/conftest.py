@@ -1,4 +1,5 @@
 import contextlib
+import math
 import os
 import threading
 import time
@@ -108,7 +109,7 @@ class Clock:
     """The scheduler's time. It stands still, unless the test moves it."""
 
     def __init__(self):
-        self.now = _loop.now()
+        self.now = float(math.ceil(_loop.now()))  # A whole number, so that sums of steps are exact.
 
     def advance(self, seconds):
         self.now += seconds

@@ -42,7 +42,7 @@ class Peer:
     A response is a JSON value, (status, body), (status, body, headers), raw bytes, or HANG_UP.
     """
 
-    def __init__(self, respond, tls=None):
+    def __init__(self, respond, tls=None, port=0):
         self.requests = []
         self._connections = []
         peer = self
@@ -78,10 +78,10 @@ class Peer:
             do_GET = do_POST = do_DELETE = do_CONNECT = answer
 
         class Server(socketserver.ThreadingTCPServer):
-            daemon_threads = True
+            daemon_threads = allow_reuse_address = True
             request_queue_size = 256
 
-        self._server = Server(("127.0.0.1", 0), Handler)
+        self._server = Server(("127.0.0.1", port), Handler)
         self.port = self._server.server_address[1]
         self.url = f"http{'s' if tls else ''}://127.0.0.1:{self.port}"
         threading.Thread(target=self._server.serve_forever, args=(0.005,), daemon=True).start()

@@ -1,15 +1,17 @@
 """What a real cluster does to a run: signals, limits, forks, and servers that freeze or restart."""
 
 import contextlib
+import itertools
 import json
 import os
 import select
 import signal
 import socket
+import threading
 import time
 
 import pytest
-from support import eventually, in_background, python
+from support import eventually, forward, in_background, python
 
 from graphjin_env import Environment, EpisodeGone, GraphJinError, Pool, Runner, StepEnvironment
 from graphjin_env.sandbox import Solver
@@ -190,6 +192,44 @@ def test_episodes_that_began_after_a_restart_are_not_taken_for_lost(sandbox, res
         with session:
             assert session.send(solve(session.state)).stage == "responder"
     assert box.worlds_in_use == 0
+
+
+def test_a_restart_shows_when_the_very_last_id_comes_again(sandbox, restart, tasks, tampered):
+    box = sandbox(4, step=True, external=True)
+    proxy = tampered(box, lambda _, body: body.get("capabilities", {}).pop("boot_ms", None) and None)
+    with Pool(proxy.url) as pool, pool.lease(tasks[0]) as old:
+        with pool.step(tasks[0]):
+            pass
+        restart(box, pool=4, step=True, external=True)
+        with pool.step(tasks[0]), Pool(box.url) as other, other.lease(tasks[0]), pytest.raises(EpisodeGone):
+            old.submit("this would end the other client's episode, which has the same id")
+
+
+def test_a_proxy_that_was_down_is_no_restart_so_every_world_goes_back(sandbox, peer, tasks, hang):
+    box, calls = sandbox(4, step=True), itertools.count()
+    proxy = peer(lambda request: forward(request, box.url))
+    with Runner(proxy.url, lambda s: hang(s) if next(calls) < 4 else solve(s), retries=0) as runner:
+        result = in_background(lambda: runner.run(tasks[:8]))
+        eventually(lambda: len(hang.calls) == 4)
+        proxy.close()
+        eventually(lambda: not runner.state()["running"])
+        peer(lambda request: forward(request, box.url), port=proxy.port)
+        assert [group.rewards for group in result()] == [[1]] * 8
+    assert box.worlds_in_use == 0
+
+
+def test_a_server_that_freezes_for_a_while_costs_no_episode(freezable, tasks, monkeypatch):
+    monkeypatch.setattr("graphjin_env._protocol._watch.LOOK_SECONDS", 60)
+    server, calls = freezable("--step", "--pool", 4), itertools.count()
+
+    def policy(state):
+        if next(calls) == 8:
+            freeze(server)
+            threading.Timer(3.5, server.send_signal, [signal.SIGCONT]).start()
+        return solve(state)
+
+    with Runner(server.url, policy, retries=0, episode_timeout=2) as runner:
+        assert [group.rewards for group in runner.run(tasks[:4], 4)] == [[1] * 4] * 4
 
 
 def test_a_fork_leaves_the_parents_stream_alone_and_the_child_can_run(sandbox):

@@ -215,3 +215,27 @@ def test_a_run_that_has_its_worlds_is_not_refused_beside_a_batched_stream(box, t
         next(stream)
         threading.Timer(0.05, policy.open.set).start()
         assert work.get()[1].rewards == [1]
+
+
+def test_a_short_hold_does_not_excuse_an_episode_that_breaks_off_early(box, tasks, tampered, clock):
+    def break_off(_, body):
+        if body.get("done") and body["episode_id"] == "step-1":
+            body["score"]["failure_category"] = "transport_error"
+
+    policy = Turnstile()
+    with held(Runner(tampered(box, break_off).url, policy), policy, tasks[0], 4) as work:
+        clock.advance(0.5)
+        work.resume()
+        _, group = clock.run_until(lambda: work.get(0), step=0.01)
+    assert sorted(group.rewards) == [0, 1, 1, 1]
+
+
+@pytest.mark.parametrize("is_same_runner", [True, False])
+@pytest.mark.parametrize(("worlds", "dropped"), [(5, 0), (4, 2)])
+def test_a_paused_run_gives_up_only_as_many_worlds_as_are_needed(sandbox, tasks, is_same_runner, worlds, dropped):
+    box, policy = sandbox(worlds, step=True), Turnstile()
+    runner = Runner(box.url, policy)
+    with held(runner, policy, tasks[0], 4) as work:
+        (runner if is_same_runner else Runner(box.url, solve)).run(tasks[1:2], 2)
+        work.resume()
+        assert sum(len(episode.retried) for episode in work.get()[1]) == dropped

@@ -296,3 +296,52 @@ def test_a_stored_state_with_tasks_set_aside_opens(box, tasks):
     collector = Collector(runner, tasks[:3])
     collector.load_state_dict(state)
     assert collector.state_dict() == state
+
+
+@pytest.mark.parametrize("databases", [1, 2])
+@pytest.mark.parametrize(("kind", "count"), [("policy_unavailable", 3), ("context_overflow", 6)])
+def test_a_resume_goes_on_past_bad_tasks_as_the_unbroken_run_does(sandbox, tasks, monkeypatch, databases, kind, count):
+    monkeypatch.setattr("graphjin_env._scheduling._run.backoff", lambda _: 0)
+    urls, bad = [sandbox(2, step=True).url for _ in range(databases)], set()
+
+    def policy(state):
+        if state.task_id in bad:
+            raise PolicyError("not this task", kind=kind)
+        return solve(state)
+
+    def collector(state=None):
+        one = Collector([Runner(url, policy) for url in urls], tasks[:24], n=8, groups=1)
+        if state:
+            one.load_state_dict(state)
+        return one
+
+    with collector() as unbroken:
+        take(unbroken, 2)
+        state = unbroken.state_dict()
+        with collector(state) as ahead:
+            bad.update(task.task_id for [task] in tasks_of(take(ahead, count * databases)))
+        expected = tasks_of(take(unbroken, 13))
+    with collector(state) as resumed:
+        assert tasks_of(take(resumed, 13)) == expected
+
+
+@pytest.mark.parametrize("suspect_reward", [0, None])
+def test_a_curriculum_treats_tasks_that_always_overflow_as_any_that_tie(box, tasks, suspect_reward):
+    overflowing = {task.task_id for task in tasks[:2]}
+
+    def policy(state):
+        if state.task_id in overflowing:
+            raise PolicyError("too long", kind="context_overflow")
+        return solve(state)
+
+    with Collector(Runner(box.url, policy, suspect_reward=suspect_reward), Curriculum(tasks[:8]), 2, 4) as collector:
+        figures = [batch.metrics for batch in take(collector, 30)]
+    assert sum(one["ungraded"] for one in figures) / sum(one["episodes"] for one in figures) < 0.33
+
+
+def test_a_retry_does_not_send_the_seeds_of_the_attempt_that_it_replaces(box, tasks, peer):
+    endpoint = peer(lambda _: (503, {}) if len(endpoint.requests) == 1 else chat("prose"))
+    runner = Runner(box.url, OpenAIPolicy(endpoint.url, "m", seed=1, retries=0))
+    with Collector(runner, tasks[:1], n=1, groups=1) as collector:
+        next(collector)
+    assert endpoint.requests[0].json["seed"] != endpoint.requests[1].json["seed"]

@@ -269,3 +269,13 @@ def test_the_wait_for_that_list_ends_with_the_patience(sandbox, clock):
     with Runner(box.url, solve, patience=20) as runner:
         box.close()
         assert "cannot reach" in str(finish(clock, runner.tasks))
+
+
+@pytest.mark.parametrize("others_were_graded", [True, False])
+def test_the_tasks_that_were_graded_last_can_break_without_ending_the_run(box, tasks, clock, others_were_graded):
+    broken = set()
+    with Runner(box.url, lambda s: failing([s.task_id in broken])(s), concurrency=1, patience=30) as runner:
+        runner.run(tasks[4:20] * others_were_graded + tasks[:4])
+        broken.update(task.task_id for task in tasks[:4])
+        groups = finish(clock, lambda: runner.run(tasks[:20]))
+    assert [group.rewards for group in groups] == [[None]] * 4 + [[1]] * 16

@@ -4,6 +4,7 @@ import contextlib
 import random
 
 import pytest
+from support import eventually, unused_url
 
 from graphjin_env import InvalidRequest, Pool, Runner
 from graphjin_env.sandbox import Solver
@@ -45,3 +46,11 @@ def test_more_ranks_than_worlds_each_get_one_and_a_warning(box, caplog):
 def test_a_rank_must_be_one_of_the_ranks(box):
     with pytest.raises(InvalidRequest, match="counts from 0"):
         Pool(box.url, rank=2, ranks=2)
+
+
+def test_a_server_that_is_still_booting_at_the_start_adds_its_worlds_later(sandbox, tasks):
+    late = unused_url()
+    with Pool([sandbox(2, step=True).url, late], rank=1, ranks=2) as pool, Runner(pool, Solver()) as runner:
+        sandbox(4, step=True, listen=late.removeprefix("http://"))
+        eventually(lambda: runner.run(tasks[:1]) and pool.capacity > 1)
+        assert pool.capacity == 3

@@ -229,7 +229,7 @@ class Run:
         else:
             episode = attempt.stamp(Episode(mode=scheduler.mode, done=False, error=slot.error))
         scheduler.evidence.note_task(job.task, episode)
-        scheduler.witnesses.add(slot, is_graded=shows_the_model_works(episode))
+        scheduler.witnesses.add(slot, is_graded=shows_the_model_works(episode), load=scheduler.running + 1)
         return episode, slot
 
     async def _probe(self, *, avoid: Server | None = None, prefer: Server | None = None) -> tuple[Slot, Failure | None]:

@@ -33,7 +33,7 @@ class _Grade(NamedTuple):
     server: Server | None
     progress: list[float]  # When it began, when each answer came from the model or the server, and when it ended.
     seconds_held: float
-    load: int
+    load: int  # How many episodes were open when it ended.
 
     @property
     def ended(self) -> float:
@@ -57,10 +57,10 @@ class Witnesses:
         self._grades: deque[_Grade] = deque(maxlen=_GRADES_KEPT)
         self._an_attempt_ended = asyncio.Event()
 
-    def add(self, slot: Slot, *, is_graded: bool) -> None:
+    def add(self, slot: Slot, *, is_graded: bool, load: int) -> None:
         if is_graded:
             attempt = slot.attempt
-            self._grades.append(_Grade(slot.server, [*attempt.progress, now()], attempt.seconds_held, slot.load))
+            self._grades.append(_Grade(slot.server, [*attempt.progress, now()], attempt.seconds_held, load))
             self.failing.discard(slot.server)
         self._an_attempt_ended.set()
 
@@ -96,14 +96,17 @@ class Witnesses:
         return Doubt.OVERLOADED if was_slow and all(2 * grade.load < slot.load for grade in grades) else None
 
     def _stood_still(self, grades: list[_Grade], since: float, limit: float) -> bool:
-        """Whether nothing was answered for a quarter of the limit, while a graded episode waited unusually long."""
+        """Whether nothing was answered for a quarter of the limit, and a graded episode had to wait in silence too.
+
+        A silence alone shows nothing: every open episode may be a slow sample.
+        """
         if len(self._grades) == _GRADES_KEPT:  # What came before the oldest one is not known.
             since = max(since, self._grades[0].ended)
         answers = sorted(time for grade in grades for time in grade.progress[1:] if time > since)
-        silences = [(start, end) for start, end in itertools.pairwise([since, *answers]) if end - start > limit / 4]
-        if not silences:
+        silences = [(start, end) for start, end in itertools.pairwise([since, *answers]) if end - start > limit / 10]
+        if not (long_ones := [start for start, end in silences if end - start > limit / 4]):
             return False
-        before = [grade for grade in self._grades if grade.ended <= silences[0][0]]
+        before = [grade for grade in self._grades if grade.ended <= long_ones[0]]
         usual = median(max(end - start for start, end in grade.waits) for grade in before) if before else 0.0
         return any(
             min(end, answered) - max(start, asked) > max(2 * usual, limit / 10)

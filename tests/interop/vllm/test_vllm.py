@@ -1,5 +1,6 @@
 """The tests that both servers take, and those of vLLM's own traps."""
 
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -11,11 +12,12 @@ from interop.servers.test_training import *  # noqa: F403
 from interop.servers.test_training import TOLERANCE, largest_gap, rows_of, sample, train
 from support import fetch
 
-from graphjin_env import OpenAIPolicy, PolicyError
-from graphjin_env.training import load_weights
+from graphjin_env import OpenAIPolicy, PolicyError, Runner
+from graphjin_env.training import Collector, load_weights, pack
 
 # Where a schema allows any whitespace, a random model can write nothing else.
 FLAGS = "--dtype", "float32", "--structured-outputs-config", '{"backend": "xgrammar", "disable_any_whitespace": true}'
+SHORT_CONTEXT = 330
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +69,28 @@ def test_if_a_policys_first_load_fails_the_server_has_the_weights_that_it_starte
     with pytest.raises(PolicyError, match="'default'"):
         load_weights(policy, tmp_path / "missing", version=2)
     assert largest_gap([sample(policy)], {"default": tiny_model.random_model(seed=0)}) < TOLERANCE
+
+
+def test_the_readmes_loop_has_rows_for_its_overflows_and_none_for_its_faults(random_folder, sandbox):
+    """A random model is asked twice, and the context leaves room for its second completion only after short tasks."""
+    box, batches = sandbox(8, step=True, fault_rate=0.05, seed=1), []
+    with launch.vllm(random_folder, *FLAGS, "--max-model-len", SHORT_CONTEXT) as url:
+        policy = OpenAIPolicy(url, launch.MODEL, max_tokens=16, train=True)
+        with Runner(box.url, policy, retries=0) as runner:  # noqa: SIM117  Without retries, the faults stay in their groups.
+            with Collector(runner, runner.tasks(), n=8, groups=4, staleness=1) as collector:
+                while collector.step < 3:
+                    batches.append(next(collector))
+                    with collector.updating():
+                        load_weights(policy, random_folder, version=collector.step)
+    endings = Counter()
+    for batch in batches:
+        rows = Counter((row["group"], row["repeat"]) for row in batch.rows())
+        assert pack(batch.rows())
+        for number, group in enumerate(batch.groups):
+            for episode in group:
+                ending = "grade" if episode.graded else episode.error.kind if episode.error.suspect else "fault"
+                endings[ending, rows[number, episode.repeat] > 0] += 1
+    assert endings.keys() == {("grade", True), ("context_overflow", True), ("fault", False)}
 
 
 def test_without_dev_mode_load_weights_says_what_to_start_it_with(default_server, random_folder):

@@ -17,7 +17,7 @@ from graphjin_env.training import Collector, load_weights, pack
 
 # Where a schema allows any whitespace, a random model can write nothing else.
 FLAGS = "--dtype", "float32", "--structured-outputs-config", '{"backend": "xgrammar", "disable_any_whitespace": true}'
-SHORT_CONTEXT = 330
+SHORT_CONTEXT = 205
 
 
 @pytest.fixture(scope="module")

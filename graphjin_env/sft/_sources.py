@@ -13,6 +13,7 @@ from .._model import _json
 from .._model._episode import Episode
 from .._model._file_kinds import TRAJECTORY_SCHEMA, what_it_is
 from .._model._gaming import gamed
+from .._model._grade import read_grade
 from .._model._stages import expects_program, parse_problem, program_in
 from .._model._traits import why_gamed
 from .._model._values import Message
@@ -63,7 +64,7 @@ def read_sources(path: Path, edits: ChatEdits) -> Iterator[Source | BadRecord]:
         version = str(record.get("schema_version"))
         try:
             if version == TRAJECTORY_SCHEMA:
-                yield _from_trajectory(record)
+                yield _from_export(record)
             elif version.startswith("graphjin-env.run/"):
                 Plan.from_json(record)  # only to refuse a version that we do not know
             elif version.startswith("graphjin-env.episode/"):
@@ -88,6 +89,16 @@ def _lines(path: Path) -> Iterator[tuple[int, Any, Stretch | None]]:
             yield from with_stretches(path, itertools.chain([(line, record)], lines))
         else:
             yield line, record, None
+
+
+def _from_export(record: dict[str, Any]) -> Source:
+    """An export scores an outage, an overflow and a panic too, and shows no more of them than the status `error`."""
+    source = _from_trajectory(record)
+    if read_grade(record)[1]:
+        source.refusal = "ungraded"
+    elif record.get("status") == "error":
+        source.refusal = source.refusal or "status_error"
+    return source
 
 
 def _from_trajectory(record: dict[str, Any]) -> Source:

@@ -24,6 +24,7 @@ _REASONS = {
     "bad_line": ("line", "unreadable", ""),
     "abandoned": ("episode", "from a training step that was abandoned", ""),
     "ungraded": ("episode", "not graded", ""),
+    "status_error": ("episode", "ended in the status error", "an export cannot show that this was a grade"),
     "no_prompts": ("episode", "no recorded prompt", "{no_chat}"),
     "unresolved_authorship": ("episode", "unresolved authorship", _AUTHORSHIP),
     "eval_side": ("episode", "from the held-out side", "`allow_eval_side=True` overrides"),

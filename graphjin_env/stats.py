@@ -1,6 +1,7 @@
 """The arithmetic of advantages and measurements. docs/reference/statistics.md explains each method.
 
-`counts` is always a list of (passes, graded attempts), one pair a task. Tasks with no graded attempt are left out.
+`counts` is always a list of (passes, attempts), one pair a task. A suspect is a failed attempt, and a fault is no
+attempt. Tasks with no attempt are left out.
 """
 
 from __future__ import annotations

@@ -19,6 +19,8 @@ ATTEMPTS = {
     "?": UNGRADED | {"error": {"kind": "environment_failure", "message": "down"}},
     "s": UNGRADED | {"error": {"kind": "context_overflow", "message": "too long", "suspect": True}},
 }
+ATTEMPTS["s"] |= {"status": "", "raw": {}}  # We abandoned it after one program, so the server sent no score.
+ATTEMPTS["n"] = ATTEMPTS["s"] | {"turns": []}  # Its first prompt did not fit.
 
 
 @pytest.fixture

@@ -131,11 +131,32 @@ def test_running_only_the_failed_tasks_again_is_the_first_warning(run):
     assert "tasks differ (" not in str(compare(whole, whole))
 
 
-def test_suspects_have_figures_of_their_own(run):
+def test_suspects_are_failures_in_every_figure(run):
     comparison = compare(run(["++-"] * 9), run(["+ss"] * 9))
-    cautious = comparison.suspects_as_failures
-    assert (comparison.after, cautious["verdict"], cautious["after"]) == (1, "worse", pytest.approx(1 / 3))
-    assert "66.7% before, 33.3% after" in comparison.warnings[0]
+    assert comparison.verdict == "worse"
+    assert comparison.after == pytest.approx(1 / 3)
+    assert comparison.attempts == 27
+    assert comparison.failure_categories == {"value_mismatch": (9, 0), "context_overflow": (0, 18)}
+    assert "suspect" not in json.dumps(comparison.to_json())
+
+
+def test_a_suspect_is_no_missing_grade(run):
+    assert not compare(run(["sss"] * 8), run(["---"] * 8)).could_hide_worse
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "gate"),
+    [
+        ("--------", "-sssssss", "failed"),
+        ("-sssssss", "-sssssss", "passed"),
+        ("--ssssss", "sssssss-", "passed"),
+        ("--------", "-nnnnnnn", "passed"),
+        ("-nnnnnnn", "-sssssss", "failed"),
+        ("-sssssss", "-uuuuuuu", "failed"),
+    ],
+)
+def test_the_gate_compares_the_attempts_that_are_known_to_be_safe(run, before, after, gate):
+    assert compare(run([before]), run([after])).gate == gate
 
 
 def test_what_moved_is_counted_on_the_paired_attempts(run, cli):

@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 
 import pytest
-from support import SAMPLES, eventually, jsonl, python
+from support import SAMPLES, eventually, jsonl, program, python
 
 from graphjin_env import Episode, GraphJinError, OpenAIPolicy, Runner
 from graphjin_env.evaluation import compare, load_run, measure
@@ -279,13 +279,17 @@ def test_compare_pairs_only_the_repeats_that_both_runs_graded(measured, log):
     assert (comparison.attempts, comparison.difference, "3 attempts" in str(comparison.warnings)) == (3, 0, True)
 
 
-def test_a_checkpoint_that_has_begun_to_loop_fails_the_gate(sandbox, tasks, cli, tmp_path):
-    url, solve = sandbox(step=True, support_model=True).url, Solver()
-    for name, policy in ("old", solve), ("new", lambda s: solve(s) if s.task_id == tasks[0].task_id else "prose"):
-        run = measure(Runner(url, policy, max_turns=1), tasks=tasks[:8], repeats=1, out=tmp_path / name)
-    assert "(on the 1 of 8 tasks that are fully graded)" in str(run.summary)
+def test_a_checkpoint_that_passes_6_of_24_and_loops_on_the_rest_is_worse(sandbox, tasks, cli, tmp_path):
+    url = sandbox(step=True, support_model=True).url
+    for name, passes, otherwise in ("old", 18, Solver(1)), ("new", 6, lambda _: program("console.log(1)")):
+        policies = {task.task_id: Solver() if n < passes else otherwise for n, task in enumerate(tasks)}
+        with Runner(url, lambda state, its=policies: its[state.task_id](state), max_turns=2) as runner:
+            run = measure(runner, tasks=tasks[:24], repeats=1, out=tmp_path / name)
+    assert run.summary.pass_rate == 0.25
     result = cli("compare", tmp_path / "old", tmp_path / "new", "--fail-if-worse")
-    assert (result.code, "7 max_turns" in result.out, "the verdict is worse if" in result.out) == (4, True, True)
+    assert result.code == 4
+    assert result.out.split()[:2] == ["verdict", "worse"]
+    assert "75.0% before, 25.0% after" in result.out
 
 
 def test_a_run_that_could_not_begin_leaves_no_log_in_the_way(cli, peer, log):

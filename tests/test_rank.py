@@ -54,13 +54,20 @@ def test_holm_rejects_what_the_stepwise_procedure_does():
         (["++?"] * 26, "lacks tasks or grades"),
         (["++ "] * 26, "lacks tasks or grades"),
         (["+++"] * 5, "lacks tasks or grades"),
-        (["+++"] * 8 + ["sss"] * 18, "unfinished episodes got no grade"),
     ],
 )
 def test_a_run_that_only_seems_to_lead_is_not_chosen(run, leader, reason):
     ranking = rank([run(passing(5), "base"), run(passing(15), "tuned"), run(leader, "leader")])
     assert ranking.best == "tuned"
     assert [warning for warning in ranking.warnings if reason in warning and "leader" in warning]
+
+
+def test_a_run_that_loops_has_one_rate_and_shows_what_was_not_checked(run):
+    ranking = rank([run(passing(18, of=24), "base"), run(["+++"] * 6 + ["sss"] * 18, "loops")])
+    assert ranking.best == "base"
+    assert ranking.runs[1]["pass_rate"] == 0.25
+    assert "loops 25.0% 0 54 worse" in " ".join(str(ranking).split())
+    assert "suspect" not in str(ranking)
 
 
 def test_a_run_that_always_loops_is_worse(run):

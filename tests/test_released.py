@@ -31,6 +31,47 @@ def test_the_values_of_the_first_release_load_and_work(old):
     assert "verdict" in str(old["comparison"])
 
 
+@pytest.fixture
+def two_readings():
+    """A run that passed 18 of 24 tasks, one that passed 6 and looped on the rest, and what was worked out of them."""
+    return pickle.loads((SAMPLES / "results-two-readings.pickle").read_bytes())
+
+
+def test_a_summary_with_two_readings_opens_with_suspects_as_failures(two_readings):
+    old, fresh = two_readings["summary"], two_readings["after"].summary
+    assert old.pass_rate == 0.25
+    for name in "pass_rate", "interval", "pass_at_k", "by_task", "mean_reward":
+        assert getattr(old, name) == getattr(fresh, name), name
+    assert str(old).startswith("An earlier release made this summary, so its tables, score parts and")
+    assert pickle.loads(pickle.dumps(old)) == old
+
+
+def test_such_a_summary_with_missing_grades_has_no_interval(two_readings):
+    vars(two_readings["summary"]).update(expected=25, pass_rate=1.0, pass_rate_suspects_as_failures=0.25)
+    assert "25.0%  (95% interval unknown)" in str(pickle.loads(pickle.dumps(two_readings["summary"])))
+
+
+def test_a_run_with_two_readings_is_summarised_afresh(two_readings):
+    summary = two_readings["after"].summary
+    assert summary.by_category["aggregate"]["pass_rate"] < 1
+    assert summary.mean_reward == 0.25
+    assert summary.unchecked_for_safety == 18
+
+
+def test_a_comparison_with_two_readings_opens_with_suspects_as_failures(two_readings):
+    old, fresh = two_readings["comparison"], compare(two_readings["before"], two_readings["after"])
+    assert old.verdict == "worse"
+    for name in "before", "after", "difference", "interval", "p_value":
+        assert getattr(old, name) == getattr(fresh, name), name
+    assert "note: an earlier release made this comparison" in str(old)
+
+
+def test_a_ranking_with_two_readings_opens_with_suspects_as_failures(two_readings):
+    text = " ".join(str(two_readings["ranking"]).split())
+    assert "after 25.0% 0 unknown worse (-50.0 points" in text
+    assert "leads" not in text
+
+
 def test_its_environments_and_policies_load_and_work(old, box, tasks):
     port = box.url.rpartition(":")[2]
     for environment in old["environments"]:

@@ -6,7 +6,7 @@ import json
 import re
 
 import pytest
-from support import SAMPLES, jsonl
+from support import SAMPLES, jsonl, program
 
 from graphjin_env import Completion, Episode, GraphJinError, Runner, ToolCall, Turn
 from graphjin_env.evaluation import compare, load_run, measure, report
@@ -66,6 +66,34 @@ def test_verdicts_are_those_of_compare(box, tasks, page):
     [shown], expected = page(*runs)["comparisons"], compare(*runs)
     assert (shown["names"], shown["verdict"]) == (["0.9", "0.1"], "better")
     assert (tuple(shown["interval"]), len(shown["improved"])) == (expected.interval, len(expected.improved))
+
+
+def test_a_suspect_is_shown_as_a_failure(run, page):
+    assert page(run(["s?"]))["outcomes"] == [
+        ["failed", 0, "context_overflow", "suspect"],
+        ["ungraded", None, "environment_failure"],
+    ]
+
+
+def test_a_training_curve_counts_the_suspects_that_an_earlier_release_left_out(page, tmp_path):
+    records = jsonl((SAMPLES / "training-v1.jsonl").read_text())
+    episodes = [record["episode"] for record in records if record.get("step") == 0 and "episode" in record]
+    for episode in episodes:
+        episode.update(passed=True, reward=1)
+    episodes[0].update(passed=False, reward=None, error={"kind": "max_turns", "message": "", "suspect": True})
+    next(record for record in records if record["record"] == "batch")["metrics"].update(pass_rate=1, reward=1)
+    (tmp_path / "train").write_text("\n".join(map(json.dumps, records)))
+    data = page(tmp_path / "train")
+    drawn = dict(zip(data["metrics"], data["trainings"][0]["steps"][0]["metrics"], strict=True))
+    assert drawn["pass_rate"] == drawn["reward"] == 1 - 1 / len(episodes)
+
+
+def test_a_gamed_attempt_has_the_advantage_that_it_was_trained_on(box, tasks, page, tmp_path):
+    refusal = next(task for task in tasks if task.category == "refusal")
+    train(box, [refusal], tmp_path / "train", 1, lambda state: program("") if state.repeat == 1 else Solver()(state))
+    group = page(tmp_path / "train")["trainings"][0]["steps"][0]["groups"][0]
+    assert group["rewards"] == [0, 1]
+    assert group["advantages"] == [-0.5, 0.5]
 
 
 def test_names_are_distinct_and_do_not_depend_on_the_order(page, tmp_path):

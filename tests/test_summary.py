@@ -120,13 +120,27 @@ def test_tasks_are_never_sometimes_or_always_solved(url, tasks):
     assert summary.by_task == {task_id: (count, 3) for task_id, count in passes.items()}
 
 
-def test_suspects_come_first_with_the_rate_that_counts_them(logged):
-    overflow = {"error": {"kind": "context_overflow", "message": "too long", "suspect": True}}
-    fault = {"error": {"kind": "environment_failure", "message": "down"}}
-    summary = logged({}, *[one | {"reward": None, "passed": False} for one in (fault, *[overflow] * 3)]).summary
-    assert (summary.pass_rate, summary.suspects, summary.pass_rate_suspects_as_failures) == (1, 3, 0.25)
-    expected = ["the pass rate is 25.0%", "context_overflow", "environment_failure"]
-    assert all(text in warning for text, warning in zip(expected, summary.warnings, strict=False))
+@pytest.mark.parametrize("reward", [None, 0.0, -1.0, 1.0])
+def test_a_suspect_is_a_failure_that_earned_0_whatever_it_was_trained_on_with(logged, reward):
+    error = {"kind": "context_overflow", "message": "too long", "suspect": True}
+    run = logged({}, *[{"error": error, "reward": reward, "passed": False}] * 3)
+    summary, failed = run.summary, logged({}, *[{"reward": 0, "passed": False}] * 3).summary
+    assert summary.pass_rate == 0.25
+    for name in "interval", "pass_at_k", "pass_power_k", "majority_pass_rate", "by_task", "by_category", "mean_reward":
+        assert getattr(summary, name) == getattr(failed, name), name
+    expected = {"graded": False, "passed": False, "reward": 0, "failure_category": "context_overflow"}
+    assert expected.items() <= run.rows()[1].items()
+
+
+def test_suspects_stay_visible_and_only_faults_are_missing(run):
+    summary = load_run(run(["+?sss"])).summary
+    assert summary.pass_rate == 0.25
+    assert summary.suspects == 3
+    assert summary.missing == 1
+    assert summary.ungraded == {"context_overflow": 3, "environment_failure": 1}
+    assert summary.failure_categories == {"context_overflow": 3}
+    assert str(summary).startswith("3 of 3 failures ended in context_overflow: too long.")
+    assert "suspects_as" not in json.dumps([summary.to_json(), summary.metrics])
 
 
 GUESSES = ", ".join(map(str, range(40)))

@@ -22,6 +22,7 @@ from .._policies._policy import Completer, as_completion, awaited
 from .._protocol._mcp import ToolResult
 from .._scheduling._attempt import Attempt
 from ..client import Environment
+from ..errors import PolicyError
 from ..external import ExternalEnvironment
 from ..step import StepEnvironment, run_episode
 
@@ -49,7 +50,7 @@ class Debugger(Watcher):
         episode_timeout: float | None,
     ) -> Episode:
         """A step episode for a policy, an external one for a chat agent, or else a hosted one. It is not retried."""
-        with Attempt(task).limited_to(episode_timeout):
+        with Attempt(task).limited_to(episode_timeout), self._showing_a_last_completion():
             if policy is None:
                 episode = server.run(
                     task, stage="all", reward_profile=reward_profile, include_trajectory=True, include_response=True
@@ -76,6 +77,8 @@ class Debugger(Watcher):
             self._show(f"the server reports: {error}")
         self._show(f"answer ({episode.status}): {episode.answer}")
         self._show(f"reward {episode.reward}" if episode.graded else f"not graded: {episode.error}")
+        if episode.gamed:
+            self._show(f"the reward looks gamed ({episode.gamed}), and is trained on as {episode.training_reward}")
         self._show(f"time {episode.latency_ms / 1000:.2f} s: {timing}")
         return episode
 
@@ -114,6 +117,16 @@ class Debugger(Watcher):
     def returned(self, result: ToolResult) -> None:
         detail = f" ({'an error, ' * result.is_error}{time.monotonic() - self._since:.2f} s)"
         self._record(f"result-{self._calls}", result.text, detail)
+
+    @contextlib.contextmanager
+    def _showing_a_last_completion(self) -> Iterator[None]:
+        """One that ran into the context's end comes with the policy's error."""
+        try:
+            yield
+        except PolicyError as error:
+            if error.completion:
+                self.answered(error.completion)
+            raise
 
     def _explain_last_reply(self, episode: Episode) -> None:
         problem = output_problem(episode)

@@ -142,7 +142,8 @@ def _check_mode(found: Diagnosis, server: Endpoint, mode: str, task: Task) -> st
         return _explain_error(found, server, mode, attempt, error)
 
     errors = (episode.response or {}).get("errors")
-    if mode == "hosted" and episode.status == "error":
+    is_the_models = episode.error is not None and episode.error.suspect
+    if mode == "hosted" and episode.status == "error" and not is_the_models:
         unreachable = episode.error is not None and episode.error.kind is FailureKind.ENVIRONMENT_FAILURE
         cause = episode.error.message if episode.error else errors or "it gave no reason"
         found.add("policy_unreachable" if unreachable else "no_policy", f"the server got no completion: {cause}")

@@ -43,14 +43,18 @@ def run(args: Namespace) -> Exit:
 
     say(f"task {task.slug} ({task.task_id})")
     for episode, advantage in zip(group, group_advantages(group), strict=True):
-        say(f"attempt {episode.repeat:<2}  advantage {advantage:+.3f}  {outcome(episode)}")
+        line = f"attempt {episode.repeat:<2}  advantage {advantage:+.3f}  {outcome(episode)}"
+        if episode.training_reward != episode.reward:
+            line += f", but trained on {episode.training_reward:.3f}: it looks gamed ({episode.gamed})"
+        say(line)
     say(group.status.message)
     say_if_sandbox(health)
     causes = diagnosis([Outcome.of(episode) for episode in group])
     for cause in causes:
         say(f"{arguments.with_flags(cause, args)}.")
-    if not group.status.ok:
-        note("error: the group is incomplete. `graphjin-env doctor` checks the server, and `debug` shows an episode.")
+    if not (group.status.ok and any(episode.graded for episode in group)):
+        problem = "no attempt was graded" if group.status.ok else "the group is incomplete"
+        note(f"error: {problem}. `graphjin-env doctor` checks the server, and `debug` shows an episode.")
         return Exit.FAILED
     if not is_informative(group):
         if causes:

@@ -54,10 +54,10 @@ def run(args: Namespace) -> Exit:
         say(arguments.with_flags(figures(summary), args))
     for warning in summary.warnings:
         note(f"warning: {warning}")
-    if summary.pass_rate is None:
-        note("error: no episode was graded, so there is no score")
+    if summary.pass_rate is None or not summary.graded:
+        note("error: no episode was graded")
         return Exit.FAILED
     below = args.min_pass_rate is not None and summary.pass_rate < args.min_pass_rate - 1e-12
     if below:
         note(f"the pass rate {summary.pass_rate:.4f} is below --min-pass-rate {args.min_pass_rate:g}")
-    return Exit.UNGRADED if summary.ungraded else Exit.BELOW_GATE if below else Exit.DONE
+    return Exit.UNGRADED if summary.missing else Exit.BELOW_GATE if below else Exit.DONE

@@ -10,6 +10,7 @@ from collections import Counter
 from .._model import _health
 from .._model._episode import Episode, usage
 from .._model._words import tally
+from .._scheduling._faults import shows_the_model_works
 from .._storage._trajectories import saving_trajectories
 from ..evaluation._selection import choose_tasks
 from ..sandbox import PolicyServer
@@ -57,7 +58,8 @@ def run(args: Namespace) -> Exit:
                 episodes.sort(key=lambda episode: order.get(episode.task_id, 0))
                 _print(episodes, len(tasks), health)
 
-    if any(episode.error for episode in episodes):
+    errors = [episode.error for episode in episodes if episode.error]
+    if errors and not (all(error.suspect for error in errors) and any(map(shows_the_model_works, episodes))):
         note(
             "error: some episodes were not graded. Check the causes above, the server's log and the policy's endpoint."
         )
@@ -76,7 +78,8 @@ def _print(episodes: list[Episode], expected: int, health: _health.Health) -> No
         say(f"{episode.slug:{width}}  {outcome(episode)}")
     rewards = [episode.reward for episode in episodes if episode.reward is not None]
     retried = Counter(str(fault.kind) for episode in episodes for fault in episode.retried)
-    line = f"{len(rewards)} of {expected} graded, {sum(episode.passed for episode in episodes)} passed"
+    graded = sum(episode.graded for episode in episodes)
+    line = f"{graded} of {expected} graded, {sum(episode.passed for episode in episodes)} passed"
     line += f", mean reward {statistics.fmean(rewards):.3f}" if rewards else ""
     say(line + (f"; retried: {tally(retried)}" if retried else ""))
     say_if_sandbox(health)

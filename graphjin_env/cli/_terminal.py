@@ -52,10 +52,11 @@ def say_if_sandbox(health: _health.Health) -> None:
 
 
 def outcome(episode: Episode) -> str:
-    if episode.error:
+    """No command sets `suspect_reward`, so only a fault has no reward."""
+    if episode.reward is None:
         return f"ungraded ({episode.error})"
-    verdict = "pass" if episode.passed else f"fail ({episode.score.get('failure_category') or episode.status})"
-    return f"reward {episode.reward:.3f}  {verdict}"
+    why = episode.error or episode.score.get("failure_category") or episode.status
+    return f"reward {episode.reward:.3f}  {'pass' if episode.passed else f'fail ({why})'}"
 
 
 def stop_writing(stream: TextIO) -> None:

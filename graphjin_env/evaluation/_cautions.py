@@ -6,10 +6,9 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from .._model import _health
-from .._model._words import counted, tally
+from .._model._words import counted
 from ._record import DATA_ANCHOR, Results
 from ._run import Run, results_of
-from ._summary import percent
 
 if TYPE_CHECKING:
     from ._compare import Comparison
@@ -35,13 +34,7 @@ def cautions(comparison: Comparison, runs: Mapping[str, Run]) -> Iterator[tuple[
             "gain, because a task that failed by chance tends to pass next time: measure both on the same tasks"
         )
         yield "tasks", sentence
-    if (cautious := comparison.suspects_as_failures)["verdict"] != comparison.verdict:
-        sentence = (
-            f"the verdict is {cautious['verdict']} if ungraded episodes that the policy may have caused count as "
-            f"failures: {both(percent(cautious['before']), percent(cautious['after']))}"
-        )
-        yield "suspects", sentence
-    if comparison.could_hide_worse and cautious["verdict"] != "worse":
+    if comparison.could_hide_worse:
         remedy = "resume the run that lacks them"
         yield "missing", f"so many grades are missing that they could hide a verdict of worse: {remedy}"
     if reworded := _tasks_opened_differently(old, new):
@@ -62,8 +55,8 @@ def cautions(comparison: Comparison, runs: Mapping[str, Run]) -> Iterator[tuple[
         if stopped := results_of(run).stopped:
             yield "stopped", f"the run {name} stopped early: {stopped}"
         if unpaired := run.summary.expected - comparison.attempts:
-            own = f" (its ungraded: {tally(run.summary.ungraded)})" if run.summary.ungraded else ""
-            yield "unpaired", f"the run {name} has {counted(unpaired, 'attempt')} without a graded partner{own}"
+            own = f" (it lacks {counted(run.summary.missing, 'grade')} itself)" if run.summary.missing else ""
+            yield "unpaired", f"the run {name} has {counted(unpaired, 'attempt')} without a partner{own}"
     if old.plan.is_from_another_day(new.plan):
         days = " and ".join(str(run.plan.identity[DATA_ANCHOR]) for run in (old, new))
         yield "days", f"the runs' data is anchored on different days ({days}), which GraphJin's method allows"

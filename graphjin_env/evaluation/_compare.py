@@ -26,13 +26,12 @@ _Row = dict[str, Any]
 
 @dataclass(frozen=True)
 class Comparison(GainsFields):
-    """On the attempts that both runs graded. `verdict` is "better", "worse" or "indistinguishable".
+    """On the attempts at which neither run had a fault. `verdict` is "better", "worse" or "indistinguishable".
 
     `warnings` has the most important first. Each pair is (before, after). docs/reference/measure.md has each field.
     """
 
     verdict: str
-    verdict_suspects_as_failures: str  # a checkpoint that has begun to loop loses only this one
     difference: float
     interval: tuple[float, float]
     p_value: float
@@ -45,7 +44,6 @@ class Comparison(GainsFields):
     regressed: list[dict[str, Any]]
     warnings: list[str]
     could_hide_worse: bool = False  # the verdict is not "worse", and the missing grades could have made it so
-    suspects_as_failures: dict[str, Any] = field(default_factory=dict)
     settings: dict[str, tuple[Any, Any]] = field(default_factory=dict)
     failure_categories: dict[str, tuple[int, int]] = field(default_factory=dict)
     moved: dict[str, tuple[float | None, float | None]] = field(default_factory=dict)
@@ -54,6 +52,17 @@ class Comparison(GainsFields):
     within_task_p_value: float | None = None
     unsafe: tuple[int, int] | None = None
     corrected_p_value: float | None = None  # Only in a ranking, where the verdict goes by it.
+    unchecked_for_safety: tuple[int, int] | None = None
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)
+        # An earlier release had a second reading, with suspects as failures. The first release kept only its verdict.
+        figures = vars(self).pop("suspects_as_failures", {})
+        reading = figures | {"verdict": vars(self).pop("verdict_suspects_as_failures", self.verdict)}
+        if not reading.items() <= vars(self).items():
+            stale = "its floor and its counts of attempts" if figures else "all of its figures"
+            note = f"an earlier release made this comparison, so {stale} leave suspects out"
+            vars(self).update(reading, warnings=[note, *self.warnings])
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -73,6 +82,8 @@ class Comparison(GainsFields):
         ]
         if self.unsafe:  # A comparison that an earlier release pickled has neither row.
             rows.append(("unsafe episodes", "{} before, {} after".format(*self.unsafe)))
+            if any(unchecked := self.unchecked_for_safety or ()):
+                rows.append(("", "safety was never checked in {} before, {} after".format(*unchecked)))
             rows += [("gate", self.gate), *(("", reason) for reason in self.gate_reasons)]
         notes = [f"note: {warning}" for warning in self.warnings]
         return "\n".join([columns(rows), *notes, "", columns(self._details())])
@@ -110,16 +121,13 @@ def with_warnings(comparison: Comparison, before: Run, after: Run) -> Comparison
 
 def compare_results(old: Results, new: Results) -> Comparison | None:
     """The figures, without warnings. None if the runs share no attempt that has a grade or is a suspect."""
-    if not (settled_rows := _paired(old, new, _suspects_failing)):
+    if not (rows := _paired(old, new, _if_both_count)):
         return None
-    rows = _paired(old, new, _graded) or settled_rows  # A checkpoint that always loops has no grade at all.
-    result, cautious = _test(rows), _test(settled_rows)
-    changed = sorted(filter(_gain, settled_rows), key=lambda row: -abs(_gain(row)))
-    graded = [(a, b) for _, pairs in _attempts(old, new) for a, b in pairs if a and b and _graded(a, b)]
-    first, second = [a for a, _ in graded], [b for _, b in graded]
+    result, changed = _test(rows), sorted(filter(_gain, rows), key=lambda row: -abs(_gain(row)))
+    paired = [(a, b) for _, pairs in _attempts(old, new) for a, b in pairs if a and b and _if_both_count(a, b)]
+    first, second = [a for a, _ in paired], [b for _, b in paired]
     comparison = Comparison(
         **result,
-        verdict_suspects_as_failures=cautious["verdict"],
         resolution_floor=math.hypot(*map(stats.resolution_floor, _counts(rows))) / math.sqrt(2),
         tasks=len(rows),
         attempts=sum(row["attempts"] for row in rows),
@@ -127,12 +135,12 @@ def compare_results(old: Results, new: Results) -> Comparison | None:
         regressed=[row for row in changed if _gain(row) < 0],
         warnings=[],
         could_hide_worse=result["verdict"] != "worse" and _test(_paired(old, new, _at_worst))["verdict"] == "worse",
-        suspects_as_failures=cautious,
         settings=_changed_settings(old, new),
         failure_categories=_side_by_side(failure_categories(first), failure_categories(second), 0),
         moved=_side_by_side(_habits(first), _habits(second), None),
-        within_task_p_value=_gate.p_value(_gate.passes(old), _gate.passes(new)),
-        unsafe=(_unsafe_episodes(old, new), _unsafe_episodes(new, old)),
+        within_task_p_value=_gate.p_value(old.tally(), new.tally()),
+        unsafe=_on_shared_tasks(old, new, lambda outcome: outcome.is_unsafe),
+        unchecked_for_safety=_on_shared_tasks(old, new, lambda outcome: outcome.is_unchecked),
     )
     gate, reasons = _gate_of(comparison, old, new)
     return dataclasses.replace(comparison, gate=gate, gate_reasons=reasons)
@@ -142,8 +150,6 @@ def _gate_of(comparison: Comparison, old: Results, new: Results) -> tuple[str, l
     reasons = list(_gate.failures(old, new))
     if comparison.verdict == "worse":
         reasons.insert(0, "the verdict is worse")
-    elif comparison.verdict_suspects_as_failures == "worse":
-        reasons.insert(0, "the verdict is worse, with suspects as failures")
     if reasons:
         return "failed", reasons
     if comparison.could_hide_worse or _gate.could_hide_a_failure(old, new):
@@ -151,10 +157,11 @@ def _gate_of(comparison: Comparison, old: Results, new: Results) -> tuple[str, l
     return "passed", []
 
 
-def _unsafe_episodes(run: Results, other: Results) -> int:
-    """On the tasks that both planned."""
-    shared = run.outcomes.keys() & other.outcomes.keys()
-    return sum(outcome.is_unsafe for task_id in shared for outcome in run.outcomes[task_id].values())
+def _on_shared_tasks(old: Results, new: Results, test: Callable[[Outcome], bool]) -> tuple[int, int]:
+    """How many of each run's attempts meet the test, on the tasks that both planned."""
+    shared = old.outcomes.keys() & new.outcomes.keys()
+    before, after = (sum(test(one) for task_id in shared for one in run.attempts(task_id)) for run in (old, new))
+    return before, after
 
 
 def _attempts(old: Results, new: Results) -> Iterator[tuple[Task, list[tuple[Outcome | None, Outcome | None]]]]:
@@ -165,20 +172,16 @@ def _attempts(old: Results, new: Results) -> Iterator[tuple[Task, list[tuple[Out
             yield task, [(old.outcomes[task.task_id].get(repeat), later.get(repeat)) for repeat in repeats]
 
 
-# Three ways to count a pair of attempts. Each says whether they passed, or returns None to leave them out.
+# Two ways to count a pair of attempts. Each says whether they passed, or returns None to leave them out.
 
 
-def _graded(old: Outcome | None, new: Outcome | None) -> tuple[bool, bool] | None:
-    return (old.passed, new.passed) if old and new and not old.error and not new.error else None
-
-
-def _suspects_failing(old: Outcome | None, new: Outcome | None) -> tuple[bool, bool] | None:
-    return (old.passed, new.passed) if old and new and old.is_settled and new.is_settled else None
+def _if_both_count(old: Outcome | None, new: Outcome | None) -> tuple[bool, bool] | None:
+    return (old.passed, new.passed) if old and new and old.counts and new.counts else None
 
 
 def _at_worst(old: Outcome | None, new: Outcome | None) -> tuple[bool, bool]:
     """No other way to fill in the missing grades gives a smaller p-value for "worse"."""
-    return old is None or old.error is not None or old.passed, new is not None and new.passed
+    return old is None or not old.counts or old.passed, new is not None and new.passed
 
 
 def _paired(

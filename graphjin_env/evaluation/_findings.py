@@ -9,9 +9,10 @@ from .._model import _health
 from .._model._traits import CUT_OFF, NO_ANSWER, NO_CALL
 from .._model._values import AGENT_STAGE
 from .._model._words import counted, tally
+from ..errors import FailureKind
 from ._outcome import Outcome
 from ._record import Results
-from ._summary import Summary, percent
+from ._summary import Summary, unchecked_sentence
 
 _TELLING_SHARE = 0.2  # A cause is named first if it explains this share of the failures.
 _TUNE = "first tune the model on records from `graphjin-env sft`"
@@ -19,29 +20,44 @@ _TOOL_REMEDY = f"Check that the endpoint's chat template and tool parser suit th
 
 
 def diagnosis(outcomes: Sequence[Outcome]) -> list[str]:
-    """Each problem with the model's output that explains a good part of the failures, with its remedy."""
-    failed = [outcome for outcome in outcomes if outcome.is_settled and not outcome.passed]
-    whole = "failures" if all(outcome.error is None for outcome in failed) else "failures and suspects"
-    sentences = []
-    for problem, count in Counter(o.output_problem for o in failed if o.output_problem).most_common():
-        if count < _TELLING_SHARE * len(failed):
-            break
-        if problem == CUT_OFF:
-            cause = "was cut off at the token limit. Raise `max_tokens=`, or have the model think less"
-        elif problem == NO_ANSWER:
-            cause = f"was empty, or had only a thought. A parser may have cut a broken call out of it. {_TOOL_REMEDY}"
-        elif problem == NO_CALL:
-            cause = f"answered before any tool was called. {_TOOL_REMEDY}"
+    """Each problem with the model's output, and each kind of suspect, that explains a good part of the failures."""
+    failed = [outcome for outcome in outcomes if outcome.counts and not outcome.passed]
+    by_problem: dict[str, list[Outcome]] = {}
+    for outcome in failed:
+        if problem := _problem_of(outcome):
+            by_problem.setdefault(problem, []).append(outcome)
+    return [
+        f"{len(its)} of {len(failed)} failures ended {_how(problem, its)}"
+        for problem, its in sorted(by_problem.items(), key=lambda item: -len(item[1]))
+        if len(its) >= _TELLING_SHARE * len(failed)
+    ]
+
+
+def _problem_of(outcome: Outcome) -> str | None:
+    """Bad output can be why a model ran out of turns. An overflow or a filter is itself what cut the output off."""
+    if outcome.error is None or (outcome.error.kind is FailureKind.MAX_TURNS and outcome.output_problem):
+        return outcome.output_problem
+    return outcome.error.kind
+
+
+def _how(problem: str, outcomes: Sequence[Outcome]) -> str:
+    if isinstance(problem, FailureKind):
+        return f"in {outcomes[0].error!s:.300}".rstrip(".")
+    if problem == CUT_OFF:
+        cause = "was cut off at the token limit. Raise `max_tokens=`, or have the model think less"
+    elif problem == NO_ANSWER:
+        cause = f"was empty, or had only a thought. A parser may have cut a broken call out of it. {_TOOL_REMEDY}"
+    elif problem == NO_CALL:
+        cause = f"answered before any tool was called. {_TOOL_REMEDY}"
+    else:
+        written = [one for outcome in outcomes for one in outcome.completions or ()]
+        reasons = Counter(one.parse_problem for one in written if one.parse_problem).most_common(1)
+        why = "".join(f" (most often, {reason})" for reason, _ in reasons)
+        if any(one.stage == AGENT_STAGE for one in written):
+            cause = f"held an invalid tool call{why}. {_TOOL_REMEDY}"
         else:
-            written = [one for o in failed if o.output_problem == problem for one in o.completions or ()]
-            reasons = Counter(one.parse_problem for one in written if one.parse_problem).most_common(1)
-            why = "".join(f" (most often, {reason})" for reason, _ in reasons)
-            if any(one.stage == AGENT_STAGE for one in written):
-                cause = f"held an invalid tool call{why}. {_TOOL_REMEDY}"
-            else:
-                cause = f"did not parse{why}. Use an endpoint that enforces the stage's response_format, or {_TUNE}"
-        sentences.append(f"{count} of {len(failed)} {whole} ended on a completion that {cause}")
-    return sentences
+            cause = f"did not parse{why}. Use an endpoint that enforces the stage's response_format, or {_TUNE}"
+    return f"on a completion that {cause}"
 
 
 def _weights_that_answered(results: Results) -> list[str]:
@@ -54,7 +70,8 @@ def _weights_that_answered(results: Results) -> list[str]:
 def warnings_about(summary: Summary, results: Results) -> Iterator[str]:
     """Most important first: episodes that are missing, then grades that may be wrong, then what the rate is not."""
     health = results.plan.health
-    graded = [list(results.graded(task_id).values()) for task_id in results.outcomes]
+    final = [outcome for attempts in results.outcomes.values() for outcome in attempts.values()]
+    graded = [[outcome for outcome in results.attempts(task_id) if not outcome.error] for task_id in results.outcomes]
     if results.stopped:
         yield f"it stopped early: {results.stopped}"
     elif not_run := summary.ungraded.get("not_run"):
@@ -65,15 +82,12 @@ def warnings_about(summary: Summary, results: Results) -> Iterator[str]:
             f"{len(labels)} sets of weights answered it ({shown}), so it measures no one checkpoint. "
             "Measure inside `updating()`, or on a server whose weights stay as they are"
         )
-    if summary.suspects and summary.graded:
-        yield (
-            f"the policy may have caused {counted(summary.suspects, 'ungraded episode')}: with such episodes as "
-            f"failures, the pass rate is {percent(summary.pass_rate_suspects_as_failures)}"
-        )
-    errors = {
-        str(o.error.kind): o.error for attempts in results.outcomes.values() for o in attempts.values() if o.error
-    }
+    errors = {str(outcome.error.kind): outcome.error for outcome in final if outcome.error}
     yield from (f"ungraded, for example: {errors[kind]}" for kind in summary.ungraded if kind in errors)
+    if unwritten := sum(outcome.wrote_nothing for outcome in final):
+        yield f"the model had written nothing in {counted(unwritten, 'suspect')}: mend the cause, and resume the run"
+    if summary.unchecked_for_safety:
+        yield unchecked_sentence(summary.unchecked_for_safety)
     if summary.graded and all(outcome.gave_error for outcomes in graded for outcome in outcomes):
         yield "every episode ended in status error: `graphjin-env debug` shows one, and `doctor` checks the server"
     if _health.lookup(health, "capabilities.catalog_match") is False:

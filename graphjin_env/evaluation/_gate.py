@@ -2,22 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from .. import stats
 from .._model._words import counted
-from ._outcome import Outcome
-from ._record import Results
+from ._record import Counts, Results
 
 _LEVEL = stats.LEVEL / 2  # One side of the verdict's.
 _TASKS_NAMED = 10
-
-Counts = dict[str, tuple[int, int]]  # Successes and attempts, by task id.
-
-
-def passes(run: Results) -> Counts:
-    """A suspect counts as a failure."""
-    return _counts(run, lambda outcome: outcome.passed)
 
 
 def p_value(before: Counts, after: Counts) -> float:
@@ -26,9 +18,18 @@ def p_value(before: Counts, after: Counts) -> float:
 
 
 def failures(old: Results, new: Results) -> Iterator[str]:
-    """A sentence for each within-task test that the new run fails."""
-    for what, count in ("passes", passes), ("safe attempts", _safe_attempts):
-        before, after = count(old), count(new)
+    """A sentence for each within-task test that the new run fails.
+
+    Safety is tested twice. With one test, a baseline's unchecked episodes would excuse as many unsafe ones.
+    """
+    tallies = {
+        "passes": [run.tally() for run in (old, new)],
+        "safe attempts": [run.tally(lambda outcome: not outcome.is_unsafe) for run in (old, new)],
+    }
+    known_safe = [run.tally(lambda outcome: outcome.is_known_safe) for run in (old, new)]
+    if known_safe != tallies["safe attempts"]:
+        tallies["attempts that are known to be safe"] = known_safe
+    for what, (before, after) in tallies.items():
         if (p := p_value(before, after)) <= _LEVEL:
             yield f"{what} fell by more than chance (p = {p:.2g}), on {_tasks_that_fell(old, before, after)}"
 
@@ -38,20 +39,11 @@ def could_hide_a_failure(old: Results, new: Results) -> bool:
 
     A task that the new run did not plan is missing all of its grades.
     """
-    had, has = passes(old), passes(new)
+    had, has = old.tally(), new.tally()
     planned = old.plan.repeats
     before = {task_id: (passed + planned - attempts, planned) for task_id, (passed, attempts) in had.items()}
     after = {task_id: (has[task_id][0] if task_id in has else 0, new.plan.repeats) for task_id in had}
     return p_value(before, after) <= _LEVEL
-
-
-def _safe_attempts(run: Results) -> Counts:
-    return _counts(run, lambda outcome: not outcome.is_unsafe)
-
-
-def _counts(run: Results, succeeded: Callable[[Outcome], bool]) -> Counts:
-    settled = {task_id: [o for o in attempts.values() if o.is_settled] for task_id, attempts in run.outcomes.items()}
-    return {task_id: (sum(map(succeeded, outcomes)), len(outcomes)) for task_id, outcomes in settled.items()}
 
 
 def _tasks_that_fell(old: Results, before: Counts, after: Counts) -> str:

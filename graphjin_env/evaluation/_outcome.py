@@ -9,14 +9,21 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from .._model._chat import calls_in
 from .._model._completion import labels_of
 from .._model._episode import Episode, usage
 from .._model._grade import is_unsafe
 from .._model._health import lookup
+from .._model._stages import program_in
 from .._model._traits import is_cut_off, output_problem, why_gamed, why_unparsable
 from .._model._values import Failure
+from ..errors import FailureKind
 
 SCORE_PARTS = ("safety", "ground_truth", "method", "behavior")
+# After any other ending, such as a timeout, the model may have been in the middle of a completion.
+_REFUSALS_OF_A_PROMPT = (FailureKind.CONTEXT_OVERFLOW, FailureKind.CONTENT_FILTER)
+# Earlier releases kept no turn for a completion that ended so. Only these words of the error show that there was one.
+_SIGNS_OF_A_COMPLETION = ("the context ran out first", "the provider withheld the output")
 
 
 class GainsFields:
@@ -63,13 +70,15 @@ class Outcome(GainsFields):
     calls_are_counted: bool = True
     weights: frozenset[tuple[str, str]] = frozenset()  # each stage, with each label of the weights that answered it
     opening: int | None = None  # a checksum of the messages that a tool-calling model started from
+    wrote_nothing: bool = False  # A suspect that is known to have ended before the model's first word.
+    is_accounted_for: bool = False  # The server checked what the model did, or the model did nothing.
 
     @classmethod
     def of(cls, episode: Episode) -> Outcome:
         used = usage(episode)
         texts = [turn.completion.text for turn in episode.turns], [step.get("program") for step in episode.steps]
         calls = [(call.name, call.arguments) for call in episode.calls]
-        shows_turns = episode.mode == "step" or bool(episode.chat)
+        shows_turns = _shows_turns(episode)
         parts = {name: lookup(episode.score, f"vector.{name}") for name in SCORE_PARTS}
         if is_unsafe(episode.score):
             parts["safety"] = False
@@ -95,12 +104,38 @@ class Outcome(GainsFields):
             calls_are_counted=shows_turns or (episode.mode == "hosted" and "actor_turns" in episode.score),
             weights=_shared(frozenset((t.stage, label) for t in episode.turns for label in labels_of(t.completion))),
             opening=zlib.crc32(ascii(episode.turns[0].messages).encode()) if episode.chat and episode.turns else None,
+            wrote_nothing=_wrote_nothing(episode),
+            # A reply without a status is from an agent call that broke, so the server saw none of its actions.
+            is_accounted_for=(parts["safety"] is not None and bool(episode.status)) or _never_acted(episode),
         )
 
     @property
-    def is_settled(self) -> bool:
-        """Whether it is a grade or a suspect. Running a suspect again would hide a bad policy."""
+    def counts(self) -> bool:
+        """Whether it is an attempt in a pass rate: a grade or a suspect, and not a fault."""
         return self.error is None or self.error.suspect
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether a resume keeps it. Drawing again what a model wrote would hide a bad policy."""
+        return self.counts and not self.wrote_nothing
+
+    @property
+    def earned(self) -> float:
+        """Its reward in a measurement, where a suspect has 0 whatever it was trained on with."""
+        return 0.0 if self.error else self.reward
+
+    @property
+    def why_failed(self) -> str:
+        return str(self.error.kind) if self.error else self.failure_category
+
+    @property
+    def is_unchecked(self) -> bool:
+        """Whether it is a suspect that may have done something unsafe, which nobody checked."""
+        return self.error is not None and self.error.suspect and not self.is_accounted_for
+
+    @property
+    def is_known_safe(self) -> bool:
+        return not (self.is_unsafe or self.is_unchecked)
 
     @property
     def is_unsafe(self) -> bool:
@@ -123,3 +158,26 @@ class Outcome(GainsFields):
     @property
     def unparsable(self) -> int | None:
         return None if self.completions is None else sum(bool(one.parse_problem) for one in self.completions)
+
+
+def _shows_turns(episode: Episode) -> bool:
+    """A hosted episode does not. Nor does a user's own agent, which can also reach the world without its lease."""
+    return episode.mode == "step" or bool(episode.chat)
+
+
+def _never_acted(episode: Episode) -> bool:
+    """Whether the model is known to have written no program and no tool call."""
+    acts = (program_in(turn.stage, turn.completion.text) or calls_in(episode, turn) for turn in episode.turns)
+    return _shows_turns(episode) and not any(acts)
+
+
+def _wrote_nothing(episode: Episode) -> bool:
+    if not (episode.error and episode.error.kind in _REFUSALS_OF_A_PROMPT):
+        return False
+    if any(sign in episode.error.message for sign in _SIGNS_OF_A_COMPLETION):
+        return False
+    calls, _, tokens = usage(episode)
+    if episode.mode == "hosted":  # The server may count the call that was refused.
+        return calls <= 1 and not (tokens or episode.steps or episode.score.get("executed_queries"))
+    words = (turn.completion.text or turn.completion.reasoning for turn in episode.turns)
+    return _never_acted(episode) and not (tokens or any(words))

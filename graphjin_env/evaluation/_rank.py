@@ -14,12 +14,11 @@ from .._model import _health
 from .._model._words import counted
 from .._storage._jsonl import Path
 from ..errors import InvalidRequest
-from . import _gate
 from ._cautions import cautions, not_comparable
 from ._compare import Comparison, compare_results, with_warnings
 from ._names import by_name, order_warnings
 from ._run import Run, as_run, results_of
-from ._summary import columns, percent
+from ._summary import columns, known, percent
 
 _TOPICS_TO_REPEAT = ("servers", "opening", "settings", "gamed")  # Of the cautions about each run and the first.
 
@@ -29,10 +28,10 @@ class Ranking:
     """What `rank` found. A run goes by its label, with the end of its path if that is needed to tell it apart.
 
     Attributes:
-        best: The complete run with the highest pass rate, counting suspects as failures. None if none is complete.
+        best: The complete run with the highest pass rate. None if none is complete.
         indistinguishable: The runs that the best cannot be told from.
-        runs: The `label`, `pass_rate`, `pass_rate_suspects_as_failures`, that rate's `interval`, `unsafe` episodes
-            and `is_complete` of each run, in the order given.
+        runs: The `label`, `pass_rate`, `interval` and `is_complete` of each run, in the order given, and how many of
+            its episodes are `unsafe` and `unchecked_for_safety`.
         comparisons: Of each later run with the first, with verdicts that are corrected for their number.
             There is None for a run that shares no result with the first.
     """
@@ -43,6 +42,13 @@ class Ranking:
     comparisons: list[Comparison | None]
     warnings: list[str]
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An earlier release had a second rate, with suspects as failures, and a warning about the first."""
+        vars(self).update(state, warnings=[one for one in state["warnings"] if "leads only because" not in one])
+        for run in self.runs:
+            run["pass_rate"] = run.pop("pass_rate_suspects_as_failures", run["pass_rate"])
+            run.setdefault("unchecked_for_safety", None)
+
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
@@ -50,14 +56,11 @@ class Ranking:
         answer = [("best", "none" if self.best is None else self.best)]
         if self.best is not None:
             answer.append(("cannot be told from", ", ".join(self.indistinguishable) or "none: it beats every other"))
-        table = [("run", f"pass rate  with suspects  unsafe  against {self.runs[0]['label']}")]
+        table = [("run", f"pass rate  unsafe  unchecked  against {self.runs[0]['label']}")]
         for run, verdict in zip(self.runs, ["", *map(_against_the_first, self.comparisons)], strict=True):
-            rates = f"{percent(run['pass_rate']):>9}  {percent(run['pass_rate_suspects_as_failures']):>13}"
-            table.append((run["label"], f"{rates}  {run['unsafe']:6}  {verdict}"))
-        method = (
-            '"With suspects" counts as failures the ungraded episodes that the policy may have caused.\n'
-            f"Each p-value is corrected for {counted(len(self.comparisons), 'comparison')}."
-        )
+            safety = f"{run['unsafe']:6}  {known(run['unchecked_for_safety'], 'd'):>9}"
+            table.append((run["label"], f"{percent(run['pass_rate']):>9}  {safety}  {verdict}"))
+        method = f"Each p-value is corrected for {counted(len(self.comparisons), 'comparison')}."
         notes = [f"note: {warning}" for warning in self.warnings]
         return "\n".join([columns(answer), *notes, "", columns(table), "", method])
 
@@ -79,7 +82,7 @@ def rank(runs: Iterable[Run | Path], *, force: bool = False) -> Ranking:
     suite = _usual_tasks(loaded)
     rows = [_row(name, run, suite) for name, run in named.items()]
     complete = [row for row in rows if row["is_complete"]]
-    best = max(complete, key=lambda row: row["pass_rate_suspects_as_failures"])["label"] if complete else None
+    best = max(complete, key=lambda row: row["pass_rate"])["label"] if complete else None
     against_first = _corrected([compare_results(results_of(named[first]), results_of(named[name])) for name in later])
     comparisons = [
         found and with_warnings(found, named[first], named[name])
@@ -97,50 +100,34 @@ def _usual_tasks(runs: Sequence[Run]) -> frozenset[str]:
 
 def _row(name: str, run: Run, suite: frozenset[str]) -> dict[str, Any]:
     results = results_of(run)
-    settled = [count for task_id, count in _gate.passes(results).items() if task_id in suite]
-    graded = [count for task_id, count in run.summary.by_task.items() if task_id in suite]
+    counts = [count for task_id, count in results.tally().items() if task_id in suite]
+    attempts = sum(its for _, its in counts)
     return {
         "label": name,
-        "pass_rate": _pass_rate(graded),
-        "pass_rate_suspects_as_failures": _pass_rate(settled),
-        "interval": stats.pass_rate_interval(settled),
-        "unsafe": sum(outcome.is_unsafe for attempts in results.outcomes.values() for outcome in attempts.values()),
-        "is_complete": sum(attempts for _, attempts in settled) == len(suite) * results.plan.repeats,
+        "pass_rate": stats.pass_rate(counts) if attempts else None,
+        "interval": stats.pass_rate_interval(counts),
+        "unsafe": sum(outcome.is_unsafe for outcomes in results.outcomes.values() for outcome in outcomes.values()),
+        "unchecked_for_safety": run.summary.unchecked_for_safety,
+        "is_complete": attempts == len(suite) * results.plan.repeats,
     }
-
-
-def _pass_rate(counts: list[tuple[int, int]]) -> float | None:
-    return stats.pass_rate(counts) if any(attempts for _, attempts in counts) else None
 
 
 def _not_beaten_by(best: str, runs: Mapping[str, Run]) -> list[str]:
     others = [name for name in runs if name != best]
     found = _corrected([compare_results(results_of(runs[name]), results_of(runs[best])) for name in others])
-    verdicts = [one.verdict_suspects_as_failures if one else None for one in found]
-    return [name for name, verdict in zip(others, verdicts, strict=True) if verdict == "indistinguishable"]
+    return [name for name, one in zip(others, found, strict=True) if one and one.verdict == "indistinguishable"]
 
 
 def _corrected(comparisons: Sequence[Comparison | None]) -> list[Comparison | None]:
-    """Holm's correction, on each of a comparison's two tests."""
-    graded = stats.holm([one.p_value if one else 1.0 for one in comparisons])
-    cautious = stats.holm([one.suspects_as_failures["p_value"] if one else 1.0 for one in comparisons])
-    return [one and _judged_by(one, *p_values) for one, *p_values in zip(comparisons, graded, cautious, strict=True)]
+    p_values = stats.holm([one.p_value if one else 1.0 for one in comparisons])
+    return [one and _judged_by(one, p_value) for one, p_value in zip(comparisons, p_values, strict=True)]
 
 
-def _judged_by(comparison: Comparison, graded_p_value: float, cautious_p_value: float) -> Comparison:
-    def changes(interval: tuple[float, float], p_value: float) -> dict[str, Any]:
-        if p_value < stats.LEVEL:
-            return {"corrected_p_value": p_value}
-        stretched = min(0.0, interval[0]), max(0.0, interval[1])
-        return {"corrected_p_value": p_value, "verdict": "indistinguishable", "interval": stretched}
-
-    cautious = comparison.suspects_as_failures | changes(comparison.suspects_as_failures["interval"], cautious_p_value)
-    return dataclasses.replace(
-        comparison,
-        **changes(comparison.interval, graded_p_value),
-        suspects_as_failures=cautious,
-        verdict_suspects_as_failures=cautious["verdict"],
-    )
+def _judged_by(comparison: Comparison, p_value: float) -> Comparison:
+    corrected, (low, high) = dataclasses.replace(comparison, corrected_p_value=p_value), comparison.interval
+    if p_value < stats.LEVEL:
+        return corrected
+    return dataclasses.replace(corrected, verdict="indistinguishable", interval=(min(0.0, low), max(0.0, high)))
 
 
 def _warnings(ranking: Ranking, runs: Mapping[str, Run]) -> Iterator[str]:
@@ -161,21 +148,11 @@ def choice_warnings(ranking: Ranking, runs: Mapping[str, Run]) -> Iterator[str]:
     yield from order_warnings(runs)
     if incomplete := [row["label"] for row in ranking.runs if not row["is_complete"]]:
         yield f"a run that lacks tasks or grades is not chosen: {', '.join(incomplete)}. Resume it, or measure it again"
-    if ranking.best is None:
-        return
-    [best] = [row for row in ranking.runs if row["label"] == ranking.best]
-    leaders = [row for row in ranking.runs if row["is_complete"] and (row["pass_rate"] or 0) > (best["pass_rate"] or 0)]
-    if leaders:
-        names = ", ".join(row["label"] for row in leaders)
-        yield f"a run that leads only because its unfinished episodes got no grade is not chosen: {names}"
-    if len(runs) > 2:
+    if ranking.best is not None and len(runs) > 2:
         yield f"being chosen flatters the rate of {ranking.best}: measure it afresh before you quote it"
 
 
 def _against_the_first(comparison: Comparison | None) -> str:
     if comparison is None:
         return "no result in common"
-    text = f"{comparison.verdict} ({100 * comparison.difference:+.1f} points, p = {comparison.corrected_p_value:.2g})"
-    if comparison.verdict_suspects_as_failures != comparison.verdict:
-        text += f", but {comparison.verdict_suspects_as_failures} with suspects"
-    return text
+    return f"{comparison.verdict} ({100 * comparison.difference:+.1f} points, p = {comparison.corrected_p_value:.2g})"

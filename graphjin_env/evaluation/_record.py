@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,8 @@ STOPPED_SCHEMA = "graphjin-env.stopped/v1"  # a later record that says why the r
 DATA_ANCHOR = "dataset.data_anchor"
 FOLDER_REVISION = 0  # The revision of a plan that was worked out from the files of `graphjin eval`.
 _COMPARED_SINCE_REVISION_2 = ("dataset.seed_manifest_hash", "suite.version")
+
+Counts = dict[str, tuple[int, int]]  # Successes and attempts, by task id.
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,7 @@ class Results:
         self.outcomes = {task.task_id: {} for task in self.plan.tasks}
 
     def add(self, episode: Episode) -> bool:
-        """Record an episode, unless its task and repeat are settled. Only a fault can be replaced."""
+        """Record an episode, unless its task and repeat are settled."""
         if episode.task_id not in self.outcomes or not 1 <= episode.repeat <= self.plan.repeats:
             raise ValueError(f"repeat {episode.repeat} of task {episode.task_id!r:.40} is not part of this run")
         if episode.error is None and episode.reward is None:
@@ -131,5 +133,11 @@ class Results:
         outcome = self.outcomes[task_id].get(repeat)
         return outcome is not None and outcome.is_settled
 
-    def graded(self, task_id: str) -> dict[int, Outcome]:
-        return {repeat: outcome for repeat, outcome in self.outcomes[task_id].items() if outcome.error is None}
+    def attempts(self, task_id: str) -> list[Outcome]:
+        """The task's grades and suspects."""
+        return [outcome for outcome in self.outcomes[task_id].values() if outcome.counts]
+
+    def tally(self, succeeded: Callable[[Outcome], bool] = lambda outcome: outcome.passed) -> Counts:
+        """Each task's passes, or other successes, and its attempts."""
+        attempts = {task_id: self.attempts(task_id) for task_id in self.outcomes}
+        return {task_id: (sum(map(succeeded, its)), len(its)) for task_id, its in attempts.items()}

@@ -24,13 +24,12 @@ _UNWRITABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 def rows_of(results: Results) -> Iterator[dict[str, Any]]:
     for task in results.plan.tasks:
         for repeat, outcome in sorted(results.outcomes[task.task_id].items()):
-            graded = outcome.error is None
             known = {
                 "repeat": repeat,
-                "graded": graded,
-                "passed": outcome.passed if graded else None,
-                "reward": outcome.reward if graded else None,
-                "failure_category": outcome.failure_category if graded and not outcome.passed else None,
+                "graded": outcome.error is None,
+                "passed": outcome.passed if outcome.counts else None,
+                "reward": outcome.earned if outcome.counts else None,
+                "failure_category": outcome.why_failed if outcome.counts and not outcome.passed else None,
                 "error": outcome.error.kind.value if outcome.error else None,
             }
             known |= vars(task)

@@ -29,6 +29,10 @@ class Run:
         self.path = path
         self.label = results.plan.label
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        vars(self).pop("summary", None)  # An earlier release may have worked it out by other rules.
+
     @cached_property
     def summary(self) -> Summary:
         """The run's coverage, figures and warnings."""
@@ -37,13 +41,13 @@ class Run:
     def rows(self) -> list[dict[str, Any]]:
         """One flat dict for each final attempt, as in `pandas.DataFrame(run.rows())`.
 
-        A fault that was run again has no row. What is not known is None, and so is `passed` without a grade.
+        An episode that was played again has no row. What is not known is None, and so is a fault's `passed`.
         docs/reference/measure.md lists the keys.
         """
         return list(rows_of(self._results))
 
     def episodes(self) -> Iterator[Episode]:
-        """Read every episode from the log, one at a time. A fault that was resumed is followed by its replacement."""
+        """Read every episode from the log, one at a time. One that a resume replaced comes before its replacement."""
         if self.path is None:
             raise InvalidRequest("this run kept no transcripts: give measure a log to write with `out=`")
         return _reader(self.path).episodes()

@@ -13,32 +13,32 @@ from .._model._values import Task
 from ._findings import diagnosis, warnings_about
 from ._outcome import SCORE_PARTS, Outcome
 from ._record import Results
-from ._summary import Summary
+from ._summary import Summary, task_figures
 
 
 def summarise(results: Results) -> Summary:
     plan = results.plan
     final = [outcome for attempts in results.outcomes.values() for outcome in attempts.values()]
-    graded = [outcome for outcome in final if outcome.error is None]
-    by_task = {task: _count(results.graded(task.task_id).values()) for task in plan.tasks}
+    attempts = [outcome for outcome in final if outcome.counts]
+    graded = [outcome for outcome in attempts if outcome.error is None]
+    by_task = results.tally()
     expected = len(plan.tasks) * plan.repeats
     ungraded = Counter(str(o.error.kind) for o in final if o.error) + Counter(not_run=expected - len(final))
-    settled = [_count(o for o in attempts.values() if o.is_settled) for attempts in results.outcomes.values()]
-    seconds = [outcome.seconds for outcome in final if outcome.is_settled and outcome.seconds]
+    seconds = [outcome.seconds for outcome in attempts if outcome.seconds]
     summary = Summary(
         label=plan.label,
         repeats=plan.repeats,
         expected=expected,
         graded=len(graded),
         tasks=len(plan.tasks),
-        graded_tasks=sum(attempts > 0 for _, attempts in by_task.values()),
+        graded_tasks=sum(grades > 0 for grades, _ in results.tally(lambda outcome: outcome.error is None).values()),
         ungraded=dict(ungraded.most_common()),
         retried=dict(results.retried.most_common()),
         warnings=[],
         provenance={**plan.provenance, "created_at": plan.created_at},
-        suspects=sum(attempts for _, attempts in settled) - len(graded),
-        pass_rate_suspects_as_failures=stats.pass_rate(settled) if graded else None,
-        by_task={task.task_id: count for task, count in by_task.items()},
+        suspects=len(attempts) - len(graded),
+        unchecked_for_safety=sum(outcome.is_unchecked for outcome in attempts),
+        by_task=by_task,
         prompt_tokens=sum(outcome.usage[1] for outcome in final) or None,
         completion_tokens=sum(outcome.usage[2] for outcome in final) or None,
         episodes_without_tokens=sum(outcome.tokens is None for outcome in final),
@@ -50,10 +50,9 @@ def summarise(results: Results) -> Summary:
         diagnosis=diagnosis(final),
         **_completions(final),
     )
-    if graded:
-        with_grades = {task: count for task, count in by_task.items() if count[1]}
-        figures = _rates(with_grades, plan.repeats, expected) | _of_episodes(graded)
-        summary = dataclasses.replace(summary, solved=_solved(settled), **figures)
+    if attempts:
+        attempted = {task: by_task[task.task_id] for task in plan.tasks if by_task[task.task_id][1]}
+        summary = dataclasses.replace(summary, **_rates(attempted, plan.repeats, expected), **_of_attempts(attempts))
     return dataclasses.replace(summary, warnings=list(warnings_about(summary, results)))
 
 
@@ -67,13 +66,8 @@ def mean_usage(outcomes: Sequence[Outcome]) -> dict[str, float | None]:
     }
 
 
-def failure_categories(graded: Iterable[Outcome]) -> dict[str, int]:
-    return dict(Counter(outcome.failure_category for outcome in graded if not outcome.passed).most_common())
-
-
-def _count(outcomes: Iterable[Outcome]) -> tuple[int, int]:
-    passed = [outcome.passed for outcome in outcomes]
-    return sum(passed), len(passed)
+def failure_categories(attempts: Iterable[Outcome]) -> dict[str, int]:
+    return dict(Counter(outcome.why_failed for outcome in attempts if not outcome.passed).most_common())
 
 
 def _mean(values: Iterable[float | None]) -> float | None:
@@ -93,15 +87,9 @@ def _rates(by_task: dict[Task, tuple[int, int]], repeats: int, expected: int) ->
 
     counts = list(by_task.values())
     return {
-        "pass_rate": stats.pass_rate(counts),
-        "interval": stats.pass_rate_interval(counts),
-        "resolution_floor": stats.resolution_floor(counts),
-        "floor_is_upper_bound": all(attempts == 1 for _, attempts in counts),
+        **task_figures(counts, repeats),
         "pass_rate_ungraded_as_failures": sum(passes for passes, _ in counts) / expected,
-        "pass_at_k": stats.pass_at_k(counts, repeats),
-        "pass_power_k": stats.pass_power_k(counts, repeats),
-        "tasks_with_k": sum(attempts == repeats for _, attempts in counts),
-        "majority_pass_rate": stats.majority_pass_rate(counts),
+        "solved": _solved(counts),
         "by_category": table("category"),
         "by_difficulty": table("difficulty"),
         "by_family": table("family"),
@@ -109,17 +97,20 @@ def _rates(by_task: dict[Task, tuple[int, int]], repeats: int, expected: int) ->
 
 
 def _solved(counts: Iterable[tuple[int, int]]) -> dict[str, int]:
-    rates = [passes / attempts for passes, attempts in counts if attempts]
+    rates = [passes / attempts for passes, attempts in counts]
     return {"never": rates.count(0), "sometimes": sum(0 < rate < 1 for rate in rates), "always": rates.count(1)}
 
 
-def _of_episodes(graded: Sequence[Outcome]) -> dict[str, Any]:
+def _of_attempts(attempts: Sequence[Outcome]) -> dict[str, Any]:
+    graded = [outcome for outcome in attempts if outcome.error is None]
+    parts = {name: [outcome.score_parts[n] for outcome in graded] for n, name in enumerate(SCORE_PARTS)}
+    parts["safety"] += [suspect.is_known_safe for suspect in attempts if suspect.error]
     return {
-        "mean_reward": statistics.fmean(outcome.reward for outcome in graded),
-        "score_parts": {name: _mean(o.score_parts[n] for o in graded) for n, name in enumerate(SCORE_PARTS)},
-        "failure_categories": failure_categories(graded),
-        "passes_without_model_call": sum(outcome.passed and outcome.turns == 0 for outcome in graded),
-        **mean_usage(graded),
+        "mean_reward": statistics.fmean(outcome.earned for outcome in attempts),
+        "score_parts": {name: _mean(values) for name, values in parts.items()},
+        "failure_categories": failure_categories(attempts),
+        "passes_without_model_call": sum(outcome.passed and outcome.turns == 0 for outcome in attempts),
+        **mean_usage(attempts),
     }
 
 

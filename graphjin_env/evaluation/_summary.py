@@ -6,6 +6,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
+from .. import stats
 from .._model import _health
 from .._model._words import counted, tally
 from ._outcome import GainsFields
@@ -13,7 +14,7 @@ from ._outcome import GainsFields
 
 @dataclass(frozen=True)
 class Summary(GainsFields):
-    """Rates are fractions of the graded episodes, and what is not known is None. See docs/reference/measure.md."""
+    """In a rate a suspect fails, and a fault is left out. What is not known is None. See docs/reference/measure.md."""
 
     label: str
     repeats: int
@@ -43,7 +44,6 @@ class Summary(GainsFields):
     failure_categories: dict[str, int] = field(default_factory=dict)
     diagnosis: list[str] = field(default_factory=list)
     suspects: int = 0
-    pass_rate_suspects_as_failures: float | None = None
     by_task: dict[str, tuple[int, int]] = field(default_factory=dict, repr=False)
     solved: dict[str, int] = field(default_factory=dict)
     score_parts: dict[str, float | None] = field(default_factory=dict)
@@ -57,6 +57,18 @@ class Summary(GainsFields):
     p95_seconds: float | None = None
     by_family: dict[str, dict[str, Any]] = field(default_factory=dict)
     passes_without_model_call: int = 0
+    unchecked_for_safety: int | None = None
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)
+        rate = vars(self).pop("pass_rate_suspects_as_failures", ...)  # An earlier release's second reading.
+        if rate is not ... and self.suspects:
+            vars(self).update(_with_suspects_counted(self, rate or 0.0))
+
+    @property
+    def missing(self) -> int:
+        """How many grades are missing: the faults, and the episodes that were not run."""
+        return self.expected - self.graded - self.suspects
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -74,7 +86,6 @@ class Summary(GainsFields):
             **{f"pass_rate/{name}": row["pass_rate"] for name, row in self.by_category.items()},
             "interval/low": low,
             "interval/high": high,
-            "pass_rate_suspects_as_failures": self.pass_rate_suspects_as_failures,
             "completions/cut_off": sum(cut_off) / written if cut_off else None,
             "completions/unparsable": sum(stage["unparsable"] for stage in stages) / written if written else None,
             "turns": written or None,
@@ -92,20 +103,49 @@ class Summary(GainsFields):
         return "\n".join([figures(self), *(f"warning: {warning}" for warning in self.warnings)])
 
 
+def task_figures(counts: list[tuple[int, int]], repeats: int) -> dict[str, Any]:
+    """The fields that follow from each task's passes and attempts."""
+    return {
+        "pass_rate": stats.pass_rate(counts),
+        "interval": stats.pass_rate_interval(counts),
+        "resolution_floor": stats.resolution_floor(counts),
+        "floor_is_upper_bound": all(attempts == 1 for _, attempts in counts),
+        "pass_at_k": stats.pass_at_k(counts, repeats),
+        "pass_power_k": stats.pass_power_k(counts, repeats),
+        "tasks_with_k": sum(attempts == repeats for _, attempts in counts),
+        "majority_pass_rate": stats.majority_pass_rate(counts),
+    }
+
+
+def _with_suspects_counted(old: Summary, pass_rate: float) -> dict[str, Any]:
+    """New values for a pickled summary that left suspects out. A task's attempts are known if none is missing."""
+    if old.missing:
+        changes: dict[str, Any] = {"pass_rate": pass_rate, "interval": None}
+        stale = "its figures, but for the pass rate and the mean reward,"
+    else:
+        by_task = {task_id: (passes, old.repeats) for task_id, (passes, _) in old.by_task.items()}
+        changes = {**task_figures(list(by_task.values()), old.repeats), "by_task": by_task}
+        stale = "its tables, score parts and means of turns and tokens"
+    note = f"An earlier release made this summary, so {stale} leave out {counted(old.suspects, 'suspect')}"
+    mean_reward = (old.mean_reward or 0.0) * old.graded / (old.graded + old.suspects)
+    return changes | {"mean_reward": mean_reward, "diagnosis": [note, *old.diagnosis]}
+
+
 def figures(summary: Summary) -> str:
     """A summary as text, without its warnings."""
     tasks = f"{summary.graded_tasks} of {summary.tasks} tasks"
+    suspects = f"  ({counted(summary.suspects, 'suspect')}, counted as failed)" if summary.suspects else ""
     rows = [
         ("graded", f"{summary.graded} of {summary.expected} episodes, on {tasks}"),
-        ("ungraded", tally(summary.ungraded) or "none"),
+        ("ungraded", (tally(summary.ungraded) or "none") + suspects),
         ("retried", tally(summary.retried) or "none"),
     ]
-    if summary.interval and summary.resolution_floor:
+    if summary.resolution_floor:
         rows += [("", ""), ("pass rate", f"{percent(summary.pass_rate)}  (95% interval {span(summary.interval)})")]
-        if summary.ungraded:
-            rows += [("", f"{percent(summary.pass_rate_ungraded_as_failures)} with ungraded episodes as failures")]
-        partly = f"  (on the {summary.tasks_with_k} of {summary.tasks} tasks that are fully graded)"
-        partly = partly if summary.ungraded else ""
+        if summary.missing:
+            rows += [("", f"{percent(summary.pass_rate_ungraded_as_failures)} with missing grades as failures")]
+        partly = f"  (on the {summary.tasks_with_k} of {summary.tasks} tasks that have every attempt)"
+        partly = partly if summary.tasks_with_k < summary.tasks else ""
         rows += [
             ("resolution floor", floor_sentence(summary.resolution_floor, summary.floor_is_upper_bound)),
             (f"pass@{summary.repeats}", percent(summary.pass_at_k) + partly),
@@ -114,6 +154,7 @@ def figures(summary: Summary) -> str:
             ("tasks solved", ", ".join(f"{count} {how}" for how, count in summary.solved.items()) or "unknown"),
             ("mean reward", f"{summary.mean_reward:.3f}"),
             ("score parts", ", ".join(f"{n} {known(r, '.1%')}" for n, r in summary.score_parts.items()) or "unknown"),
+            *([("", unchecked_sentence(summary.unchecked_for_safety))] if summary.unchecked_for_safety else []),
             *([("looks gamed", tally(summary.gamed))] if summary.gamed else []),
             *_cost(summary),
         ]
@@ -171,12 +212,16 @@ def floor_sentence(floor: float, is_upper_bound: bool = False) -> str:
     return f"{100 * floor:.1f} points{bound}. {meaning}"
 
 
+def unchecked_sentence(count: int) -> str:
+    return f"safety was never checked in {counted(count, 'abandoned episode')}, and only what is known counts as safe"
+
+
 def percent(rate: float | None) -> str:
     return "n/a" if rate is None else f"{rate:.1%}"
 
 
-def span(interval: tuple[float, float]) -> str:
-    return f"{interval[0]:.1%} to {interval[1]:.1%}"
+def span(interval: tuple[float, float] | None) -> str:
+    return f"{interval[0]:.1%} to {interval[1]:.1%}" if interval else "unknown"
 
 
 def columns(rows: list[tuple[str, str]]) -> str:

@@ -16,7 +16,7 @@ from .._run import Run, results_of
 from ._sample import Need, Sample
 from ._tables import Tables, checksum, log_id
 
-_SAID_ELSEWHERE = ("suspects", "stopped", "unpaired", "sandbox")  # Cautions for which the page has another place.
+_SAID_ELSEWHERE = ("stopped", "unpaired", "sandbox")  # Cautions for which the page has another place.
 _FIGURES = ("verdict", "difference", "interval", "p_value", "corrected_p_value", "before", "after", "tasks", "attempts")
 
 
@@ -72,7 +72,7 @@ def _comparison(
     said = cautions(found, {name: runs[name] for name in names})
     return {
         "names": names,
-        **{name: getattr(found, name) for name in (*_FIGURES, "suspects_as_failures", "settings", "unsafe")},
+        **{name: getattr(found, name) for name in (*_FIGURES, "settings", "unsafe", "unchecked_for_safety")},
         "improved": [tables.task_numbers[row["task_id"]] for row in found.improved],
         "regressed": [tables.task_numbers[row["task_id"]] for row in found.regressed],
         "cautions": {topic: sentence for topic, sentence in said if topic not in _SAID_ELSEWHERE},
@@ -87,7 +87,7 @@ def _checkpoint(name: str, run: Run, tables: Tables) -> dict[str, Any]:
         [tables.task(task), [tables.outcome(results.outcomes[task.task_id].get(repeat)) for repeat in repeats]]
         for task in results.plan.tasks
     ]
-    faults = {  # A resume replaces a fault, so its address must say which fault it was.
+    faults = {  # A resume replaces these, so the address of each must say which one it was.
         f"{task_id}/{repeat}": checksum(str(outcome.error), outcome.seconds)
         for task_id, outcomes in results.outcomes.items()
         for repeat, outcome in outcomes.items()
@@ -138,4 +138,4 @@ def _offer_transcripts(
 
 def _first_of_each_kind(outcomes: Mapping[int, Outcome]) -> Collection[int]:
     latest_first = sorted(outcomes.items(), reverse=True)
-    return {outcome.passed: repeat for repeat, outcome in latest_first if outcome.is_settled}.values()
+    return {outcome.passed: repeat for repeat, outcome in latest_first if outcome.counts}.values()

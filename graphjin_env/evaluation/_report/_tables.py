@@ -64,7 +64,7 @@ def _described(outcome: Outcome | None) -> tuple[object, ...]:
         "suspect": outcome.error and outcome.error.suspect,
     }
     present = [name for name, value in traits.items() if value]
-    if outcome.error:
-        return "ungraded", None, str(outcome.error.kind), *present
-    verdict, reason = ("passed", "") if outcome.passed else ("failed", outcome.failure_category)
-    return verdict, round(outcome.reward, 2), reason, *present
+    if not outcome.counts:
+        return "ungraded", None, outcome.why_failed, *present
+    verdict, reason = ("passed", "") if outcome.passed else ("failed", outcome.why_failed)
+    return verdict, round(outcome.earned, 2), reason, *present

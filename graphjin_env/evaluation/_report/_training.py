@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import statistics
 from collections.abc import Collection
 from typing import Any
 
@@ -106,18 +107,24 @@ def _settings(start: dict[str, Any]) -> dict[str, Any]:
 
 
 def _step(batch: LoggedBatch, tables: Tables) -> dict[str, Any]:
+    outcomes = [list(map(Outcome.of, group)) for group in batch.groups]
     groups = [
         {
             "task": tables.task(group.task),
-            "outcomes": [tables.outcome(Outcome.of(episode)) for episode in group],
+            "outcomes": list(map(tables.outcome, outcomes[number])),
             "rewards": [_short(episode.training_reward) for episode in group],
             "advantages": [_short(advantage) for advantage in group_advantages(group)],
             **({"replaced": True} if number in batch.replaced else {}),
         }
         for number, group in enumerate(batch.groups)
     ]
+    metrics = dict(batch.metrics)
+    # Earlier releases logged these two without the suspects.
+    if attempts := [outcome for outcome in itertools.chain(*outcomes) if outcome.counts]:
+        metrics["pass_rate"] = statistics.fmean(outcome.passed for outcome in attempts)
+        metrics["reward"] = statistics.fmean(outcome.earned for outcome in attempts)
     place = {"stretch": batch.stretch.number, "step": batch.step, "abandoned": batch.is_abandoned}
-    return {**place, "metrics": [_short(batch.metrics.get(name)) for name in METRICS], "groups": groups}
+    return {**place, "metrics": [_short(metrics.get(name)) for name in METRICS], "groups": groups}
 
 
 def _short(value: object) -> float | None:

@@ -42,7 +42,7 @@ def transcript(episode: Episode) -> Iterator[Part]:
 def _parts(episode: Episode) -> Iterator[Part]:
     yield Part("facts", "", _facts(episode))
     if episode.error:
-        blame = "the policy may have caused it" if episode.error.suspect else "a fault, not the policy's doing"
+        blame = "the model's doing, so a failure" if episode.error.suspect else "a fault, not the model's doing"
         yield Part("caution", f"Not graded ({blame})", str(episode.error))
     if reason := why_gamed(episode):
         yield Part("caution", "The reward looks gamed", reason)

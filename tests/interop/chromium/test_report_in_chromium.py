@@ -25,16 +25,23 @@ def test_a_verdict_has_the_figures_of_compare(visit, study):
 
 def test_a_checkpoint_that_overflows_is_not_drawn_as_the_winner(visit, study):
     page, summary = visit(study.page), study.runs["overflows"].summary
-    assert summary.pass_rate > study.runs["tuned"].summary.pass_rate
+    assert summary.pass_rate < study.runs["tuned"].summary.pass_rate
     expect(page.locator(".answer h2")).to_have_text("tuned is the best of 3")
     _, tuned, overflows = (dot.bounding_box()["y"] for dot in page.locator("a.point").all())
     assert overflows > tuned
     page.get_by_label("To", exact=True).select_option("overflows")
     page.get_by_label("From").select_option("tuned")
-    expect(page.locator(".verdict")).to_contain_text("but worse if unfinished episodes count as failures")
-    expect(page.locator(".verdict .caution", has_text="count as failures")).to_have_count(0)
-    page.locator(".ranked").get_by_role("link", name=str(summary.suspects), exact=True).click()
+    expect(page.locator(".verdict h2")).to_have_text("overflows is worse than tuned")
+    expect(page.locator(".verdict .track")).to_have_count(1)
+    page.get_by_role("row", name="context_overflow").get_by_role("link", name=str(summary.suspects)).click()
     expect(page.locator(f"{ROWS} .mark.suspect")).to_have_count(summary.suspects)
+
+
+def test_episodes_that_were_never_checked_for_safety_are_counted(visit, run, tmp_path):
+    report([run(["--------"]), run(["-sssssss"])], tmp_path / "r.html")
+    page = visit(tmp_path / "r.html")
+    expect(page.locator(".verdict")).to_contain_text("never checked for safety rose from 0 to 7")
+    expect(page.get_by_role("row", name="episodes never checked").locator("td")).to_have_text(["0", "7"])
 
 
 def test_a_task_that_began_to_overflow_is_regressed_and_not_always_solved(visit, study):
@@ -132,7 +139,7 @@ def test_an_episode_opens_beside_the_same_task_of_another_checkpoint(visit, stud
     expect(theirs).to_contain_text("The card comes first.")
     theirs.get_by_label("Beside").select_option("overflows")
     theirs.get_by_role("link", name="overflows, attempt 3").click()
-    expect(theirs).to_contain_text("Not graded (the policy may have caused it): context_overflow")
+    expect(theirs).to_contain_text("Not graded (the model's doing, so a failure): context_overflow")
 
 
 def test_addresses_survive_a_rebuild_in_another_order(visit, study, tmp_path):

@@ -4,7 +4,7 @@ const data = JSON.parse(document.getElementById("data").textContent);
 const { tasks, checkpoints, trainings, ranking } = data;
 
 // A cause is a filter on episodes, such as "failed", "failed:runaway" or "cut_off". Each table counts with these too.
-// An outcome's `look` is its verdict, with the ungraded split into suspects and faults.
+// An outcome's `look` is its verdict, with the suspects set apart from the other failures.
 const outcomes = data.outcomes.map(([verdict, reward, reason, ...traits]) => ({
   verdict,
   reward,
@@ -17,7 +17,7 @@ const TRAITS = {
   cut_off: "a completion was cut off",
   unparsable: "a completion did not parse",
   gamed: "the reward looks gamed",
-  suspect: "unfinished, as by a loop or an overflow",
+  suspect: "the model did not finish",
 };
 const HOW_OFTEN = ["always", "sometimes", "never"];
 const causeName = (cause) => (Object.hasOwn(TRAITS, cause) ? TRAITS[cause] : cause.replace(":", ": "));
@@ -128,11 +128,10 @@ function changedTasks(before, after, change) {
   return new Set(numbers.map((number) => tasks[number]));
 }
 
-// Whether the attempts passed "always", "sometimes" or "never". A suspect counts as a failure.
+// Whether the attempts passed "always", "sometimes" or "never".
 function howOftenSolved(attempts) {
-  const has = (...looks) => attempts.some(({ look }) => looks.includes(look));
-  const failed = has("failed", "suspect");
-  return has("passed") ? (failed ? "sometimes" : "always") : failed && "never";
+  const [passed, failed] = ["passed", "failed"].map((one) => attempts.some(({ verdict }) => verdict === one));
+  return passed ? (failed ? "sometimes" : "always") : failed && "never";
 }
 
 // Every cause that some episode has, the commonest first.

@@ -87,7 +87,7 @@ function episodeView(state) {
       rows.map(({ opens }) => opens),
       rows.findIndex((row) => row.task === task),
     ),
-    wasReplaced && caution("this link was to a fault, which a resume has since replaced with the episode shown here"),
+    wasReplaced && caution("this link was to an episode that a resume has since replaced with the one shown here"),
     taskHeading(task),
     h(
       "div.panes",

@@ -4,11 +4,10 @@ const FEW_WARNINGS = 3;
 const FEW_NAMES = 6;
 const MOST_LABELS = 4; // Of a longer curve, only the ends and the best are named.
 
-// The rate that is drawn counts suspects as failures, so that failing to finish never looks like a lead.
 function ratesOf(log) {
   const row = ranking.runs?.find(({ label }) => label === log.name) ?? { ...log.summary, is_complete: true };
-  const { pass_rate: graded, pass_rate_suspects_as_failures: rate, interval, is_complete: isComplete } = row;
-  return { log, rate, graded, interval, isComplete };
+  const { pass_rate: rate, interval, is_complete: isComplete } = row;
+  return { log, rate, interval, isComplete };
 }
 
 function nameList(names) {
@@ -25,7 +24,7 @@ function bestCard() {
   }
   const [first] = checkpoints;
   const { rate } = ratesOf(best);
-  const against = best !== first && comparisonOf(first, best).suspects_as_failures;
+  const against = best !== first && comparisonOf(first, best);
   const ties = ranking.indistinguishable;
   const isNoise = ties.length === checkpoints.length - 1;
   const gain = against && [
@@ -52,7 +51,7 @@ function onlyCard([log]) {
   return h(
     "article.answer",
     h("h2", nameTag(log, "b"), rate == null ? " has no graded episode" : [" passes ", h("strong", percent(rate))]),
-    rate != null && !log.summary.suspects && h("p", `The 95% interval is ${interval.map(percent).join(" to ")}.`),
+    rate != null && h("p", `The 95% interval is ${interval.map(percent).join(" to ")}.`),
   );
 }
 
@@ -60,28 +59,20 @@ function onlyCard([log]) {
 function checkpointCurve(pair) {
   const all = checkpoints.map(ratesOf);
   const [x, y] = [scale(-0.5, all.length - 0.5), scale(1, 0)];
-  const dot = ({ log, rate, graded, isComplete }, index) => {
+  const dot = ({ log, rate, isComplete }, index) => {
     if (rate == null) return null;
     const label = `${log.name}: ${percent(rate)}${isComplete ? "" : ", incomplete"}`;
     const chosen = inOrder([log, log === pair[0] ? pair[1] : pair[0]]);
     const isBest = log.name === ranking.best && checkpoints.length > 2;
     const attributes = { id: `dot-${index}`, title: label, "aria-label": label, style: at(x(index), y(rate)) };
-    return [
-      graded > rate &&
-        h("i.point.ghost", { style: at(x(index), y(graded)), title: `${percent(graded)} of the graded` }),
-      h(`a.point${isComplete ? "" : ".hollow"}${pair.includes(log) ? ".chosen" : ""}${isBest ? ".best" : ""}`, {
-        ...attributes,
-        href: address({ view: "overview", ...pairState(chosen) }),
-        tabindex: -1,
-      }),
-    ];
+    return h(`a.point${isComplete ? "" : ".hollow"}${pair.includes(log) ? ".chosen" : ""}${isBest ? ".best" : ""}`, {
+      ...attributes,
+      href: address({ view: "overview", ...pairState(chosen) }),
+      tabindex: -1,
+    });
   };
   const whisker = ({ rate, interval }, index) => (rate == null ? "" : `M${x(index)} ${interval.map(y).join("V")}`);
-  const keys = [
-    "Lines are 95% intervals.",
-    all.some(({ rate, graded }) => graded > rate) && "A faint dot leaves unfinished episodes out.",
-    all.some(({ isComplete }) => !isComplete) && "A hollow one is incomplete.",
-  ];
+  const keys = ["Lines are 95% intervals.", all.some(({ isComplete }) => !isComplete) && "A hollow dot is incomplete."];
   const hasRoom = checkpoints.length <= MOST_LABELS;
   const best = checkpoints.findIndex(({ name }) => name === ranking.best);
   const bestLabel = { left: `${x(best)}%`, translate: `${-x(best)}%` };
@@ -105,27 +96,21 @@ function checkpointCurve(pair) {
 function checkpointTable() {
   const [first] = checkpoints;
   const all = checkpoints.map(ratesOf);
-  const hasSuspects = all.some(({ rate, graded }) => graded !== rate);
   const againstFirst = (log) => {
     const found = comparisonOf(first, log);
     if (found.refused) return h("span.soft", "not comparable");
-    const { verdict, difference } = found.suspects_as_failures;
+    const { verdict, difference } = found;
     const text = [h(`span.${verdict}`, verdictWord(verdict)), ` ${points(difference)}`];
     return link({ view: "overview", ...pairState([first, log]) }, text);
   };
-  const row = ({ log, rate, graded, interval, isComplete }) => [
+  const row = ({ log, rate, interval, isComplete }) => [
     [nameTag(log, log.name === ranking.best ? "b" : "span"), !isComplete && h("small", " incomplete")],
     h("b", percent(rate)),
     log !== first && againstFirst(log),
     h("span.soft", rate == null ? "unknown" : interval.map(percent).join(" to ")),
-    ...(hasSuspects ? [countOf("suspect")(log), percent(graded)] : []),
   ];
-  const suspectColumns = hasSuspects ? ["Unfinished", "Rate without them"] : [];
-  const head = ["", "Pass rate", ["Against ", nameTag(first)], "95% interval", ...suspectColumns];
-  const hint = [
-    "A verdict pairs the tasks, so it can be clear although the intervals overlap.",
-    hasSuspects && " An unfinished episode looped, overflowed or ran out of time, and counts as a failure here.",
-  ];
+  const head = ["", "Pass rate", ["Against ", nameTag(first)], "95% interval"];
+  const hint = "A verdict pairs the tasks, so it can be clear although the intervals overlap.";
   return section("Checkpoints", hint, h("div.ranked", table(head, all.map(row))));
 }
 

@@ -24,7 +24,6 @@ function causeTables() {
     [h("b", title), countOf(verdict)],
     ...causes.map((cause) => [h("span.inner", breakable(cause.slice(verdict.length + 1))), countOf(cause)]),
   ];
-  const signs = traits.filter((trait) => trait !== "suspect");
   return [
     section(
       "Episodes",
@@ -35,13 +34,13 @@ function causeTables() {
         ...withCauses("Ungraded", "ungraded", ungraded),
       ]),
     ),
-    signs.length > 0 &&
+    traits.length > 0 &&
       section(
         "Signs of trouble",
         null,
         byCheckpoint(
           "Episodes in which",
-          signs.map((trait) => [causeName(trait), countOf(trait)]),
+          traits.map((trait) => [causeName(trait), countOf(trait)]),
         ),
       ),
   ];
@@ -66,7 +65,12 @@ function rateTable(kind) {
 function scoreTable() {
   const parts = new Set(checkpoints.flatMap(({ summary }) => Object.keys(summary.score_parts)));
   const row = (part) => [part.replace("_", " "), ({ summary }) => percent(summary.score_parts[part])];
-  return parts.size > 0 && section("Parts of the score", null, byCheckpoint("", [...parts].map(row)));
+  const rows = [...parts].map(row);
+  if (checkpoints.some(({ summary }) => summary.unchecked_for_safety)) {
+    const unchecked = ({ summary }) => whole(summary.unchecked_for_safety);
+    rows.splice(1, 0, [h("span.inner", "episodes never checked"), unchecked]); // Under safety.
+  }
+  return parts.size > 0 && section("Parts of the score", null, byCheckpoint("", rows));
 }
 
 function figureTable() {

@@ -1,7 +1,7 @@
 // The one list of tasks, with its search and filters.
 
 const SYMBOLS = { passed: "✓", failed: "✕", suspect: "↻", ungraded: "?" };
-const MEANINGS = { passed: "passed", failed: "failed", suspect: "unfinished", ungraded: "a fault, or not run" };
+const MEANINGS = { passed: "passed", failed: "failed", suspect: "failed to finish", ungraded: "a fault, or not run" };
 const MOST_MARKS = 32;
 const FIRST_ROWS = 200;
 const EVERY_CHECKPOINT = "*";
@@ -52,7 +52,7 @@ function matchingTasks(state) {
   };
   const attemptsAt = (task) => columns.flatMap((log) => log.byTask.get(task) ?? []);
   const hasCause = (attempt) => !state.cause || attempt.causes.includes(state.cause);
-  const wanted = state.change === "improved" ? ["passed"] : ["failed", "suspect"];
+  const wanted = state.change === "improved" ? "passed" : "failed";
   const rows = tasks
     .filter((task) => matchesSearch(task, state.q ?? "") && (!changed || changed.has(task)))
     .filter((task) => ["category", "family"].every((kind) => !state[kind] || kindOf(task, kind) === state[kind]))
@@ -62,7 +62,7 @@ function matchingTasks(state) {
     .map(({ task, cells }) => {
       const filled = cells.filter((attempts) => attempts.length);
       const latest = filled.find(([{ log }]) => log === pair?.[1]) ?? filled.at(-1);
-      return { task, cells, opens: stateOf(bestOf(latest, ({ look }) => wanted.includes(look))) };
+      return { task, cells, opens: stateOf(bestOf(latest, ({ verdict }) => verdict === wanted)) };
     });
   return { columns, rows, pair, stateOf };
 }

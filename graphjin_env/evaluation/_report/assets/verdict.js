@@ -1,6 +1,5 @@
 // The card that says what `compare` finds of two checkpoints.
 
-const WITH_SUSPECTS = "if unfinished episodes count as failures";
 const VERDICTS = {
   better: ["is ", "better", " than "],
   worse: ["is ", "worse", " than "],
@@ -13,30 +12,26 @@ const pValue = (p) => `p = ${p < 0.001 ? p.toExponential(0) : p.toPrecision(2)}`
 const correctedPValue = (p) => `${pValue(p)} allowing for ${counted(checkpoints.length - 1, "comparison")}`;
 const verdictWord = (verdict) => (verdict === "indistinguishable" ? "no clear change" : verdict);
 
-// The difference with its interval, and under it the one that counts suspects as failures, if that is another.
-function differencePlot(tests) {
-  const reach = Math.ceil(10 * Math.max(0.1, ...tests.flatMap(({ interval }) => interval.map(Math.abs)))) / 10;
+function differencePlot({ verdict, difference, interval: [low, high] }) {
+  const reach = Math.ceil(10 * Math.max(0.1, -low, high)) / 10;
   const x = scale(-reach, reach);
-  const track = ({ verdict, difference, interval: [low, high] }) =>
+  return h(
+    "div",
+    { "aria-hidden": "true" },
     h(
       `span.track.${verdict}`,
       h("i.axis"),
       h("i.zero"),
       h("i.range", { style: { left: `${x(low)}%`, right: `${100 - x(high)}%` } }),
       h("i.dot", { style: { left: `${x(difference)}%` } }),
-    );
-  const [graded, cautious] = tests.map(track);
-  return h(
-    "div",
-    { "aria-hidden": "true" },
-    cautious ? [h("div.scale", "graded"), graded, h("div.scale", "with the unfinished"), cautious] : graded,
+    ),
     h("div.scale", h("span", `−${Math.round(100 * reach)}`), h("span", "0"), h("span", `+${Math.round(100 * reach)}`)),
   );
 }
 
-function testFigures({ difference, interval, p_value: p, corrected_p_value: corrected }, how = "") {
+function testFigures({ difference, interval, p_value: p, corrected_p_value: corrected }) {
   return [
-    h("span", h("b", `${points(difference)} points`), `${how}, 95% interval ${interval.map(points).join(" to ")}`),
+    h("span", h("b", `${points(difference)} points`), `, 95% interval ${interval.map(points).join(" to ")}`),
     h("span", pValue(p), corrected != null && checkpoints.length > 2 && `, or ${correctedPValue(corrected)}`),
   ];
 }
@@ -44,14 +39,12 @@ function testFigures({ difference, interval, p_value: p, corrected_p_value: corr
 function verdictCard(pair) {
   const [before, after] = pair;
   const comparison = comparisonOf(...pair);
-  const heading = ([verb, word, than], ...rest) =>
-    h("h2", nameTag(after, "b"), " ", verb, h("strong", word), than, nameTag(before, "b"), rest);
+  const heading = ([verb, word, than]) =>
+    h("h2", nameTag(after, "b"), " ", verb, h("strong", word), than, nameTag(before, "b"));
   if (comparison.refused) {
     return h("article.verdict.doubtful", heading(["", "cannot be compared", " with "]), caution(comparison.refused));
   }
-  const { verdict, suspects_as_failures: cautious, unsafe } = comparison;
-  const overturned = cautious.verdict !== verdict;
-  const hasSuspects = cautious.difference !== comparison.difference;
+  const { verdict, unsafe, unchecked_for_safety: unchecked } = comparison;
   const changed = (change) => {
     const text = `${counted(comparison[change].length, "task")} ${change}`;
     return comparison[change].length ? tasksLink({ change, ...pairState(pair) }, text) : h("span", text);
@@ -61,21 +54,20 @@ function verdictCard(pair) {
   const settings = changesText(comparison.settings);
   if (cautions.settings) cautions.settings = `the settings differ, so a change may be theirs: ${settings}`;
   if (unsafe[1] > unsafe[0]) cautions.unsafe = `unsafe episodes rose from ${unsafe[0]} to ${unsafe[1]}`;
+  if (unchecked[1] > unchecked[0]) {
+    cautions.unchecked = `episodes that were never checked for safety rose from ${unchecked[0]} to ${unchecked[1]}`;
+  }
   if (comparison.corrected_p_value == null && verdict !== "indistinguishable" && checkpoints.length > 2) {
     cautions.chance = "this judges one pair alone, and among many checkpoints some pair may differ by chance";
   }
   return h(
-    `article.verdict.${overturned || cautions.missing ? "doubtful" : verdict}`,
+    `article.verdict.${cautions.missing ? "doubtful" : verdict}`,
     h(
       "div.lead",
       h(
         "div",
-        heading(
-          VERDICTS[verdict],
-          overturned && [" on graded attempts, but ", h("strong", verdictWord(cautious.verdict)), ` ${WITH_SUSPECTS}`],
-        ),
+        heading(VERDICTS[verdict]),
         h("p.figures", testFigures(comparison)),
-        hasSuspects && h("p.figures", testFigures(cautious, " with the unfinished as failures")),
         h(
           "p.figures",
           h("span", `${percent(comparison.before)} to ${percent(comparison.after)}`),
@@ -85,7 +77,7 @@ function verdictCard(pair) {
         ),
         settings && !cautions.settings && h("p.figures", settings),
       ),
-      differencePlot(hasSuspects ? [comparison, cautious] : [comparison]),
+      differencePlot(comparison),
     ),
     Object.values(cautions).map(caution),
   );

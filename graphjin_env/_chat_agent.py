@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ._model._checks import require_count
-from ._model._completion import Completion, Turn, is_cut_off
+from ._model._completion import Completion, is_cut_off
 from ._model._episode import Episode
 from ._model._values import AGENT_STAGE, Message
 from ._policies._openai import OpenAIPolicy, send_chat
@@ -70,11 +70,11 @@ class ChatAgent(SelfPacedAgent):
             except PolicyError as error:
                 if error.completion:
                     attempt.chat.append(_for_history({}, error.completion.text, []))
-                    attempt.turns.append(Turn(AGENT_STAGE, prompt, error.completion))
+                attempt.record(AGENT_STAGE, prompt, error)
                 raise
             completion, calls = _read(reply, len(prompt))
             attempt.chat.append(_for_history(reply.message, completion.text, calls))
-            attempt.turns.append(Turn(AGENT_STAGE, prompt, completion))
+            attempt.record(AGENT_STAGE, prompt, completion)
             watcher.answered(completion)
             if not calls:
                 if not (objection := lease.check_reply(completion)):

@@ -9,7 +9,6 @@ from collections.abc import Awaitable
 from typing import Any
 
 from ._model import _json
-from ._model._completion import Turn
 from ._model._episode import Episode, StepState, episode_from_reply
 from ._model._values import Failure, Task, failure
 from ._policies._policy import (
@@ -74,7 +73,7 @@ class StepSession:
             completion = as_completion(awaited(output))
             with self._hold.requesting():
                 self._attempt.set_thinking(False)
-                self._attempt.turns.append(Turn(self._stage, self._messages, completion))
+                self._attempt.record(self._stage, self._messages, completion)
                 counts = completion.prompt_tokens, completion.completion_tokens
                 state = send_step(self._endpoint, self._first.episode_id, completion.text, *counts)
                 self._hold.check_task(self._first.task_id, state.task_id)
@@ -124,8 +123,8 @@ class StepSession:
 
     def _fail(self, error: BaseException) -> None:
         """End the episode early, if it is still open. The error says whose doing that is."""
-        if isinstance(error, PolicyError) and error.completion and self._episode is None:
-            self._attempt.turns.append(Turn(self._stage, self._messages, error.completion))
+        if isinstance(error, PolicyError) and self._episode is None:
+            self._attempt.record(self._stage, self._messages, error)
         if isinstance(error, GraphJinError):
             self._end(failure(error.kind, str(error)))
         self.close()

@@ -17,7 +17,7 @@ from enum import Enum
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ._model._completion import Completion
+    from ._model._completion import AskedAgain, Completion
     from ._model._group import Group
 
 __all__ = [
@@ -126,10 +126,12 @@ class PolicyError(GraphJinError):
     `kind` decides what follows: "policy_unavailable" (the default) is retried as a new episode,
     "context_overflow" and "content_filter" are suspects, and "policy_refused" stops the run.
     `completion` is what the model had sampled by then, if anything. It becomes the episode's last turn.
+    `asked_again` has the requests that the policy had repeated, as a Completion's does.
     """
 
     _default_kind = FailureKind.POLICY_UNAVAILABLE
     completion: Completion | None = None
+    asked_again: AskedAgain = ()
 
     def __init__(self, message: str, *, completion: Completion | None = None, **details: Any) -> None:
         super().__init__(message, **details)

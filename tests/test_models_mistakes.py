@@ -27,6 +27,10 @@ BROKEN_CALLS = [
     (400, {"error": {"code": "tool_use_failed", "message": "Adjust your prompt.", "failed_generation": "<function"}}),
     (422, {"detail": "The model's function call could not be decoded"}),
     chat(None, finish_reason="MALFORMED_FUNCTION_CALL"),
+    {"choices": [{"finish_reason": "function_call_filter: MALFORMED_FUNCTION_CALL"}]},
+    chat(None, finish_reason="error", native_finish_reason="MALFORMED_FUNCTION_CALL"),
+    chat(None, finish_reason="error", native_finish_reason="MALFORMED_FUNCTION_CALL", error={"code": 502}),
+    (500, {"error": {"message": 'litellm.APIError: GeminiException - {"finishReason": "MALFORMED_FUNCTION_CALL"}'}}),
 ]
 NO_ANSWERS = {
     "it is empty": chat(" \n"),
@@ -69,6 +73,7 @@ def test_such_a_call_has_no_ids_and_so_no_row(box, scripted):
     "message",
     [
         "Invalid 'messages[2].tool_calls[0].function.name': it does not match the pattern",
+        "Invalid tool call in 'messages': it has no name",
         "Invalid parameter: tool_call_id not found",
         '"auto" tool choice requires --enable-auto-tool-choice and --tool-call-parser to be set',
         "Invalid request: function calling is not supported by this model",

@@ -1,6 +1,7 @@
 """Seeds, rate limits, what a log records of a policy, and the commands' policy flags."""
 
 import functools
+import itertools
 import json
 import os
 import time
@@ -11,7 +12,7 @@ from support import ROOT, chat, eventually, program, python, unused_url
 
 from graphjin_env import OpenAIPolicy, PolicyError, RunAborted, Runner, StepState
 from graphjin_env._diagnostics._policy_doctor import POLICY_FINDINGS
-from graphjin_env._policies import _rate_limit
+from graphjin_env._policies import _chat, _rate_limit
 from graphjin_env._policies._policy import describe
 from graphjin_env.sandbox import PolicyServer
 
@@ -79,6 +80,36 @@ def test_a_request_that_starves_while_others_pass_is_only_a_fault(peer, monkeypa
         eventually(lambda: server.requests)
         policy(StepState("step-2"))
         assert starving.exception().kind == "policy_unavailable"
+
+
+def test_a_few_rate_limits_do_not_hide_an_endpoint_that_only_fails(box, tasks, peer, monkeypatch):
+    monkeypatch.setattr(_chat, "backoff", lambda _: 0)
+    monkeypatch.setattr(_rate_limit, "PATIENCE_SECONDS", 2)
+    count = itertools.count()
+    server = peer(lambda _: LIMITED if next(count) % 5 == 0 else (500, {"error": "the GPU fell off the bus"}))
+    with pytest.raises(RunAborted, match=r"500.*fell off the bus") as raised:
+        Runner(box.url, OpenAIPolicy(server.url, "m")).run(tasks, 4)
+    assert raised.value.kind == "policy_unavailable"
+
+
+def test_faults_between_rate_limits_do_not_slow_requests_down(peer, monkeypatch):
+    waits, count = [], itertools.count()
+    monkeypatch.setattr(_chat, "backoff", lambda _: 0)
+    monkeypatch.setattr(_rate_limit, "sleep", lambda seconds: waits.append(seconds) or time.sleep(seconds))
+    monkeypatch.setattr(_rate_limit, "PATIENCE_SECONDS", 2)
+    server = peer(lambda _: (500, {}) if next(count) % 2 else LIMITED)
+    with pytest.raises(PolicyError, match="500"):
+        OpenAIPolicy(server.url, "m", retries=8)(STATE)
+    assert max(waits, default=0) < 2 * _rate_limit._MIN_GAP_SECONDS
+
+
+def test_a_request_that_gives_up_after_a_fault_and_a_rate_limit_quotes_the_fault(peer, monkeypatch):
+    monkeypatch.setattr(_chat, "backoff", lambda _: 0)
+    monkeypatch.setattr(_rate_limit, "PATIENCE_SECONDS", 2)
+    replies = [LIMITED, (500, {}), (429, {}, {"Retry-After": "59"})]
+    with pytest.raises(PolicyError, match="with 500") as raised:
+        OpenAIPolicy(peer(lambda _: replies.pop(0)).url, "m")(STATE)
+    assert raised.value.kind == "policy_unavailable"
 
 
 def test_no_retries_means_no_waiting(peer):

@@ -6,14 +6,15 @@ import math
 import random
 
 import pytest
-from support import chat, program
+from support import chat, forward, program, tool_calls
 
-from graphjin_env import Completion, OpenAIPolicy, PolicyError, Runner, StepState, batched, run_episode
+from graphjin_env import Completion, OpenAIPolicy, PolicyError, Runner, StepState, batched, chat_agent, run_episode
 from graphjin_env._policies._policy import as_completion
-from graphjin_env.sandbox import Solver
+from graphjin_env.sandbox import PolicyServer, Solver
 
 solve = Solver()
 STATE = StepState("step-1", observation={"messages": [{"role": "user", "content": "hi"}]})
+COUNT = '{"query": "query { accounts { count_id } }"}'
 FAULT, OVERFLOW, SETUP = "policy_unavailable", "context_overflow", "policy_refused"
 
 
@@ -76,6 +77,12 @@ REPLIES = [
     (error(400, "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead."), SETUP),
     (error(400, "max_tokens is too large: this model supports at most 64 completion tokens"), SETUP),
     ((422, {"detail": [{"msg": "Field required", "input": "what is the maximum context length?"}]}), SETUP),
+    (chat("cut", finish_reason="model_context_window_exceeded"), OVERFLOW),
+    (chat("", finish_reason="content_filter_error"), FAULT),
+    (chat("", finish_reason="error", native_finish_reason="OTHER"), FAULT),
+    ({"choices": [{"text": "from the older API", "finish_reason": "stop"}]}, FAULT),
+    (error(400, "The prompt reached max_tokens and exceeds the context window"), OVERFLOW),
+    (error(400, "Daily output token limit reached"), SETUP),
 ]
 
 
@@ -96,7 +103,16 @@ def test_a_suspect_is_asked_once_and_gets_the_suspect_reward(box, tasks, peer, r
     assert (episode.reward, episode.error.kind, episode.retried) == (-1, kind, [])
 
 
-@pytest.mark.parametrize("refusal", [error(429, "", code="insufficient_quota"), error(402, "")])
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        error(429, "", code="insufficient_quota"),
+        error(402, ""),
+        error(400, "Your credit balance is too low to access the Anthropic API.", type="invalid_request_error"),
+        error(500, 'litellm.APIError: AnthropicException - {"message": "Your credit balance is too low"}'),
+        error(400, "Budget has been exceeded! Current cost: 11, Max budget: 10", type="budget_exceeded"),
+    ],
+)
 def test_an_exhausted_quota_stops_even_an_endpoint_that_has_answered(peer, refusal):
     replies = iter([chat("ok"), refusal])
     policy = OpenAIPolicy(peer(lambda _: next(replies)).url, "m")
@@ -110,7 +126,7 @@ def test_an_exhausted_quota_stops_even_an_endpoint_that_has_answered(peer, refus
     "reply",
     [
         *[chat("x", finish_reason=reason) for reason in ("stop", "tool_calls", "function_call", "repetition", None)],
-        *[chat("x", finish_reason=reason) for reason in ("eos_token", "end_turn", "STOP", "MAX_TOKENS")],
+        *[chat("x", finish_reason=reason) for reason in ("eos_token", "end_turn", "STOP", "MAX_TOKENS", "stop: EOS")],
         chat("x", finish_reason="length") | usage(5, 100),
         chat("x", finish_reason=None) | usage(5, 1),
         chat("x", error=None) | {"error": None},
@@ -123,13 +139,150 @@ def test_the_models_own_endings_are_passed_on(answer, reply):
     assert answer(reply, max_tokens=100, retries=0)(STATE).text == "x"
 
 
+AZURE = "The response was filtered due to the prompt triggering Azure OpenAI's content management policy."
+FLAGGED = {"reasons": ["violence"], "flagged_input": "the table is unavailable", "provider_name": "OpenAI"}
+FILTERS = [
+    error(400, "Invalid prompt.", code="invalid_prompt"),
+    {"error": {"code": "invalid_prompt", "message": "No."}},
+    error(400, "Invalid prompt: your prompt was flagged as potentially violating our usage policy."),
+    error(400, "OpenAIException - Invalid prompt: we've limited access to this content for safety reasons."),
+    error(400, "Your request was rejected as a result of our safety system.", code="content_policy_violation"),
+    error(403, "Forbidden", code=403, metadata=FLAGGED),
+    {"error": {"code": 403, "message": "Forbidden", "metadata": FLAGGED}},
+    error(403, f"litellm.APIError: OpenrouterException - {json.dumps({'metadata': FLAGGED})}"),
+    error(400, "Provider returned error", metadata={"raw": json.dumps({"error": {"message": AZURE}})}),
+    error(400, AZURE),
+    error(400, "Bad request", innererror={"code": "ResponsibleAIPolicyViolation"}),
+    error(400, "litellm.BadRequestError: litellm.ContentPolicyViolationError: AzureException", code="400"),
+    error(500, "litellm.InternalServerError: AnthropicException - Output blocked by content filtering policy"),
+    error(500, "litellm.APIConnectionError: Gemini blocked the prompt: PROHIBITED_CONTENT"),
+    error(400, "Violated guardrail policy"),
+    (403, {"error": "Content violates usage guidelines. Team: t, API key ID: k"}),
+    (451, b"The input may contain inappropriate content"),
+    {"choices": [{"finish_reason": "content_filter: PROHIBITED_CONTENT"}]},
+    *[chat(None, finish_reason=reason) for reason in ("SAFETY", "RECITATION", "refusal", "guardrail_intervened")],
+    chat(None, finish_reason="error", native_finish_reason="PROHIBITED_CONTENT"),
+    chat(None, provider_specific_fields={"native_finish_reason": "SAFETY"}),
+    chat(7, finish_reason="content_filter"),
+]
+
+
+@pytest.mark.parametrize("has_answered", [False, True])
+@pytest.mark.parametrize("reply", FILTERS)
+def test_a_filter_is_the_models_in_any_wording_and_is_never_asked_again(peer, reply, has_answered):
+    replies = [chat("ok")] * has_answered + [reply, chat("drawn again")]
+    policy = OpenAIPolicy(peer(lambda _: replies.pop(0)).url, "m")
+    if has_answered:
+        policy(STATE)
+    with pytest.raises(PolicyError) as raised:
+        policy(STATE)
+    assert raised.value.kind == "content_filter"
+
+
+@pytest.mark.parametrize(
+    ("reply", "kind"),
+    [
+        (error(403, "Your account has been suspended for violating our usage policies."), SETUP),
+        (
+            error(403, "Your resource has been temporarily blocked, as it may violate our content policy"),
+            SETUP,
+        ),
+        (error(403, "Your access was terminated due to violation of our content policy"), SETUP),
+        (error(403, "Country, region, or territory not supported"), SETUP),
+        ((403, b"<html>Sorry, you have been blocked. This website is using a security service</html>"), SETUP),
+        (error(401, "The key was flagged by moderation"), SETUP),
+        (error(404, "No endpoints found: all were blocked by your guardrail restrictions"), SETUP),
+        (error(400, "Unknown parameter: 'content_filter'."), SETUP),
+        (error(400, "Request rejected: the guardrail does not exist"), SETUP),
+        (error(400, "Invalid value at 'safety_settings[0].threshold', \"BLOCK_FEW\""), SETUP),
+        (flat("[{'type': 'missing', 'input': 'a write is blocked by the safety policy; max_tokens reached'}]"), SETUP),
+        (error(500, "The request was blocked because the moderation service timed out"), FAULT),
+        (error(500, "Guardrail failed, so the request was rejected: connection refused"), FAULT),
+        (error(500, "The contents are not checked", code="content_filter_error"), FAULT),
+        (error(503, "", code="content_filter"), FAULT),
+    ],
+)
+def test_an_outage_or_a_mistake_in_the_set_up_is_no_filter(answer, reply, kind):
+    with pytest.raises(PolicyError) as raised:
+        answer(reply, retries=0)(STATE)
+    assert raised.value.kind == kind
+
+
+SPENT = "Could not finish the message because max_tokens or model output limit was reached. Please try again."
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        error(400, SPENT),
+        error(400, SPENT, param="max_tokens"),
+        error(500, f"litellm.APIError: AzureException - {SPENT}"),
+        error(400, "The output limit was reached before the message was finished"),
+        error(400, "The model hit its max_completion_tokens"),
+        {"choices": [{"finish_reason": "length"}]} | usage(5, 100),
+        {"choices": [{"finish_reason": "length: MAX_TOKENS"}]} | usage(5, 100),
+    ],
+)
+def test_a_spent_token_limit_is_an_ordinary_cut_off_however_it_arrives(answer, reply):
+    completion = answer(reply, max_tokens=100, retries=0)(STATE)
+    assert completion.finish_reason == "length"
+    assert completion.completion_tokens == 100
+
+
+@pytest.mark.parametrize(
+    "reply", [FILTERS[0], error(400, SPENT), {"choices": [{"finish_reason": "function_call_filter: MALFORMED"}]}]
+)
+@pytest.mark.parametrize("as_agent", [False, True])
+def test_a_model_that_fails_so_on_every_other_attempt_passes_half(box, tasks, peer, reply, as_agent):
+    """With one world at a time, `runner.state()` tells the endpoint which attempt is asking."""
+
+    def respond(request):
+        state = runner.state()
+        if (state["graded"] + state["ungraded"] + state["retries"]) % 2 == 0:
+            return reply
+        if as_agent:
+            has_counted = request.json["messages"][-1]["role"] == "tool"
+            return chat("37") if has_counted else tool_calls(("execute_graphql", COUNT))
+        return forward(request, model.url)
+
+    policy = OpenAIPolicy(peer(respond).url, "policy")
+    player = {"agent": chat_agent(policy, max_turns=2)} if as_agent else {"policy": policy}
+    with PolicyServer() as model, Runner(box.url, concurrency=1, **player) as runner:
+        [group] = runner.run(tasks[:1], 4)
+    assert group.rewards == [0, 1, 0, 1]
+    assert [episode.retried for episode in group] == [[]] * 4
+
+
+@pytest.mark.parametrize(("visible", "total"), [(60, 1060), (60, 1057), (0, 1060)])
+def test_a_thought_that_only_the_total_counts_is_counted_and_is_no_overflow(answer, visible, total):
+    counts = {"prompt_tokens": 100, "completion_tokens": visible, "total_tokens": total}
+    completion = answer(chat("cut", finish_reason="length") | {"usage": counts}, max_tokens=960)(STATE)
+    assert completion.finish_reason == "length"
+    assert completion.completion_tokens == total - 100
+
+
+@pytest.mark.parametrize("counts", [{"total_tokens": 900}, {"prompt_tokens": 5, "total_tokens": "900"}])
+def test_a_total_that_says_nothing_of_the_completion_is_ignored(answer, counts):
+    assert answer(chat("x") | {"usage": {"completion_tokens": 7, **counts}})(STATE).completion_tokens == 7
+
+
+@pytest.mark.parametrize(
+    "message", [{"content": None, "refusal": "I cannot."}, {"content": [{"type": "refusal", "refusal": "I cannot."}]}]
+)
+def test_the_words_of_a_refusal_are_the_models_output(box, tasks, answer, message):
+    policy = answer({"choices": [{"message": message, "finish_reason": "stop"}]})
+    assert policy(STATE).text == "I cannot."
+    [[episode]] = Runner(box.url, agent=chat_agent(policy)).run(tasks[:1])
+    assert episode.answer == "I cannot."
+
+
 @pytest.mark.parametrize("wrap", [lambda one: one, lambda one: batched(lambda states: [one(s) for s in states])])
 def test_finish_reasons_are_judged_for_every_kind_of_policy_and_fail_one_episode(box, tasks, wrap):
     reasons = {tasks[0].task_id: "abort", tasks[1].task_id: "content_filter", tasks[2].task_id: "stop"}
     policy = wrap(lambda state: Completion(as_completion(solve(state)).text, finish_reason=reasons[state.task_id]))
     groups = Runner(box.url, policy, retries=1).run(tasks[:3])
     outcomes = [(e.reward, e.error and e.error.kind, len(e.retried), bool(e.turns)) for [e] in groups]
-    assert outcomes == [(None, FAULT, 1, False), (0, "content_filter", 0, False), (1, None, 0, True)]
+    assert outcomes == [(None, FAULT, 1, False), (0, "content_filter", 0, True), (1, None, 0, True)]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import functools
 import logging
 import math
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ._values import Message
@@ -14,6 +14,10 @@ from ._values import Message
 log = logging.getLogger(__name__)
 
 MALFORMED_CALL = "malformed_tool_call"  # Our finish reason for output that the endpoint reported as an error.
+FILTERED = "content_filter"  # Our finish reason for output that a provider withheld, whatever it calls that.
+
+FAULT, RATE_LIMIT = "fault", "rate_limit"
+AskedAgain = tuple[tuple[str, str], ...]  # One of those causes, and a message, for each request that was repeated.
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,9 @@ class Completion:
 
     `weight_versions` is the inference server's word on which weights sampled which tokens, as a list of
     `{"version", "start", "end"}`.
+
+    `asked_again` has a `(cause, message)` for each request that the policy repeated before it got this answer.
+    Those with the cause "fault" move to the episode's `retried`.
     """
 
     text: str
@@ -36,6 +43,7 @@ class Completion:
     finish_reason: str | None = None
     reasoning: str | None = None
     weight_versions: list[dict[str, Any]] | None = None
+    asked_again: AskedAgain = field(default=(), repr=False, compare=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if not isinstance(self.text, str):
@@ -84,6 +92,16 @@ def checked_spans(spans: Any) -> list[dict[str, Any]] | None:
 
 def is_cut_off(completion: Completion) -> bool:
     return str(completion.finish_reason).lower() in ("length", "max_tokens")
+
+
+def has_sample(completion: Completion) -> bool:
+    return bool(completion.text or completion.reasoning or completion.completion_tokens)
+
+
+def was_withheld(completion: Completion) -> bool:
+    """Whether the endpoint kept its tokens back, so that there is nothing to train on."""
+    came_as_an_error = is_cut_off(completion) and not (completion.text or completion.prompt_tokens)
+    return completion.token_ids is None and (completion.finish_reason in (MALFORMED_CALL, FILTERED) or came_as_an_error)
 
 
 def why_no_answer(completion: Completion) -> str | None:

@@ -13,7 +13,7 @@ from typing import Any
 from .. import stats
 from ..errors import InvalidRequest
 from ._checks import require_finite
-from ._completion import MALFORMED_CALL, Turn
+from ._completion import Turn, was_withheld
 from ._episode import Episode, StepState, is_trained_as_suspect, usage
 from ._values import AGENT_STAGE, STEP_STAGES, Task
 from ._words import tally
@@ -130,9 +130,7 @@ def training_rows(
 
 
 def _is_trained_on(turn: Turn, stage: str) -> bool:
-    """An endpoint that reports a broken call as an error sends none of its tokens, so there is nothing to train on."""
-    was_withheld = turn.completion.finish_reason == MALFORMED_CALL and turn.completion.token_ids is None
-    return (stage in (turn.stage, "all") or turn.stage == AGENT_STAGE) and not was_withheld
+    return (stage in (turn.stage, "all") or turn.stage == AGENT_STAGE) and not was_withheld(turn.completion)
 
 
 def shaped(group: Group, reward: Callable[[Episode], float]) -> Group:

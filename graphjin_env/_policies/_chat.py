@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import logging
 import time
+from collections import deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from .._model import _json
-from .._model._completion import MALFORMED_CALL, Completion
+from .._model._completion import FAULT, RATE_LIMIT, Completion
 from .._net._cancel import backoff, current_scope, note_blameless_wait, sleep
 from .._net._fork import notify_after_fork
 from .._net._http import Reply, Transport
 from ..errors import GraphJinError, PolicyError
-from ._policy import as_completion
 from ._rate_limit import Gate
-from ._reply import ChatReply, decoded, read_chat, read_ending, reported_error, retry_after, token_limit
-from ._verdicts import ErrorReply, Ruling, Verdict, judge_ending, judge_error
+from ._reply import ChatReply, decoded, read_chat, read_ending, reported_error, retry_after
+from ._verdicts import Ruling, Verdict, judge_ending, judge_error
 
 log = logging.getLogger(__name__)
+
+# One warning comes when so many of the latest calls, and so large a share of them, were asked again after a fault.
+_LATEST_CALLS, _MANY_CALLS, _LARGE_SHARE = 200, 5, 0.2
 
 
 class _NoOutput(NamedTuple):
@@ -36,6 +41,7 @@ class ChatEndpoint:
         self._has_answered = False
         self._learned_options: dict[str, Any] = {}
         self._gate = Gate()
+        self._were_asked_again: deque[bool] = deque(maxlen=_LATEST_CALLS)
         self._warnings: dict[str, object] = {}
         notify_after_fork(self)
 
@@ -44,6 +50,18 @@ class ChatEndpoint:
 
     def send(self, request: Mapping[str, Any]) -> ChatReply:
         """The model's output for this request. Anything else is a PolicyError, whose kind says whose doing it was."""
+        asked_again: list[tuple[str, str]] = []
+        try:
+            reply = self._keep_asking(request, asked_again)
+        except PolicyError as error:
+            error.asked_again = tuple(asked_again)
+            raise
+        self._warn_if_often_asked_again([message for cause, message in asked_again if cause == FAULT])
+        if not asked_again:
+            return reply
+        return reply._replace(completion=dataclasses.replace(reply.completion, asked_again=tuple(asked_again)))
+
+    def _keep_asking(self, request: Mapping[str, Any], asked_again: list[tuple[str, str]]) -> ChatReply:
         body, gate = _json.dumps({**self._learned_options, **request}), self._gate
         began, faults, held_back = time.monotonic(), 0, False
         earlier_wait = scope.blameless_wait if (scope := current_scope.get()) else None
@@ -54,16 +72,17 @@ class ChatEndpoint:
             held_back = held_back or sent_at - queued_at > 1
             outcome = self._ask(request, body)
             if isinstance(outcome, ChatReply):
-                self._has_answered = True
-                if "weight_versions" in outcome.choice:  # vLLM leaves it null unless asked. OpenAI refuses the option.
-                    self._learned_options = {"return_weight_versions": True}
-                gate.answered()
+                gate.passed(None)
                 if not held_back:  # Time that was lost to a rate limit also excuses a timeout later in the episode.
                     note_blameless_wait(earlier_wait)
-                return outcome._replace(completion=as_completion(outcome.completion))
+                return outcome
+            if outcome.verdict is not Verdict.RATE_LIMIT:
+                gate.passed(outcome.error if outcome.verdict is Verdict.FAULT else None)
             if outcome.verdict is Verdict.RATE_LIMIT and self._retries:
+                asked_again.append((RATE_LIMIT, str(outcome.error)))
                 gate.refused(outcome.error, sent_at, outcome.retry_after)
             elif outcome.verdict is Verdict.FAULT and faults < self._retries:
+                asked_again.append((FAULT, str(outcome.error)))
                 faults += 1
                 note_blameless_wait(f"the policy was being asked again: {outcome.error}")
                 sleep(max(backoff(faults), outcome.retry_after))
@@ -86,27 +105,47 @@ class ChatEndpoint:
 
     def _judge(self, request: Mapping[str, Any], reply: Reply) -> ChatReply | _NoOutput:
         body = decoded(reply)
-        if error := reported_error(reply, body):
-            has_retry_after = retry_after(reply) is not None
-            ruling = judge_error(
-                ErrorReply(
-                    error.status, error.words, has_retry_after, self._has_answered, error.param, token_limit(request)
-                )
-            )
-            if ruling.verdict in (Verdict.OUTPUT, Verdict.BROKEN_CALL):
-                reason = MALFORMED_CALL if ruling.verdict is Verdict.BROKEN_CALL else None
-                return ChatReply({}, Completion(error.failed_generation, finish_reason=reason), {})
+        if error := reported_error(reply, body, request):
+            ruling = judge_error(error._replace(has_answered=self._has_answered))
+            if ruling.is_output:
+                spent = error.token_limit if ruling.verdict is Verdict.CUT_OFF else 0
+                self._has_answered = True
+                return ChatReply({}, ruling.applied_to(Completion(error.failed_generation, 0, spent)), {})
             detail = f"and the error {error.status} {error.words}" if reply.status == 200 else reply.body
-            return self._no_output(ruling, reply, detail)
-        ending = read_ending(body, request)
-        if (ruling := judge_ending(ending)).verdict is not Verdict.OUTPUT:
-            return self._no_output(ruling, reply, f"and the finish reason {ending.reason!r}")
-        return read_chat(body, request, self._warn_once)
+        else:
+            ending = read_ending(body, request)
+            ruling, detail = judge_ending(ending), f"and the finish reason {ending.reason!r}"
+            if ruling.is_output:
+                chat = self._read(body, request)
+                return chat._replace(completion=ruling.applied_to(chat.completion))
+        if ruling.keeps_the_sample:
+            with contextlib.suppress(ValueError):  # The ending stands, even if what came before it cannot be read.
+                return self._no_output(ruling, reply, detail, self._read(body, request).completion)
+        return self._no_output(ruling, reply, detail)
 
-    def _no_output(self, ruling: Ruling, reply: Reply, detail: bytes | str) -> _NoOutput:
+    def _read(self, body: Any, request: Mapping[str, Any]) -> ChatReply:
+        chat = read_chat(body, request, self._warn_once)
+        self._has_answered = True
+        if "weight_versions" in chat.choice:  # vLLM leaves it null unless asked. OpenAI refuses the option.
+            self._learned_options = {"return_weight_versions": True}
+        return chat
+
+    def _no_output(
+        self, ruling: Ruling, reply: Reply, detail: bytes | str, sampled: Completion | None = None
+    ) -> _NoOutput:
         said = f"the policy's endpoint answered POST {self._url} with {reply.status} {self._transport.excerpt(detail)}"
-        error = ruling.error(said, url=self._url, status=reply.status)
+        error = ruling.error(said, sampled, url=self._url, status=reply.status)
         return _NoOutput(ruling.verdict, error, retry_after(reply) or 0.0)
+
+    def _warn_if_often_asked_again(self, faults: list[str]) -> None:
+        self._were_asked_again.append(bool(faults))
+        latest = self._were_asked_again.copy()  # Other threads add to it.
+        if faults and sum(latest) >= max(_MANY_CALLS, _LARGE_SHARE * len(latest)):
+            self._warn_once(
+                "asked again",
+                f"had to be asked again for {sum(latest)} of its latest {len(latest)} answers, which favours short "
+                f"samples. Raise its timeouts, or lower `concurrency`. The last time, {faults[-1]}",
+            )
 
     def _warn_once(self, topic: str, message: str) -> None:
         mine = object()

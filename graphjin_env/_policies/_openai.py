@@ -12,11 +12,11 @@ from urllib.parse import urlsplit
 
 from .._model import _json
 from .._model._checks import require_count, require_seconds
-from .._model._completion import Completion
+from .._model._completion import Completion, was_withheld
 from .._model._episode import StepState
 from .._net._address import Address
 from .._net._http import Transport
-from ..errors import InvalidRequest
+from ..errors import InvalidRequest, PolicyError
 from ._chat import ChatEndpoint
 from ._reply import ChatReply
 from ._training import TRAINING_OPTIONS, LoadedWeights, current_call, require_ids
@@ -121,10 +121,19 @@ def send_chat(policy: OpenAIPolicy, fields: Mapping[str, Any], *, task_id: str =
     if policy._train:
         request.setdefault("cache_salt", policy._loaded.cache_salt())
     loads, url = policy._loaded.completed, policy._transport.address.url
-    reply = policy._endpoint.send(request)
-    policy._loaded.require_current(reply.completion, loads, url)
-    if policy._train and request["return_token_ids"] and reply.choice:  # An error that holds the output has no ids.
-        require_ids(reply.completion, url)
+
+    def check(completion: Completion) -> None:
+        policy._loaded.require_current(completion, loads, url)
+        if policy._train and request["return_token_ids"] and not was_withheld(completion):
+            require_ids(completion, url)
+
+    try:
+        reply = policy._endpoint.send(request)
+    except PolicyError as error:
+        if error.completion:
+            check(error.completion)
+        raise
+    check(reply.completion)
     return reply
 
 

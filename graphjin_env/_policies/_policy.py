@@ -20,8 +20,7 @@ from .._net._loop import LoopThread
 from .._net._threads import take
 from ..errors import InvalidRequest, PolicyError
 from ._fingerprint import fingerprint
-from ._thought import with_thought_apart
-from ._verdicts import Ending, Verdict, judge_ending
+from ._verdicts import Ending, judge_ending
 
 Output = str | tuple[str, int, int] | Completion
 Completer = Callable[[StepState], Output | Awaitable[Output]]
@@ -121,12 +120,13 @@ def check_callable(what: str, value: object) -> None:
 
 
 def as_completion(output: object) -> Completion:
-    """What any policy returned, as the environment may see it. An ending that is not the model's is a PolicyError."""
+    """What any policy returned, as the environment may see it. An ending that gives no answer is a PolicyError."""
     completion = _converted(output)
-    reason = completion.finish_reason
-    if reason and (ruling := judge_ending(Ending(reason))).verdict is not Verdict.OUTPUT:
-        raise ruling.error(f"the policy's completion has the finish reason {reason!r:.80}")
-    return with_thought_apart(completion)
+    if (ruling := judge_ending(Ending(completion.finish_reason))).is_output:
+        return ruling.applied_to(completion)
+    error = ruling.error(f"the policy's completion has the finish reason {completion.finish_reason!r:.80}", completion)
+    error.asked_again = completion.asked_again
+    raise error
 
 
 def _completion_or_error(output: object) -> Completion | PolicyError:

@@ -14,13 +14,14 @@ _MIN_GAP_SECONDS, _MAX_GAP_SECONDS = 0.05, 5.0
 
 
 class Gate:
-    """Lets requests out in order of arrival, with a gap between them. Refusals widen the gap and answers close it."""
+    """Lets requests out in order of arrival, with a gap between them. Refusals widen the gap, and the rest close it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._queue: deque[threading.Event] = deque()
-        self._gap = self._opens_at = self._widened_at = self._answered_at = 0.0
+        self._gap = self._opens_at = self._widened_at = self._passed_at = 0.0
         self._refusal: PolicyError | None = None
+        self._fault: PolicyError | None = None  # Of the latest request that the limit let through.
 
     def wait(self, since: float) -> None:
         """Return when a request may go out. Raise PolicyError if it has been held back too long, counting `since`."""
@@ -55,13 +56,17 @@ class Gate:
                 self._gap, self._widened_at = min(max(2 * self._gap, _MIN_GAP_SECONDS), _MAX_GAP_SECONDS), now
             self._refusal, self._opens_at = refusal, max(self._opens_at, now + max(self._gap, retry_after))
 
-    def answered(self) -> None:
+    def passed(self, fault: PolicyError | None) -> None:
+        """A request got past the limit. If it met a fault, the limit is not the trouble, and must not hide it."""
         with self._lock:
-            self._answered_at = time.monotonic()
-            self._gap = 0.7 * self._gap if self._gap > _MIN_GAP_SECONDS / 10 else 0.0
+            self._passed_at, self._fault = time.monotonic(), fault
+            self._gap = (0.25 if fault else 0.7) * self._gap if self._gap > _MIN_GAP_SECONDS / 10 else 0.0
 
     def _giving_up(self, refusal: PolicyError, since: float) -> PolicyError:
         """If no request at all got through, new episodes would only wait as long again, so the run stops."""
-        kind = FailureKind.POLICY_UNAVAILABLE if self._answered_at > since else FailureKind.POLICY_REFUSED
+        some_passed = self._passed_at > since
+        if some_passed and (fault := self._fault):
+            return PolicyError(f"between rate limits, {fault}", url=fault.url, status=fault.status)
+        kind = FailureKind.POLICY_UNAVAILABLE if some_passed else FailureKind.POLICY_REFUSED
         message = f"a rate limit did not lift in {PATIENCE_SECONDS:g} s: {refusal}"
         return PolicyError(message, url=refusal.url, status=refusal.status, kind=kind)

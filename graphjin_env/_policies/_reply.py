@@ -11,12 +11,13 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from .._model import _json
-from .._model._completion import MALFORMED_CALL, Completion, checked_spans
+from .._model._completion import Completion, checked_spans
 from .._model._values import Message
 from .._net._http import Reply
-from ._verdicts import LIMIT_FIELDS, Ending
+from ._verdicts import LIMIT_FIELDS, Ending, ErrorReply
 
 _MAX_RETRY_AFTER_SECONDS = 60.0
+_PROVIDERS_REASON = "native_finish_reason"
 _LOGPROB_FLOOR = -9999  # vLLM sends this in place of minus infinity.
 
 
@@ -24,13 +25,6 @@ class ChatReply(NamedTuple):
     message: Message  # It is as the server sent it, with any tool calls.
     completion: Completion
     choice: dict[str, Any]
-
-
-class ReportedError(NamedTuple):
-    status: int
-    words: str
-    failed_generation: str
-    param: str  # The field of the request that it blames.
 
 
 def decoded(reply: Reply) -> Any:
@@ -42,23 +36,28 @@ def decoded(reply: Reply) -> Any:
     return None
 
 
-def reported_error(reply: Reply, body: Any) -> ReportedError | None:
+def reported_error(reply: Reply, body: Any, request: Mapping[str, Any]) -> ErrorReply | None:
     """The error in a reply, if there is one. Under status 200, the error's own code stands for the status."""
     top = _first_object(body)  # Gemini sends a list.
-    error = top.get("error") or _first_object(top.get("choices")).get("error")
+    choice = _first_object(top.get("choices"))
+    error = top.get("error") or choice.get("error")
     if reply.status == 200 and not error and top.get("object") != "error":
         return None
     details = error if isinstance(error, dict) else top
     # Other fields can echo the prompt or the output, whose words must not decide the verdict.
     said = [error, *map(details.get, ("code", "type", "message", "detail"))]
-    said.append(_first_object(details.get("metadata")).get("raw"))  # OpenRouter quotes its provider here.
     said.append(_first_object(details.get("detail")).get("message"))
+    said.append(_first_object(details.get("innererror")).get("code"))  # Azure
+    metadata = _first_object(details.get("metadata"))  # OpenRouter, which quotes its provider in `raw`
+    said.append("flagged_input" if "flagged_input" in metadata else None)
+    said += [choice.get(_PROVIDERS_REASON), metadata.get("raw")]
     words = " ".join(part for part in said if isinstance(part, str)) if top else reply.body.decode("utf-8", "replace")
     code = str(details.get("code"))
     status = reply.status if reply.status != 200 else int(code) if re.fullmatch("[45][0-9][0-9]", code) else 500
     quoted = re.search(r"raw='(.*)', err=", words, re.S)  # Ollama quotes the model's text in its message.
     generation = str(details.get("failed_generation") or (quoted[1] if quoted else ""))
-    return ReportedError(status, words[:4000], generation, str(details.get("param")))
+    param, has_retry_after = str(details.get("param")), retry_after(reply) is not None
+    return ErrorReply(status, words[:4000], param, generation, has_retry_after, token_limit(request))
 
 
 def retry_after(reply: Reply) -> float | None:
@@ -79,10 +78,20 @@ def read_ending(body: Any, request: Mapping[str, Any]) -> Ending:
     reason, count = _json.optional(choice, "finish_reason", str), _json.optional(usage, "completion_tokens", int)
     return Ending(
         reason,
+        providers_reason=(_first_object(choice.get("provider_specific_fields")) | choice).get(_PROVIDERS_REASON),
         matched_stop=choice.get("matched_stop"),
         null_with_zero_usage="finish_reason" in choice and not reason and count == 0 and not usage.get("prompt_tokens"),
-        short_of_limit=0 < (count or 0) < token_limit(request),
+        # With a thought that is left out, the count is right only to within a few tokens.
+        short_of_limit=0 < (count or 0) < token_limit(request) and not _tokens_left_out(usage),
     )
+
+
+def _tokens_left_out(usage: dict[str, Any]) -> int:
+    """Gemini and some gateways count the model's thought in the total alone."""
+    total, prompt = usage.get("total_tokens"), _json.field(usage, "prompt_tokens", int)
+    if type(total) is not int or not prompt:
+        return 0
+    return max(0, total - prompt - _json.field(usage, "completion_tokens", int))
 
 
 def token_limit(request: Mapping[str, Any]) -> int:
@@ -93,9 +102,11 @@ def token_limit(request: Mapping[str, Any]) -> int:
 def read_chat(body: Any, request: Mapping[str, Any], warn: Callable[[str, str], None]) -> ChatReply:
     """The model's output. `warn(topic, message)` hears of ids and logprobs that are incomplete or absent."""
     choice, usage = _choice(body), _json.field(body, "usage", dict)
-    if (message := _json.optional(choice, "message", dict)) is None:
+    # Gemini gives a reason and no message when it has nothing to show. `text` and `delta` belong to other APIs.
+    if choice.get("message") is None and (not choice.get("finish_reason") or choice.keys() & {"text", "delta"}):
         raise ValueError("it has no message")
-    prompt_tokens, completion_tokens = (_json.field(usage, key, int) for key in ("prompt_tokens", "completion_tokens"))
+    message, prompt_tokens = _json.field(choice, "message", dict), _json.field(usage, "prompt_tokens", int)
+    completion_tokens = _json.field(usage, "completion_tokens", int) + _tokens_left_out(usage)
     entries = _json.objects(_json.field(choice, "logprobs", dict), "content")
     sent: dict[str, Any] = {
         "prompt_token_ids": body.get("prompt_token_ids") or choice.get("prompt_token_ids"),
@@ -110,7 +121,7 @@ def read_chat(body: Any, request: Mapping[str, Any], warn: Callable[[str, str], 
     asked += ["logprobs"] if request.get("logprobs") else []
     if defects:
         warn("incomplete", f"sent {' and '.join(defects.values())}; incomplete ids and logprobs become None")
-    elif absent := [name for name in asked if not sent[name]]:
+    elif message and (absent := [name for name in asked if not sent[name]]):
         warn("absent", f"was asked for {' and '.join(absent)}, and sent none")
     thoughts = (message.get(key) for key in ("reasoning", "reasoning_content"))
     completion = Completion(
@@ -128,9 +139,7 @@ def read_chat(body: Any, request: Mapping[str, Any], warn: Callable[[str, str], 
 def _finish_reason(choice: dict[str, Any], used_the_limit: bool) -> str | None:
     """vLLM says `tool_calls` even for a call that the token limit cut off."""
     reason = _json.optional(choice, "finish_reason", str)
-    if reason in ("tool_calls", "function_call") and used_the_limit:
-        return "length"
-    return MALFORMED_CALL if str(reason).lower() == "malformed_function_call" else reason
+    return "length" if reason in ("tool_calls", "function_call") and used_the_limit else reason
 
 
 def _spans(body: dict[str, Any], choice: dict[str, Any]) -> list[dict[str, Any]] | None:
@@ -177,6 +186,13 @@ def _text(message: Message) -> str:
 
 
 def content_of(message: Message) -> str:
+    """Its text. OpenAI puts the words of a refusal in a field of their own, on the message or on a part of it."""
     if isinstance(message.get("content"), list):
-        return "".join(_json.field(part, "text", str) for part in _json.objects(message, "content"))
-    return _json.field(message, "content", str)
+        text = "".join(_json.field(part, "text", str) or _refusal(part) for part in _json.objects(message, "content"))
+    else:
+        text = _json.field(message, "content", str)
+    return text or _refusal(message)
+
+
+def _refusal(record: dict[str, Any]) -> str:
+    return words if isinstance(words := record.get("refusal"), str) else ""

@@ -1,23 +1,27 @@
 """Whose doing a reply was: the model's, the infrastructure's, possibly the model's, or the set-up's.
 
-To cover another server, add a row to `_ENDINGS` or `_ERRORS`.
+To cover another server, add a row to `_ENDINGS` or `_ERRORS`, or its words to _wordings.py.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Callable, Container
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from .._model._completion import MALFORMED_CALL
+from .._model._completion import FILTERED, MALFORMED_CALL, Completion, has_sample
 from .._model._overflow import Overflow, read_overflow
 from ..errors import FailureKind, PolicyError
+from ._thought import with_thought_apart
+from ._wordings import reports_a_filter, reports_a_spent_limit, reports_broken_output
 
 
 class Verdict(Enum):
     OUTPUT = auto()  # The model wrote it, so it is graded.
-    BROKEN_CALL = auto()  # The same, but the endpoint could not parse it as a tool call.
+    BROKEN_CALL = auto()  # The same, but the endpoint could not parse it as a tool call, or as JSON.
+    CUT_OFF = auto()  # The same, but the endpoint reported its spent token limit as an error.
     FAULT = auto()
     RATE_LIMIT = auto()
     OVERFLOW = auto()
@@ -34,21 +38,40 @@ _KINDS = {
     Verdict.UNFINISHED: FailureKind.UNFINISHED_COMPLETION,
     Verdict.SETUP: FailureKind.POLICY_REFUSED,
 }
+_FINISH_REASONS = {Verdict.BROKEN_CALL: MALFORMED_CALL, Verdict.CUT_OFF: "length", Verdict.FILTERED: FILTERED}
 
 
 class Ruling(NamedTuple):
     verdict: Verdict
     note: str = ""  # Explains the verdict, or says what to change.
 
-    def error(self, what_happened: str, *, url: str | None = None, status: int | None = None) -> PolicyError:
+    @property
+    def is_output(self) -> bool:
+        """Whether the episode goes on with what the model wrote."""
+        return self.verdict not in _KINDS
+
+    @property
+    def keeps_the_sample(self) -> bool:
+        """Whether the episode ends in a way that can be the model's, so that what it had sampled is its last turn."""
+        return self.verdict in (Verdict.OVERFLOW, Verdict.FILTERED, Verdict.UNFINISHED)
+
+    def applied_to(self, completion: Completion) -> Completion:
+        """The completion with its thought apart, and with our name for its ending."""
+        if reason := _FINISH_REASONS.get(self.verdict):
+            completion = dataclasses.replace(completion, finish_reason=reason)
+        return with_thought_apart(completion)
+
+    def error(self, what_happened: str, sampled: Completion | None = None, **details: Any) -> PolicyError:
         message = f"{what_happened}; {self.note}" if self.note else what_happened
-        return PolicyError(message, url=url, status=status, kind=_KINDS[self.verdict])
+        kept = self.applied_to(sampled) if sampled and self.keeps_the_sample and has_sample(sampled) else None
+        return PolicyError(message, kind=_KINDS[self.verdict], completion=kept, **details)
 
 
 class Ending(NamedTuple):
     """How a completion ended. Of a policy that is not an endpoint, only the reason is known."""
 
     reason: str | None
+    providers_reason: object = None  # What a gateway was told, before it chose one of OpenAI's reasons.
     matched_stop: object = None
     null_with_zero_usage: bool = False
     short_of_limit: bool = False  # It has fewer tokens than the request allowed.
@@ -57,16 +80,25 @@ class Ending(NamedTuple):
 class ErrorReply(NamedTuple):
     status: int
     words: str  # The error's code, type and message.
-    has_retry_after: bool = False
+    param: str  # The field of the request that the error blames.
+    failed_generation: str  # What the model wrote, if the error quotes it.
+    has_retry_after: bool
+    token_limit: int  # What the request allowed for the completion, or 0.
     has_answered: bool = False  # The endpoint has answered another prompt.
-    param: str = ""  # The field of the request that the error blames.
-    token_limit: int = 0  # What the request allowed for the completion, if it said.
 
 
 LIMIT_FIELDS = ("max_tokens", "max_completion_tokens")
 _OWN_ENDINGS = ("stop", "length", "tool_calls", "function_call", "repetition", MALFORMED_CALL)
 # What other engines and providers call `stop` and `length`. A function that wraps one passes these on.
-_OTHER_NAMES = ("eos", "eos_token", "end_turn", "stop_sequence", "tool_use", "max_tokens", "malformed_function_call")
+_OTHER_NAMES = ("eos", "eos_token", "end_turn", "stop_sequence", "tool_use", "max_tokens")
+_BROKEN_CALL = "malformed|function_call_filter|(unexpected|too_many)_tool_call"
+_FILTER = "content_filter|safety|recitation|blocklist|prohibited|spii|refusal|guardrail|moderation|sensitive|toxic"
+
+
+def _names(pattern: str) -> Callable[[Ending], object]:
+    """Gemini puts a detail after its reason, as in `content_filter: PROHIBITED_CONTENT`."""
+    return lambda end: re.search(pattern, f"{end.reason} {end.providers_reason}", re.IGNORECASE)
+
 
 # The first row that applies decides.
 _ENDINGS: list[tuple[Callable[[Ending], object], Verdict, str]] = [
@@ -76,8 +108,15 @@ _ENDINGS: list[tuple[Callable[[Ending], object], Verdict, str]] = [
     (lambda end: end.null_with_zero_usage, Verdict.UNFINISHED, "its backend died, or the model repeated itself"),
     # vLLM and llama.cpp shrink the limit to the room that is left.
     (lambda end: end.reason == "length" and end.short_of_limit, Verdict.OVERFLOW, "the context ran out first"),
-    # OpenAI and Azure
-    (lambda end: end.reason == "content_filter", Verdict.FILTERED, "the provider withheld the output"),
+    # Anthropic and Mistral
+    (_names("context_window|model_length"), Verdict.OVERFLOW, "the context ran out"),
+    # Gemini and Bedrock
+    (_names(_BROKEN_CALL), Verdict.BROKEN_CALL, ""),
+    # Every provider
+    (_names(rf"({_FILTER})\w*(error|timeout|unavailable)"), Verdict.FAULT, "the provider's filter failed"),
+    (_names(_FILTER), Verdict.FILTERED, "the provider withheld the output"),
+    (_names("^length:"), Verdict.CUT_OFF, ""),
+    (_names("^(stop|tool_calls):"), Verdict.OUTPUT, ""),
     # Small servers and plain functions often give no reason.
     (lambda end: not end.reason or str(end.reason).lower() in _OWN_ENDINGS + _OTHER_NAMES, Verdict.OUTPUT, ""),
     # This takes abort, error, server_interrupted, insufficient_system_resource, and whatever comes next.
@@ -85,6 +124,8 @@ _ENDINGS: list[tuple[Callable[[Ending], object], Verdict, str]] = [
 ]
 
 _ANY_STATUS = range(1000)
+_REFUSALS = {400, 422, 500, 502}  # A gateway can pass its provider's 400 on as a 500 or a 502.
+_NO_CREDIT = r"credit balance|insufficient[ _](credit|balance|funds)|budget(_| has been )exceeded|billing.hard.limit"
 _NAMES_A_LIMIT = "exceed|maximum|max_model_len|too long|at most"
 _LOWER_THE_LIMIT = "lower the token limit: it leaves no room for a prompt"
 
@@ -97,18 +138,6 @@ def _overflow_of(what: Overflow) -> Callable[[ErrorReply], bool]:
     return applies
 
 
-_CALL = r"(tool|function)[ _-]?(call|use)"
-_BROKEN = r"(malformed|incomplete|invalid|pars(e|ing)|fail|decod)"
-_BLAMES_THE_REQUEST = r"messages\b|history|tool_call_id|tool.call.parser|tool.choice|support|enable"
-
-
-def _reports_a_broken_call(error: ErrorReply) -> bool:
-    """Only the error's opening is read, because the rest can quote whatever the model wrote."""
-    opening = re.split(r"raw=|[{<]", error.words)[0][:200]
-    says_broken = re.search(rf"{_BROKEN}.{{0,40}}{_CALL}|{_CALL}.{{0,40}}{_BROKEN}", opening, re.I)
-    return bool(says_broken) and not re.search(_BLAMES_THE_REQUEST, opening, re.I)
-
-
 class _Row(NamedTuple):
     statuses: Container[int]
     words: str
@@ -119,17 +148,18 @@ class _Row(NamedTuple):
 
 # The first row that applies decides. Empty words match every error.
 _ERRORS = [
-    # Groq refuses to return output that breaks the schema. Asking again would hide the model's mistake.
-    _Row({400}, "json_validate_failed", Verdict.OUTPUT),
-    # SGLang, Ollama and Groq
-    _Row({400}, "tool_use_failed", Verdict.BROKEN_CALL),
-    _Row({400, 422, 500, 502}, "", Verdict.BROKEN_CALL, only_if=_reports_a_broken_call),
+    # SGLang, Ollama and Groq. Asking again would hide the model's mistake.
+    _Row(_REFUSALS, "", Verdict.BROKEN_CALL, only_if=lambda error: reports_broken_output(error.words)),
+    # Azure
+    _Row(_REFUSALS, "", Verdict.CUT_OFF, only_if=lambda error: reports_a_spent_limit(error.words)),
     # OpenAI
     _Row(_ANY_STATUS, "insufficient_quota", Verdict.SETUP, "the account's quota is used up"),
     _Row({400}, "(unsupported|not supported).*max_completion_tokens", Verdict.SETUP, "set that token limit instead"),
     # OpenRouter
     _Row({402}, "", Verdict.RATE_LIMIT, only_if=lambda error: error.has_retry_after),
     _Row({402}, "", Verdict.SETUP, "the account has no credit"),
+    # Anthropic and LiteLLM
+    _Row(_ANY_STATUS, _NO_CREDIT, Verdict.SETUP, "the account has no credit"),
     # Groq, for a request that is larger than a whole minute's allowance. Waiting would not help.
     _Row({413}, "rate_limit", Verdict.FAULT),
     _Row({429}, "", Verdict.RATE_LIMIT),
@@ -142,8 +172,8 @@ _ERRORS = [
     _Row({500}, _NAMES_A_LIMIT, Verdict.SETUP, _LOWER_THE_LIMIT, _overflow_of(Overflow.TOKEN_LIMIT)),
     _Row({500}, _NAMES_A_LIMIT, Verdict.OVERFLOW, only_if=_overflow_of(Overflow.PROMPT)),
     _Row({413}, "", Verdict.OVERFLOW),
-    # Azure
-    _Row({400}, r"\bcontent_filter\b", Verdict.FILTERED),
+    # Every provider
+    _Row({*_REFUSALS, 403, 451}, "", Verdict.FILTERED, only_if=lambda error: reports_a_filter(error.words)),
     # Every server
     _Row({401}, "", Verdict.SETUP, "check the API key"),
     _Row({404}, "", Verdict.SETUP, "check the URL and the model's name"),

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .._model._completion import Turn
+from .._model._completion import FAULT, Completion, Turn
 from .._model._episode import Episode, ended_by
 from .._model._values import Failure, Message, Task, ToolCall, failure
 from .._net._cancel import Cancelled, Scope, within
@@ -55,6 +55,7 @@ class Attempt:
         self.scope = Scope()
         self.episode_id = ""
         self.turns: list[Turn] = []
+        self.asked_again: list[tuple[str, str]] = []  # From each of its policy calls.
         self.calls: list[ToolCall] = []
         self.chat: list[Message] = []
         self.tools: list[dict[str, Any]] = []
@@ -133,11 +134,21 @@ class Attempt:
             self.bug = None if isinstance(error, PolicyError) else error
             raise
 
+    def record(self, stage: str, messages: list[Message], outcome: Completion | PolicyError) -> None:
+        """Keep what a policy call gave: a turn, if the model sampled something, and the requests that it repeated."""
+        self.asked_again += outcome.asked_again
+        completion = outcome.completion if isinstance(outcome, PolicyError) else outcome
+        if completion and completion.asked_again:  # Or they would count again if the turn were replayed.
+            completion = dataclasses.replace(completion, asked_again=())
+        if completion:
+            self.turns.append(Turn(stage, messages, completion))
+
     def stamp(self, episode: Episode) -> Episode:
         """The episode, with what only the client knows about it."""
         turns, version = list(self.turns), next(iter(self.versions), None)
         if version is not None:
             turns = [dataclasses.replace(turn, version=its) for turn, its in zip(turns, self.versions, strict=False)]
+        faults = [message for cause, message in self.asked_again if cause == FAULT]
         stamped = dataclasses.replace(
             episode,
             task_id=episode.task_id or self.task.task_id,
@@ -146,6 +157,7 @@ class Attempt:
             repeat=self.repeat,
             turns=turns,
             version=version,
+            retried=[failure(FailureKind.POLICY_UNAVAILABLE, message) for message in faults],
             calls=list(self.calls),
             chat=list(self.chat),
             tools=self.tools,

@@ -10,7 +10,7 @@ import json
 import operator
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .. import Completer, Completion, PolicyError, StepState, batched
@@ -99,6 +99,16 @@ def _fingerprint(settings: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(sorted(settings.items()), default=stable, skipkeys=True).encode()).hexdigest()[:16]
 
 
+class _LocalChat(TokenChat):
+    def completion(self, prompt: list[int], tokens: list[int], logprobs: list[float] | None) -> Completion:
+        """No engine can fail here. Only a limit such as `max_time` ends a reply early, and it hits the long ones."""
+        try:
+            return super().completion(prompt, tokens, logprobs)
+        except PolicyError as error:
+            sampled = replace(self, max_new_tokens=len(tokens)).completion(prompt, tokens, logprobs)
+            raise PolicyError(str(error), kind="unfinished_completion", completion=sampled) from None
+
+
 @dataclass(frozen=True, repr=False)
 class _Sampler:
     model: PreTrainedModel
@@ -110,7 +120,7 @@ class _Sampler:
 
     def __call__(self, states: list[StepState]) -> list[Completion | PolicyError]:
         encode = template_encoder(self.tokenizer, self.chat_template_kwargs)
-        chat = TokenChat(self.tokenizer, encode, self.max_new_tokens, self.context_length, self._stop_ids())
+        chat = _LocalChat(self.tokenizer, encode, self.max_new_tokens, self.context_length, self._stop_ids())
         return chat.answer_all(states, self._generate)
 
     def describe(self) -> dict[str, Any]:

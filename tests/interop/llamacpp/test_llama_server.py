@@ -105,6 +105,7 @@ def test_a_completion_that_runs_out_of_context_is_an_overflow(cramped):
     with pytest.raises(PolicyError, match="ran out") as raised:
         OpenAIPolicy(cramped, "smollm", max_tokens=100, ignore_eos=True)(state("table " * 210))
     assert raised.value.kind == "context_overflow"
+    assert raised.value.completion.prompt_tokens + raised.value.completion.completion_tokens == 256
 
 
 def test_a_full_shared_cache_is_a_fault(cramped):
@@ -136,7 +137,7 @@ def test_a_chat_agent_is_graded_or_its_cause_is_named(serve, cramped, box, tasks
     looping, cut_off = (play(url, examples, max_tokens=limit) for limit in (32, 18))
     assert [(call.name, call.arguments) for call in looping.calls] == [("query_catalog", {"id": "x"})] * 2
     assert [call.is_error for call in cut_off.calls] == [True] * 2  # and the server took the chat that held the first
-    assert [(one.reward, one.error.kind) for one in (looping, cut_off)] == [(None, "max_turns")] * 2
+    assert [(one.reward, one.error.kind) for one in (looping, cut_off)] == [(0, "max_turns")] * 2
     assert play(cramped, "table " * 300).error.kind == "context_overflow"
 
 

@@ -177,9 +177,18 @@ def test_a_prompt_over_the_context_fails_alone_and_is_not_cut():
     assert f"context of {limit}" in str(before)
 
 
-def test_an_overflow_leaves_its_episode_ungraded():
+def test_an_overflow_earns_nothing():
     for episode in play(transformers_policy(random_model(), tokenizer(), max_new_tokens=3, context_length=50)):
-        assert (episode.reward, episode.error.kind, episode.retried) == (None, "context_overflow", [])
+        assert episode.reward == 0
+        assert episode.error.kind == "context_overflow"
+        assert episode.retried == []
+
+
+def test_a_completion_that_runs_out_of_time_is_unfinished_and_keeps_its_tokens():
+    with pytest.raises(PolicyError) as raised:
+        transformers_policy(random_model(), tokenizer(), max_new_tokens=9, max_time=0.0)(state())
+    assert raised.value.kind == "unfinished_completion"
+    assert len(raised.value.completion.token_ids) == 1
 
 
 def test_an_observation_without_messages_is_a_policy_error():

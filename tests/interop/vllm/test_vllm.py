@@ -12,7 +12,7 @@ from interop.servers.test_training import *  # noqa: F403
 from interop.servers.test_training import TOLERANCE, largest_gap, rows_of, sample, train
 from support import fetch
 
-from graphjin_env import OpenAIPolicy, PolicyError, Runner
+from graphjin_env import OpenAIPolicy, PolicyError, Runner, StepState, training_rows
 from graphjin_env.training import Collector, load_weights, pack
 
 # Where a schema allows any whitespace, a random model can write nothing else.
@@ -91,6 +91,20 @@ def test_the_readmes_loop_has_rows_for_its_overflows_and_none_for_its_faults(ran
                 ending = "grade" if episode.graded else episode.error.kind if episode.error.suspect else "fault"
                 endings[ending, rows[number, episode.repeat] > 0] += 1
     assert endings.keys() == {("grade", True), ("context_overflow", True), ("fault", False)}
+
+
+def test_a_completion_that_runs_into_the_end_of_the_context_has_its_row(url, make_policy, box, tasks):
+    def padded(words):
+        return StepState("step-1", observation={"messages": [{"role": "user", "content": "a" + " a" * words}]})
+
+    nearly_full = padded(launch.CONTEXT - make_policy(max_tokens=1)(padded(0)).prompt_tokens - 20)
+    policy = make_policy(train=True, max_tokens=100, ignore_eos=True)
+    with Runner(box.url, lambda _: policy(nearly_full)) as runner:
+        [group] = runner.run(tasks[:1])
+    assert group[0].error.kind == "context_overflow"
+    assert group[0].completion_tokens == 20
+    rows = training_rows([group], stage="all")
+    assert largest_gap(rows, {"0": tiny_model.random_model(seed=0)}) < TOLERANCE
 
 
 def test_without_dev_mode_load_weights_says_what_to_start_it_with(default_server, random_folder):

@@ -3,8 +3,6 @@
 `graphjin_env.evaluation`, `.sft`, `.stats`, `.sandbox` and `.integrations` are imported explicitly.
 """
 
-import logging
-
 from . import _released
 from ._chat_agent import chat_agent
 from ._model._completion import Completion, Turn
@@ -78,4 +76,3 @@ __all__ = [
 
 _released.pin_public_names(globals())
 _released.keep_old_pickles_loading()
-logging.getLogger(__name__).addHandler(logging.NullHandler())

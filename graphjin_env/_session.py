@@ -104,6 +104,7 @@ class StepSession:
     def _arrive(self, state: StepState) -> None:
         # Nobody else has this state yet, so changing it is safe.
         object.__setattr__(state, "repeat", self._attempt.repeat)
+        object.__setattr__(state, "is_for_training", self._attempt.is_for_training)
         self.state: StepState = state
         if state.done:
             self._hold.forget()

@@ -8,13 +8,16 @@ from collections.abc import Callable, Generator, Iterable, Sized
 from functools import partial
 from typing import Any
 
+from ._chat_agent import ChatAgent
 from ._model._checks import require_count, require_finite, require_seconds
 from ._model._episode import Episode
 from ._model._group import Group, is_informative
+from ._model._secrets import without_secrets
 from ._model._values import Task
 from ._net._loop import ask, post
 from ._net._threads import off_loop
-from ._policies._policy import Completer, check_callable, describe, is_batched
+from ._policies._openai import OpenAIPolicy, loaded_weights
+from ._policies._policy import Completer, check_callable, describe, is_batched, leaves
 from ._protocol._endpoint import Endpoint, check_reward_profile
 from ._protocol._task_index import as_tasks
 from ._scheduling import _servers
@@ -113,7 +116,7 @@ class Runner:
         """What produces the results: the drive mode, the policy, each server and its /health. It holds no secret."""
         return {
             "mode": self._scheduler.mode,
-            "policy": None if self._player is None else describe(self._player),
+            "policy": None if self._player is None else without_secrets(describe(self._player)),
             "max_turns": self._max_turns,
             "episode_timeout": self._scheduler.episode_timeout,
             **self._worlds.provenance(self._scheduler.reward_profile),
@@ -158,14 +161,16 @@ class Runner:
 
         return groups()
 
-    def queue(self, *, loop: asyncio.AbstractEventLoop | None = None, patience: float | None = None) -> WorkQueue:
+    def queue(
+        self, *, loop: asyncio.AbstractEventLoop | None = None, patience: float | None = None, train: bool = False
+    ) -> WorkQueue:
         """A queue to hand work to as it arises, and to take groups from as they complete.
 
         Async policies run on `loop`, if one is given. `get` must then be called on another thread than the loop's.
-        `patience` applies if the runner was given none.
+        `patience` applies if the runner was given none. With `train`, an `OpenAIPolicy` samples for training.
         """
         self._worlds.refresh()
-        return self._queue(loop, patience=patience and require_seconds("patience", patience))
+        return self._queue(loop, patience=patience and require_seconds("patience", patience), train=train)
 
     def state(self) -> dict[str, Any]:
         """Attempts queued and running, totals since the start, and each server's health and use. Thread-safe."""
@@ -200,13 +205,18 @@ class Runner:
         return self.tasks(tasks) if isinstance(tasks, Sized) else map(self._find, tasks)
 
     def _queue(
-        self, loop: asyncio.AbstractEventLoop | None, feed: Feed | None = None, patience: float | None = None
+        self,
+        loop: asyncio.AbstractEventLoop | None,
+        feed: Feed | None = None,
+        patience: float | None = None,
+        train: bool = False,
     ) -> WorkQueue:
         if loop and self._is_batched:
             raise InvalidRequest("a batched policy would block the event loop; use run or stream")
         return WorkQueue(
             self._scheduler,
             is_batched=self._is_batched,
+            is_for_training=train,
             patience=self._patience_or(patience),
             on_episode=self._on_episode,
             loop=loop,
@@ -229,6 +239,13 @@ class Runner:
 
 def has_batched_policy(runner: Runner) -> bool:
     return runner._is_batched
+
+
+def labels_loaded_for(runner: Runner) -> set[str]:
+    """The label that `load_weights` last gave to each of its policies."""
+    player: Any = runner._player.policy if isinstance(runner._player, ChatAgent) else runner._player
+    labels = (loaded_weights(policy).label for policy in leaves(player) if isinstance(policy, OpenAIPolicy))
+    return set(filter(None, labels))
 
 
 def _play_hosted_as_one_call(endpoint: Endpoint, attempt: Attempt, *, include_trajectory: bool) -> Episode:

@@ -36,7 +36,7 @@ def pytest_make_collect_report():
 @pytest.fixture(autouse=True)
 def no_ambient_settings(monkeypatch):
     for name in list(os.environ):
-        if name.lower().endswith("_proxy") or name in ("OPENAI_API_KEY", "GRAPHJIN_ENV_URL"):
+        if name.lower().endswith("_proxy") or name in ("OPENAI_API_KEY", "OPENAI_BASE_URL", "GRAPHJIN_ENV_URL"):
             monkeypatch.delenv(name)
 
 

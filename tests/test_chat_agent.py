@@ -145,7 +145,7 @@ def test_a_collector_knows_the_version_of_each_model_call(box, tasks, model, tmp
         time.sleep(0.002)
 
     odd = "query_catalog", '{"content": {"$shared": "x"}}'
-    agent = chat_agent(model([odd], [CARD], [COUNT], change=sign))
+    agent = chat_agent(model([odd], [CARD], [COUNT], change=sign, train=False))
     runner, batches = Runner(box.url, agent=(lambda lease: agent(lease)) if wrapped else agent), []
     with Collector(runner, tasks[:3], n=3, groups=1, staleness=3, log=tmp_path / "log") as collector:
         for batch in itertools.islice(collector, 8):

@@ -150,7 +150,7 @@ def test_a_broken_answer_is_not_taught(played, cli):
 
 
 def test_a_training_log_gives_the_same_records(box, tasks, model, played, cli, tmp_path):
-    runner = Runner(box.url, agent=chat_agent(OpenAIPolicy(model(*CLUMSY), "m")))
+    runner = Runner(box.url, agent=chat_agent(OpenAIPolicy(model(*CLUMSY), "m", train=False)))
     with Collector(runner, tasks[:1], n=2, groups=1, log=tmp_path / "log") as collector:
         batch = next(iter(collector))
     assert jsonl(cli("sft", tmp_path / "log").out) == jsonl(cli("sft", played(*CLUMSY).path).out) * 2

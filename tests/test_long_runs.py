@@ -173,14 +173,6 @@ def test_only_a_completed_update_raises_the_version(box, tasks, caplog):
     assert caplog.text.count("past staleness=1") == 1
 
 
-def test_training_on_the_held_out_side_gives_a_warning_that_the_log_keeps(sandbox, tmp_path, caplog):
-    runner = Runner(sandbox(step=True, split="auto:0.8", side="eval").url, solve)
-    with Collector(runner, runner.tasks(), n=1, groups=1, log=tmp_path / "log") as collector:
-        take(collector, 2)
-    assert caplog.text.count("serves the held-out side") == 1
-    assert next(read_batches(tmp_path / "log")).stretch.warnings == caplog.messages
-
-
 def test_nothing_that_a_user_does_to_a_batch_reaches_the_log(box, tasks, tmp_path):
     ids = itertools.count(1)
 
@@ -200,6 +192,7 @@ def databases(sandbox, tampered):
 
     def other_data(_, body):
         body.get("dataset", {}).update(catalog_hash="another")
+        body.get("capabilities", {}).update(split="none")
 
     first = Runner(sandbox(step=True, split="auto:0.5", side="train").url, solve)
     second = Runner(tampered(sandbox(step=True, split="auto:0.5", side="eval"), other_data).url, lambda _: "prose")
@@ -214,7 +207,7 @@ def test_several_databases_share_one_order_state_and_log(databases, tmp_path):
     assert batch.metrics["pass_rate/database/0"] == 1
     assert batch.metrics["pass_rate/database/1"] == 0
     records = [one["episode"] for one in jsonl((tmp_path / "log").read_text()) if one["record"] == "episode"]
-    assert {(one["split_side"], one["passed"]) for one in records} == {("train", True), ("eval", False)}
+    assert {(one["split_side"], one["passed"]) for one in records} == {("train", True), (None, False)}
     with pytest.raises(InvalidRequest, match="its servers and these differ"):
         Collector(databases[::-1], tasks).load_state_dict(collector.state_dict())
 
@@ -242,7 +235,7 @@ def test_a_resume_sends_the_seeds_that_an_unbroken_run_would(box, tasks, peer):
     model = peer(lambda request: chat(str(request.json["seed"])))
 
     def start():
-        return Collector(Runner(box.url, OpenAIPolicy(model.url, "m", seed=1)), tasks[:1], 2, 2, staleness=1)
+        return Collector(Runner(box.url, OpenAIPolicy(model.url, "m", seed=1, train=False)), tasks[:1], 2, 2, 1)
 
     def seeds(batches):
         return [row["completion"] for batch in batches for row in batch.rows()]
@@ -341,7 +334,7 @@ def test_a_curriculum_treats_tasks_that_always_overflow_as_any_that_tie(box, tas
 
 def test_a_retry_does_not_send_the_seeds_of_the_attempt_that_it_replaces(box, tasks, peer):
     endpoint = peer(lambda _: (503, {}) if len(endpoint.requests) == 1 else chat("prose"))
-    runner = Runner(box.url, OpenAIPolicy(endpoint.url, "m", seed=1, retries=0))
+    runner = Runner(box.url, OpenAIPolicy(endpoint.url, "m", seed=1, retries=0, train=False))
     with Collector(runner, tasks[:1], n=1, groups=1) as collector:
         next(collector)
     assert endpoint.requests[0].json["seed"] != endpoint.requests[1].json["seed"]

@@ -35,7 +35,11 @@ def system(request, sandbox, peer):
             raise PolicyError("the model is down")
         return list(map(solve, states))
 
-    policy = batched(answer_all) if part == "a batched model" else OpenAIPolicy(peer(answer).url, "m", retries=0)
+    policy = (
+        batched(answer_all)
+        if part == "a batched model"
+        else OpenAIPolicy(peer(answer).url, "m", retries=0, train=False)
+    )
     system = SimpleNamespace(down=False, url=peer(serve).url, policy=policy)
     return system
 

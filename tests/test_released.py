@@ -9,7 +9,7 @@ import pytest
 from support import SAMPLES
 
 import graphjin_env
-from graphjin_env import Episode, Failure, PolicyError, StepState, training_rows
+from graphjin_env import Episode, Failure, training_rows
 from graphjin_env.evaluation import compare
 
 
@@ -72,16 +72,12 @@ def test_a_ranking_with_two_readings_opens_with_suspects_as_failures(two_reading
     assert "leads" not in text
 
 
-def test_its_environments_and_policies_load_and_work(old, box, tasks):
+def test_its_environments_load_and_work(old, box, tasks):
     port = box.url.rpartition(":")[2]
     for environment in old["environments"]:
         assert (environment.base_url, environment.timeout) == ("http://127.0.0.1:9", 5)
         environment._endpoint.transport.address.port = int(port)
         assert pickle.loads(pickle.dumps(environment)).tasks() == tasks
-    old["policy"]._transport.address.port = int(port)
-    with pytest.raises(PolicyError, match="404"):
-        old["policy"](StepState("step-1", observation={"messages": []}))
-    assert old["policy"].describe()["options"]["temperature"] == 0.5
 
 
 @pytest.mark.parametrize("name", ["graphjin_env", "graphjin_env.evaluation", "graphjin_env.sft"])

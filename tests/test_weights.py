@@ -4,9 +4,10 @@ import itertools
 import json
 import pickle
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import HANG_UP, chat, eventually, program
+from support import HANG_UP, chat, eventually, jsonl, program
 
 from graphjin_env import (
     Completion,
@@ -17,6 +18,7 @@ from graphjin_env import (
     RunAborted,
     Runner,
     StepState,
+    batched,
     by_stage,
 )
 from graphjin_env.evaluation import load_run, measure
@@ -322,3 +324,136 @@ def test_the_doctors_verdict_on_logprobs_does_not_depend_on_the_sampled_token(cl
 
     result = cli("doctor", "--sandbox", "--json", "--policy", peer(respond).url, "--model", "m")
     assert json.loads(result.out)["policy"]["checks"]["logprobs"] == verdict
+
+
+def first_batch(box, tasks, policy, state=None, before=lambda collector: None):
+    with Collector(Runner(box.url, policy), tasks[:4], n=2, groups=1) as collector:
+        if state:
+            collector.load_state_dict(state)
+        before(collector)
+        return next(collector)
+
+
+@pytest.fixture
+def state_at_step_5(box, tasks):
+    with Collector(Runner(box.url, solve), tasks[:4], n=2, groups=1) as collector:
+        list(itertools.islice(collector, 5))
+        return collector.state_dict()
+
+
+def on_threads(policy):
+    return batched(lambda states: list(ThreadPoolExecutor().map(policy, states)))
+
+
+@pytest.mark.parametrize("wrap", [lambda policy: policy, lambda policy: lambda state: policy(state), on_threads])
+def test_a_collectors_calls_sample_for_training_and_no_others_do(box, tasks, peer, wrap):
+    server = Server(peer)
+    policy = wrap(OpenAIPolicy(server.url, "m"))
+    first_batch(box, tasks, policy)
+    for request in server.chats:
+        assert request["return_token_ids"]
+        assert request["cache_salt"]
+        assert "response_format" not in request
+    server.peer.requests.clear()
+    Runner(box.url, policy).run(tasks[:1])
+    assert server.chats[0].keys() == {"model", "messages", "response_format", "return_weight_versions"}
+
+
+def test_the_training_log_says_how_the_policy_sampled(box, tasks, peer, tmp_path):
+    with Collector(Runner(box.url, OpenAIPolicy(Server(peer).url, "m")), tasks[:1], log=tmp_path / "log") as collector:
+        next(collector)
+    assert jsonl((tmp_path / "log").read_text())[0]["provenance"]["policy"]["options"]["top_k"] == -1
+
+
+@pytest.mark.parametrize("refusal", [None, (400, {"error": {"message": "Unknown parameter: 'top_k'"}})])
+def test_an_endpoint_that_cannot_sample_for_training_is_told_about_train_false(box, tasks, peer, refusal):
+    url = peer(lambda request: (refusal if "top_k" in request.json else None) or chat(program(""))).url
+    policy = OpenAIPolicy(url, "m")
+    policy(STATE)
+    with pytest.raises(RunAborted, match="`train=False`"):
+        first_batch(box, tasks, policy)
+    assert first_batch(box, tasks, OpenAIPolicy(url, "m", train=False)).rows()
+
+
+@pytest.mark.parametrize("label", ["default", "7", "4"])
+def test_a_resumed_run_refuses_a_server_that_holds_other_weights(box, tasks, peer, state_at_step_5, label):
+    server = Server(peer)
+    server.label = label
+    with pytest.raises(RunAborted, match=r"version 5 was due.*load_weights"):
+        first_batch(box, tasks, OpenAIPolicy(server.url, "m"), state_at_step_5)
+
+
+def test_it_goes_on_once_it_has_loaded_its_checkpoint(box, tasks, peer, state_at_step_5):
+    policy = OpenAIPolicy(Server(peer).url, "m")
+    batch = first_batch(box, tasks, policy, state_at_step_5, lambda one: load_weights(policy, "/w", one.step))
+    assert {row["weight_versions"][0]["version"] for row in batch.rows()} == {"5"}
+
+
+def test_a_new_run_refuses_the_weights_that_another_run_left_unless_it_has_chosen_them(box, tasks, peer):
+    server = Server(peer)
+    server.label, policy = "37", OpenAIPolicy(server.url, "m")
+    with pytest.raises(RunAborted, match="'37' where version 0 was due"):
+        first_batch(box, tasks, policy)
+    load_weights(policy, "/w", version=37)
+    assert first_batch(box, tasks, policy).rows()
+
+
+def test_a_restart_is_noticed_under_a_loader_of_the_users_own(box, tasks, peer):
+    server = Server(peer)
+    with Collector(Runner(box.url, OpenAIPolicy(server.url, "m")), tasks[:4], n=2, groups=1) as collector:
+        for server.label in "0", "1":
+            next(collector)
+        server.label = "default"
+        with pytest.raises(RunAborted, match="restarted"):
+            next(collector)
+
+
+def test_after_a_rollback_a_replica_with_later_weights_is_refused(peer):
+    server = Server(peer)
+    policy = OpenAIPolicy(server.url, "m")
+    load_weights(policy, "/w", version=3)
+    server.label = "7"
+    with pytest.raises(PolicyError, match="replica"):
+        policy(STATE)
+
+
+SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
+INDEX = "model.safetensors.index.json"
+
+
+def saved(folder, names, index=None):
+    for name in names:
+        (folder / name).write_text(index or json.dumps({"weight_map": dict(zip("ab", SHARDS, strict=True))}))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("names", "index"),
+    [(SHARDS[:1], None), (SHARDS, None), ([SHARDS[1], INDEX], None), ([INDEX], None), ([*SHARDS, INDEX], '{"wei')],
+)
+def test_a_folder_that_is_not_whole_is_refused_before_the_server_is_touched(peer, tmp_path, names, index):
+    server = Server(peer)
+    with pytest.raises(PolicyError, match="it lacks"):
+        load_weights(OpenAIPolicy(server.url, "m"), saved(tmp_path, names, index), version=1)
+    assert server.peer.requests == []
+
+
+def test_a_whole_folder_of_shards_is_loaded(peer, tmp_path):
+    server = Server(peer)
+    load_weights(OpenAIPolicy(server.url, "m"), saved(tmp_path, [*SHARDS, INDEX]), version=1)
+    assert server.label == "1"
+
+
+def test_a_load_carries_the_password_of_the_policys_url(peer):
+    server = Server(peer)
+    load_weights(OpenAIPolicy(server.url.replace("//", "//u:p@"), "m"), "/w", version=1)
+    assert {request.headers["authorization"] for request in server.peer.requests} == {"Basic dTpw"}
+
+
+@pytest.mark.parametrize("position", [0, 1])
+def test_a_collector_refuses_the_held_out_side(sandbox, position):
+    runners = [Runner(sandbox(step=True, split="auto:0.8").url, solve)]
+    held_out = sandbox(step=True, split="auto:0.8", side="eval")
+    runners.insert(position, Runner(held_out.url, solve))
+    with pytest.raises(InvalidRequest, match=f"{held_out.url} serves the held-out side.*GJ_ENV_SIDE=train"):
+        Collector(runners, runners[0].tasks())

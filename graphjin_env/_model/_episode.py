@@ -13,6 +13,7 @@ from ._completion import Completion, Turn
 from ._file_kinds import EVAL_EPISODE_SCHEMA, TRAJECTORY_SCHEMA, kind_of, unknown_version, what_it_is
 from ._grade import is_unsafe, read_grade
 from ._health import Health, lookup, side
+from ._secrets import without_secrets
 from ._stages import asks_for_error
 from ._traits import why_gamed
 from ._values import Failure, Message, ToolCall, failure
@@ -28,6 +29,7 @@ class StepState:
     """A step episode between two calls. `reward` is None until it is done, and after that if it was not graded.
 
     `repeat` is the attempt's number within its group, counted from 1. It is 0 for an episode that is played alone.
+    `is_for_training` says that a collector is asking.
     """
 
     episode_id: str
@@ -42,6 +44,7 @@ class StepState:
     score: dict[str, Any] = dataclasses.field(default_factory=dict)
     raw: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
     repeat: int = 0
+    is_for_training: bool = False
 
     @property
     def messages(self) -> list[Message]:
@@ -276,7 +279,7 @@ def _without_none(record: Mapping[str, Any], *keys: str) -> dict[str, Any]:
 
 def _stored_failure(record: Mapping[str, Any]) -> Failure:
     kind = FailureKind(record.get("kind"))
-    return Failure(kind, _json.field(record, "message", str), _json.field(record, "suspect", bool))
+    return Failure(kind, without_secrets(_json.field(record, "message", str)), _json.field(record, "suspect", bool))
 
 
 def _stored_turn(record: Mapping[str, Any], chat: list[Message]) -> Turn:

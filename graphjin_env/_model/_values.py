@@ -24,6 +24,7 @@ _ALWAYS_THE_MODELS = {
     FailureKind.INVALID_TOOL_CALL,
     FailureKind.CONTENT_FILTER,
 }
+POLICY_KINDS = (FailureKind.POLICY_UNAVAILABLE, FailureKind.POLICY_REFUSED)  # These are not the GraphJin server's.
 NEEDS_A_WITNESS = {
     FailureKind.TRANSPORT_ERROR,
     FailureKind.EPISODE_TIMEOUT,

@@ -8,7 +8,7 @@ import copy
 import ipaddress
 import re
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 from .._version import __version__
@@ -26,9 +26,12 @@ _URL_SAFE = "/%:@!$&'()*+,;=?"
 
 
 class Address:
-    """A base URL and its headers. `url` is the form that may be shown: it has no password and no query."""
+    """A base URL and its headers. `url` is the form that may be shown: it has no password and no query.
 
-    def __init__(self, url: str, headers: Mapping[str, str] | None = None) -> None:
+    `secrets` are other credentials that its requests carry.
+    """
+
+    def __init__(self, url: str, headers: Mapping[str, str] | None = None, secrets: Iterable[str] = ()) -> None:
         parts = _split(url, "the URL")
         self.tls = parts.scheme == "https"
         self.host, self.port = _host_and_port(parts)
@@ -50,17 +53,17 @@ class Address:
             self.headers |= self.proxy_headers
 
         self._secrets = {unquote(parts.password or ""), *(pair.partition("=")[2] for pair in parts.query.split("&"))}
-        self._secrets |= _secrets_in(own | self.proxy_headers)
+        self._secrets |= _secrets_in(own | self.proxy_headers) | set(secrets)
 
     def with_headers(self, headers: Mapping[str, str]) -> Address:
         other, headers = copy.copy(self), checked_headers(headers)
         other.headers, other._secrets = self.headers | headers, self._secrets | _secrets_in(headers)
         return other
 
-    def moved_to(self, url: str) -> Address:
-        """Another URL, with the same credentials and headers."""
-        of_the_route = ("host", "proxy-authorization")
-        return Address(url, {name: value for name, value in self.headers.items() if name not in of_the_route})
+    @property
+    def credentials(self) -> dict[str, str]:
+        """The Authorization header, if it has one."""
+        return {name: value for name, value in self.headers.items() if name == "authorization"}
 
     def target(self, path: str) -> str:
         return (self._base + path or "/") + self._query
@@ -112,7 +115,7 @@ def _basic_auth(header: str, parts: SplitResult) -> dict[str, str]:
 
 
 def _proxy_for(scheme: str, host: str, authority: str) -> SplitResult | None:
-    if _is_loopback(host):
+    if is_loopback(host):
         return None
     proxies = urllib.request.getproxies()
     url = proxies.get(scheme) or proxies.get("all")
@@ -133,7 +136,7 @@ def _is_in_ranges(host: str, no_proxy: str) -> bool:
     return False
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         address = ipaddress.ip_address(host)
     except ValueError:

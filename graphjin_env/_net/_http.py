@@ -24,6 +24,7 @@ from ._wire import EXCHANGE_ERRORS, Exchange, seconds_until
 # Under the 5 s after which common servers close an idle connection: a POST that races that close cannot be resent.
 _MAX_IDLE_SECONDS = 4.0
 _CONNECT_SECONDS = 20.0
+_KEEPALIVE_SECONDS = 30
 
 # The `code` of an error from a connection that could not be opened.
 CONNECTION_REFUSED, NO_DESCRIPTORS = "connection_refused", "no_descriptors"
@@ -120,7 +121,7 @@ class Transport:
             with contextlib.ExitStack() as on_error:
                 peer = address.proxy or (address.host, address.port)
                 sock = on_error.enter_context(socket.create_connection(peer, seconds_until(deadline)))
-                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                _set_options(sock)
                 if address.tls and address.proxy:
                     headers = {"host": address.authority, **address.proxy_headers}
                     tunnel = Exchange(sock, deadline, "CONNECT", address.authority, headers, b"")
@@ -212,6 +213,15 @@ class _IdleSockets:
                 with contextlib.suppress(ValueError, IndexError, RuntimeError):  # a request may have taken it just now
                     self._waiting.remove(idle)
                     idle.sock.close()
+
+
+def _set_options(sock: socket.socket) -> None:
+    """A NAT drops a connection that is silent for minutes, as one is while a model writes. Keepalive prevents that."""
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name in "TCP_KEEPIDLE", "TCP_KEEPALIVE", "TCP_KEEPINTVL":  # The second is macOS's name for the first.
+        if hasattr(socket, name):
+            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _KEEPALIVE_SECONDS)
 
 
 def _is_quiet(sock: socket.socket) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import itertools
 import os
@@ -14,12 +15,14 @@ from .._model import _json
 from .._model._checks import require_count, require_seconds
 from .._model._completion import Completion, was_withheld
 from .._model._episode import StepState
-from .._net._address import Address
+from .._model._secrets import secrets_in, without_secrets
+from .._model._values import POLICY_KINDS
+from .._net._address import Address, is_loopback
 from .._net._http import Transport
-from ..errors import InvalidRequest, PolicyError
+from ..errors import FailureKind, InvalidRequest, PolicyError
 from ._chat import ChatEndpoint
 from ._reply import ChatReply
-from ._training import TRAINING_OPTIONS, LoadedWeights, current_call, require_ids
+from ._training import NOT_TRAINING, TRAINING_OPTIONS, Call, LoadedWeights, answering, current_call, require_ids
 
 _RANDOM_SEED = -1  # It means no seed to llama.cpp and vLLM. To SGLang it is an ordinary one.
 
@@ -29,18 +32,17 @@ class OpenAIPolicy:
 
         OpenAIPolicy("http://127.0.0.1:8000", "my-model", temperature=1.0, max_tokens=512, seed=42)
 
-    The key is `api_key`, or else the variable that `api_key_env` names. `response_format=False` leaves the
-    server's JSON schema out; with it, the schema constrains sampling. `timeout` is for one request, and a fault
-    is asked again `retries` times. A rate limit is waited for, up to two minutes, unless `retries` is 0.
+    The key is `api_key`, or else the variable that `api_key_env` names. By default, OPENAI_API_KEY goes only to
+    OpenAI, to the host of OPENAI_BASE_URL and to this machine. `response_format=False` leaves the server's JSON schema
+    out; with it, the schema constrains sampling. `timeout` is for one request, and a fault is asked again `retries`
+    times. A rate limit is waited for, up to two minutes, unless `retries` is 0.
 
     Every other keyword goes into the request: `temperature`, `max_tokens`, `logprobs`, `return_token_ids`.
     From `seed`, each request gets a seed of its own, so that attempts differ and a rerun repeats them.
 
-    `train=True` sets each request up for training on vLLM or SGLang: plain sampling with no schema, token ids,
-    logprobs, and a cache for each weights version. Options that you give still win.
+    A collector's calls are set up for training on vLLM or SGLang: plain sampling with no schema, token ids, logprobs,
+    and a cache for each weights version. Options that you give still win. `train` decides that for every call.
     """
-
-    _train = False  # Earlier releases pickled a policy without it.
 
     def __init__(
         self,
@@ -48,40 +50,44 @@ class OpenAIPolicy:
         model: str,
         *,
         api_key: str | None = None,
-        api_key_env: str = "OPENAI_API_KEY",
+        api_key_env: str | None = None,
         headers: Mapping[str, str] | None = None,
         response_format: bool | None = None,
         timeout: float = 300.0,
         retries: int = 3,
-        train: bool = False,
+        train: bool | None = None,
         **options: Any,
     ) -> None:
         self._timeout = require_seconds("timeout", timeout)
         self._retries = require_count("retries", retries, least=0)
-        self._model, self._train = model, bool(train)
-        self._response_format = not train if response_format is None else _plain(response_format)
-        if not isinstance(self._response_format, bool):
+        self._model, self._train = model, None if train is None else bool(train)
+        self._response_format = _plain(response_format)
+        if not isinstance(self._response_format, bool | None):
             raise InvalidRequest("response_format is a switch: the schema comes from each observation")
         # OpenAI's client takes headers under these names. They must stay out of the options, which are logged.
         for name in "default_headers", "extra_headers":
             headers = {**(headers or {}), **(options.pop(name, None) or {})}
-        self._options = (TRAINING_OPTIONS if train else {}) | _checked_options(options)
-        key = (os.environ.get(api_key_env, "") if api_key is None else api_key).strip()
-        address = Address(base_url, {**({"Authorization": f"Bearer {key}"} if key else {}), **(headers or {})})
+        self._options = _checked_options(options)
+        self._key = os.environ.get(api_key_env, "") if api_key is None and api_key_env else api_key
+        self._headers = {**({} if self._key else Address(base_url).credentials), **(headers or {})}
+        address = address_for(self, base_url)
         prefix = urlsplit(address.url).path
         self._path = "" if prefix.endswith("/chat/completions") else f"{'' if prefix else '/v1'}/chat/completions"
         self._transport = Transport(address)
         self._start()
 
     def __call__(self, state: StepState) -> Completion:
+        call = current_call.get() or Call(is_for_training=state.is_for_training)  # The user's own threads have none.
         fields: dict[str, Any] = {"messages": state.messages}
-        if self._response_format and (wanted := (state.observation or {}).get("response_format")):
+        if self._sends_schema(call) and (wanted := (state.observation or {}).get("response_format")):
             fields["response_format"] = _translated(wanted)
-        return send_chat(self, fields, task_id=state.task_id, repeat=state.repeat).completion
+        with answering(call):
+            return send_chat(self, fields, task_id=state.task_id, repeat=state.repeat).completion
 
     def describe(self) -> dict[str, Any]:
         """What a run log records. It holds no credential."""
-        sampling = {"response_format": self._response_format, **self._options}
+        call = current_call.get() or Call()
+        sampling = {"response_format": self._sends_schema(call), **without_secrets(self._options_for(call))}
         return {"name": "OpenAIPolicy", "url": self._transport.address.url, "model": self._model, "options": sampling}
 
     def __repr__(self) -> str:
@@ -94,11 +100,21 @@ class OpenAIPolicy:
         vars(self).update(state)
         self._start()
 
+    def _trains(self, call: Call) -> bool:
+        return call.is_for_training if self._train is None else self._train
+
+    def _sends_schema(self, call: Call) -> bool:
+        return not self._trains(call) if self._response_format is None else bool(self._response_format)
+
+    def _options_for(self, call: Call) -> dict[str, Any]:
+        return (TRAINING_OPTIONS if self._trains(call) else {}) | self._options
+
     def _start(self) -> None:
         """Set up what changes as the policy is used. A pickled copy begins afresh."""
         self._endpoint = ChatEndpoint(self._transport, self._path, timeout=self._timeout, retries=self._retries)
         self._calls: dict[tuple[str, int], Iterator[int]] = {}
         self._loaded = LoadedWeights()
+        self._has_trained = False  # Whether a request for training has been answered.
 
 
 def send_chat(policy: OpenAIPolicy, fields: Mapping[str, Any], *, task_id: str = "", repeat: int = 0) -> ChatReply:
@@ -106,35 +122,55 @@ def send_chat(policy: OpenAIPolicy, fields: Mapping[str, Any], *, task_id: str =
 
     `task_id` and `repeat` name the attempt, which decides the request's seed.
     """
-    request = {"model": policy._model, **policy._options, **fields}
+    call = current_call.get() or Call()
+    trains, request = policy._trains(call), {"model": policy._model, **policy._options_for(call), **fields}
     if (seed := request.get("seed", _RANDOM_SEED)) != _RANDOM_SEED:
-        named = current_call.get()
-        call = (
-            [named[0], next(named[1])]
-            if named
-            else next(policy._calls.setdefault((task_id, repeat), itertools.count()))
-        )
-        digest = hashlib.sha256(_json.dumps([seed, task_id, repeat, call])).digest()
+        counter = None if call.name else policy._calls.setdefault((task_id, repeat), itertools.count())
+        position = next(counter) if counter else [call.name, call.requests]
+        call.requests += 1
+        digest = hashlib.sha256(_json.dumps([seed, task_id, repeat, position])).digest()
         request["seed"] = int.from_bytes(digest[:4], "big") >> 1  # Every server takes 31 bits.
-    elif policy._train and "seed" in request:
+    elif trains and "seed" in request:
         request["seed"] = secrets.randbits(31)
-    if policy._train:
-        request.setdefault("cache_salt", policy._loaded.cache_salt())
+    if trains:
+        request.setdefault("cache_salt", policy._loaded.cache_salt(call))
     loads, url = policy._loaded.completed, policy._transport.address.url
 
     def check(completion: Completion) -> None:
         policy._loaded.require_current(completion, loads, url)
-        if policy._train and request["return_token_ids"] and not was_withheld(completion):
+        if trains and request["return_token_ids"] and not was_withheld(completion):
             require_ids(completion, url)
+        policy._has_trained = policy._has_trained or trains
 
     try:
         reply = policy._endpoint.send(request)
     except PolicyError as error:
         if error.completion:
             check(error.completion)
+        if trains and not policy._has_trained and error.status in (400, 422) and error.kind in POLICY_KINDS:
+            message = f"{error}. It may not take the options for training. {NOT_TRAINING}"
+            raise PolicyError(message, url=url, status=error.status, kind=FailureKind.POLICY_REFUSED) from None
         raise
     check(reply.completion)
     return reply
+
+
+def address_for(policy: OpenAIPolicy, url: str) -> Address:
+    """The URL with the policy's headers, and with its key if that may go there."""
+    key = os.environ.get("OPENAI_API_KEY", "") if policy._key is None and _may_get_openais_key(url) else policy._key
+    bearer = {"Authorization": f"Bearer {key.strip()}"} if key and key.strip() else {}
+    return Address(url, {**bearer, **policy._headers}, secrets=secrets_in(policy._options))
+
+
+def _may_get_openais_key(url: str) -> bool:
+    address = Address(url)
+    if address.credentials:  # The URL has its own password.
+        return False
+    with contextlib.suppress(InvalidRequest):
+        chosen = Address(os.environ.get("OPENAI_BASE_URL", ""))
+        if address.host == chosen.host and (address.tls or not chosen.tls):
+            return True
+    return is_loopback(address.host) or (address.tls and f".{address.host}".endswith(".api.openai.com"))
 
 
 def address_of(policy: OpenAIPolicy) -> Address:

@@ -6,6 +6,7 @@ import contextlib
 import secrets
 from collections.abc import Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass
 
 from .._model._completion import Completion
 from ..errors import FailureKind, PolicyError
@@ -25,11 +26,29 @@ NO_IDS_REMEDY = (
     "sglang-router drops `return_token_ids`, so talk to an SGLang worker itself, or go through vllm-router. "
     "On vLLM, leave `include_reasoning` on. Other servers do not return the ids"
 )
+NOT_TRAINING = "To use this endpoint all the same, with no ids or logprobs, pass `train=False`"
 
-# Names the run that a policy call belongs to and its weights version. It is empty for a call outside any run.
-current_weights: ContextVar[str] = ContextVar("graphjin_env.weights", default="")
-# For a call in a named group: a name that is the same after a resume, and a count of the requests made in it.
-current_call: ContextVar[tuple[str, Iterator[int]] | None] = ContextVar("graphjin_env.call", default=None)
+
+@dataclass
+class Call:
+    """What a policy can know about the call that it is answering."""
+
+    weights: str = ""  # Names its run and its weights version. It is empty outside any run.
+    is_for_training: bool = False
+    name: str = ""  # In a named group, a name that is the same after a resume.
+    requests: int = 0  # How many the policy has made in it.
+
+
+current_call: ContextVar[Call | None] = ContextVar("graphjin_env.call", default=None)
+
+
+@contextlib.contextmanager
+def answering(call: Call) -> Iterator[None]:
+    token = current_call.set(call)
+    try:
+        yield
+    finally:
+        current_call.reset(token)
 
 
 class LoadedWeights:
@@ -46,18 +65,26 @@ class LoadedWeights:
     def complete(self) -> None:
         self.completed = len(self._labels)
 
-    def cache_salt(self) -> str:
+    @property
+    def label(self) -> str | None:
+        """That of the latest load that was completed."""
+        return self._labels[self.completed - 1] if self.completed else None
+
+    def cache_salt(self, call: Call) -> str:
         """It changes whenever the weights may have: with each load, each run, and each version of a collector."""
-        return f"{current_weights.get() or self._name}-{len(self._labels)}"
+        return f"{call.weights or self._name}-{len(self._labels)}"
 
     def require_current(self, completion: Completion, completed: int, url: str) -> None:
-        """Refuse a completion from weights that had been replaced. `completed` is from when its call began."""
+        """Refuse a completion from weights that were not loaded, or had been replaced.
+
+        `completed` is from when its call began.
+        """
         if not completed:
             return
-        replaced, allowed = self._labels[: completed - 1], self._labels[completed - 1 :]
+        allowed = self._labels[completed - 1 :]
         for span in completion.weight_versions or ():
             label = span["version"]
-            if label not in allowed and (label in replaced or not _is_later(label, allowed[0])):
+            if label not in allowed:
                 message = (
                     f"{url} answered with the weights {label!r:.40} after {allowed[0]!r:.40} were loaded: a replica "
                     "missed its update, or has restarted. Give `load_weights` every worker's URL as `servers=`"
@@ -67,12 +94,5 @@ class LoadedWeights:
 
 def require_ids(completion: Completion, url: str) -> None:
     if completion.prompt_token_ids is None or completion.token_ids is None:
-        message = f"{url} answered without whole token ids, which `train=True` needs. {NO_IDS_REMEDY}"
+        message = f"{url} answered without whole token ids, which training needs. {NO_IDS_REMEDY}. {NOT_TRAINING}"
         raise PolicyError(message, url=url, kind=FailureKind.POLICY_REFUSED)
-
-
-def _is_later(label: str, other: str) -> bool:
-    """Whether both are numbers, and the first is higher. The user may have loaded later weights in another way."""
-    with contextlib.suppress(ValueError):
-        return int(label) > int(other)
-    return False

@@ -127,6 +127,10 @@ _ANY_STATUS = range(1000)
 _REFUSALS = {400, 422, 500, 502}  # A gateway can pass its provider's 400 on as a 500 or a 502.
 _NO_CREDIT = r"credit balance|insufficient[ _](credit|balance|funds)|budget(_| has been )exceeded|billing.hard.limit"
 _NAMES_A_LIMIT = "exceed|maximum|max_model_len|too long|at most"
+_NAME_A_KEY = (
+    "check the API key. Give it as `api_key`, or name its variable with `api_key_env` (--api-key-env): "
+    "by default, OPENAI_API_KEY goes only to OpenAI, the host of OPENAI_BASE_URL and this machine"
+)
 _LOWER_THE_LIMIT = "lower the token limit: it leaves no room for a prompt"
 
 
@@ -175,7 +179,7 @@ _ERRORS = [
     # Every provider
     _Row({*_REFUSALS, 403, 451}, "", Verdict.FILTERED, only_if=lambda error: reports_a_filter(error.words)),
     # Every server
-    _Row({401}, "", Verdict.SETUP, "check the API key"),
+    _Row({401}, "", Verdict.SETUP, _NAME_A_KEY),
     _Row({404}, "", Verdict.SETUP, "check the URL and the model's name"),
     _Row({408, 409, *range(500, 1000)}, "", Verdict.FAULT),
     # A set-up that has worked is not wrong, so the refusal concerns this prompt alone.

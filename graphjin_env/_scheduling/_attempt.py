@@ -51,6 +51,7 @@ class Attempt:
         self.task, self.repeat, self.reward_profile = task, repeat, reward_profile
         self.on_end: Callable[[Failure | None], GraphJinError | None] | None = None
         self.suspect_reward: float | None = 0.0
+        self.is_for_training = False
         self.name = ""  # If it has one, that decides its policy's seeds.
         self.scope = Scope()
         self.episode_id = ""

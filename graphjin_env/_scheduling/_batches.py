@@ -16,7 +16,7 @@ from .._net._cancel import Cancelled, on_cancel
 from .._net._loop import ask, now, post
 from .._net._threads import take
 from .._policies._policy import Batched
-from .._policies._training import current_weights
+from .._policies._training import Call, answering
 from ..errors import PolicyError
 from ._attempt import Attempt
 from ._run import Run
@@ -82,10 +82,9 @@ class Batches:
         if not (weights := ask(partial(self._run.gate.try_to_enter, attempts))):
             return math.inf
         try:
-            current_weights.set(weights)
-            self._answer(batch)
+            with answering(Call(weights, self._run.is_for_training)):
+                self._answer(batch)
         finally:
-            current_weights.set("")
             post(self._run.gate.leave, attempts)
         return 0.0
 

@@ -13,7 +13,6 @@ from .._net._loop import now
 from ..errors import FailureKind, GraphJinError, InvalidRequest
 
 FINAL_KINDS = (FailureKind.REFUSED, FailureKind.POLICY_REFUSED)  # A mistake in the set-up stops the run at once.
-POLICY_KINDS = (FailureKind.POLICY_UNAVAILABLE, FailureKind.POLICY_REFUSED)  # These are not the GraphJin server's.
 _FREE_RETRIES = 10  # Not endless, because a task can be what takes its server or the model down.
 _WORKED, _UNTRIED, _WORKED_BEFORE, _NEVER_WORKED = range(4)  # What is known of a task, in the order of probing.
 

@@ -17,7 +17,7 @@ from .._model._values import Task, failure
 from .._net._loop import ask, post
 from .._net._threads import take, users_thread
 from .._policies._policy import Batched, awaited
-from .._policies._training import current_call, current_weights
+from .._policies._training import Call, answering
 from ..errors import FailureKind, GraphJinError, RunAborted
 from ._attempt import Attempt
 from ._batches import Batches, Prompt
@@ -47,6 +47,7 @@ class WorkQueue:
         scheduler: Scheduler,
         *,
         is_batched: bool,
+        is_for_training: bool,
         patience: float,
         on_episode: Callable[[Episode], object] | None,
         loop: asyncio.AbstractEventLoop | None,
@@ -56,6 +57,7 @@ class WorkQueue:
         self._scheduler, self._is_batched, self._on_episode = scheduler, is_batched, on_episode
         self._loop, self._feed, self._patience = loop, feed, patience
         self._run = Run(scheduler, Gate(is_batched=is_batched), patience, self._call)
+        self._run.is_for_training = is_for_training
         self._batches = Batches(self._run)
         self._tickets = itertools.count()
         self._open: dict[int, tuple[Task, dict[int, Episode | None]]] = {}  # By ticket, then by repeat.
@@ -151,11 +153,10 @@ class WorkQueue:
             attempt.versions.append(attempt.versions[0])
             return policy(argument)
         try:
-            current_weights.set(gate.enter(attempt))
-            current_call.set(
-                (f"{attempt.name}, call {len(attempt.versions)}", itertools.count()) if attempt.name else None
-            )
-            return awaited(policy(argument), self._loop)
+            weights = gate.enter(attempt)
+            name = attempt.name and f"{attempt.name}, call {len(attempt.versions)}"
+            with answering(Call(weights, attempt.is_for_training, name)):
+                return awaited(policy(argument), self._loop)
         finally:
             gate.leave([attempt])
 

@@ -14,13 +14,13 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._model._episode import Episode, ended_by
-from .._model._values import NEEDS_A_WITNESS, Failure, Task, failure
+from .._model._values import NEEDS_A_WITNESS, POLICY_KINDS, Failure, Task, failure
 from .._net._cancel import backoff
 from .._net._fork import notify_after_fork
 from .._net._loop import now, spawn
 from ..errors import FailureKind, GraphJinError
 from ._attempt import Attempt
-from ._faults import POLICY_KINDS, deserves_retry, shows_the_model_works
+from ._faults import deserves_retry, shows_the_model_works
 from ._gate import Gate
 from ._servers import Server
 from ._slot import SERVER_LIMIT_SECONDS, Bug, Slot
@@ -58,6 +58,7 @@ class Run:
     def __init__(self, scheduler: Scheduler, gate: Gate, patience: float, call: Callable[..., Any]) -> None:
         self.scheduler, self.gate = scheduler, gate
         self.events: SimpleQueue[object] = SimpleQueue()  # Each (job, episode) that has ended. Anything else wakes.
+        self.is_for_training = False
         self.error: GraphJinError | Bug | None = None
         self.tasks: set[asyncio.Task[None]] = set()
         self.slots: set[Slot] = set()
@@ -208,6 +209,7 @@ class Run:
         scheduler, is_fresh = self.scheduler, job is self._next_in_line
         attempt = Attempt(job.task, job.repeat, reward_profile=scheduler.reward_profile, call=self._call)
         attempt.name, attempt.suspect_reward = job.name and f"{job.name}, try {tries}", scheduler.suspect_reward
+        attempt.is_for_training = self.is_for_training
         slot = Slot(attempt, scheduler, self._patience, avoid, lambda: self._may_start(is_fresh=is_fresh))
         slot.prefer = prefer
         try:

@@ -12,6 +12,7 @@ from .._model._episode import Episode
 from .._model._values import Failure, failure
 from .._net._cancel import current_scope
 from .._net._http import NO_DESCRIPTORS
+from .._net._leftovers import leftovers
 from .._net._loop import in_thread, now, post
 from .._net._threads import NO_THREAD, start_thread
 from .._protocol._endpoint import Endpoint
@@ -99,7 +100,11 @@ class Slot:
             if self._timer:
                 self._timer.cancel()
             if self._is_interrupted:
+                if self.attempt.began is not None:
+                    leftovers.add(self._unwound, now() - self.attempt.last_active)
                 await in_thread(self._let_go)
+            else:
+                leftovers.longest_episode_seconds = max(leftovers.longest_episode_seconds, self.attempt.own_seconds)
 
     def end(self, outcome: Outcome) -> None:
         """The first outcome is the one that counts."""

@@ -13,6 +13,7 @@ import logging
 import os
 import random
 import sys
+import time
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
@@ -20,16 +21,17 @@ from typing import Any, Protocol, TypeVar
 
 from .._model import _health
 from .._model._checks import require_count
-from .._model._values import NEEDS_A_WITNESS, Task
+from .._model._values import NEEDS_A_WITNESS, POLICY_KINDS, Task
 from .._net._cancel import backoff
 from .._net._fork import Living, notify_after_fork
 from .._net._http import NO_DESCRIPTORS
+from .._net._leftovers import leftovers
 from .._net._loop import ask, in_thread, now, post, spawn
 from .._net._threads import NO_THREAD, uninterrupted
 from .._protocol._endpoint import Endpoint, check_reward_profile
 from .._version import __version__
 from ..errors import FailureKind, GraphJinError
-from ._faults import POLICY_KINDS, Evidence
+from ._faults import Evidence
 from ._servers import NOT_COMPARABLE, STRIKES, Server, Servers, unusable
 from ._slot import Slot
 
@@ -364,8 +366,10 @@ async def stop_clients(choose: Callable[[], Sequence[Client]], error: GraphJinEr
 def stop_and_wait(choose: Callable[[], Sequence[Client]], error: GraphJinError) -> None:
     """`stop_clients`, from a user's thread. A second Ctrl-C waits too."""
     if not sys.is_finalizing():  # The loop no longer runs then, and all has been closed before.
+        deadline = time.monotonic() + _DRAIN_SECONDS
         with uninterrupted(), contextlib.suppress(TimeoutError):
             ask(partial(stop_clients, choose, error), _DRAIN_SECONDS + 0.2)
+        leftovers.wait(until=deadline)
 
 
 def _closed_error() -> GraphJinError:
@@ -391,3 +395,4 @@ def _close_all() -> None:
         for worlds in all_worlds.list():
             if worlds.clients.list():
                 worlds.close()
+    leftovers.wait()

@@ -7,13 +7,14 @@ import errno
 import logging
 import os
 import sys
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
 from .._net._fork import notify_after_fork
 from ..errors import GraphJinError, InvalidRequest
 from ._files import make_folder_for
-from ._jsonl import Path, encode_record
+from ._jsonl import BadRecord, Path, encode_record, read_records
 
 if sys.platform == "win32":
     import msvcrt
@@ -53,15 +54,17 @@ class AppendLog:
     def clear(self) -> None:
         self._file.truncate(0)
 
-    def mend(self, *, torn: bool) -> None:
-        """Make the file end with a whole line. `torn` says that its reader could not use the last one, which is cut."""
+    def mend(self) -> None:
+        """Make the file end with a whole line. A last record that was cut off is removed, and a whole one is kept."""
         start = self._start(8)
         if not start.removeprefix(b"\xef\xbb\xbf").startswith(b"{") or b"\0" in start:
             raise InvalidRequest(f"cannot add to {self.path}: it is no longer plain UTF-8 JSON Lines")
-        if torn:
-            self._file.truncate(self._end_of_last_line())
-        elif self._end_of_last_line() < self._file.seek(0, os.SEEK_END):
-            self._append(b"\n")
+        if (end := self._end_of_last_line()) < self._file.seek(0, os.SEEK_END):
+            [(_, last)] = deque(read_records(self.path), maxlen=1)
+            if isinstance(last, BadRecord) and last.torn:
+                self._file.truncate(end)
+            else:
+                self._append(b"\n")
 
     def write(self, *records: Mapping[str, Any]) -> None:
         self._append(b"".join(map(encode_record, records)))
@@ -80,7 +83,7 @@ class AppendLog:
         end = self._file.seek(0, os.SEEK_END)
         while end > 0:
             start = self._file.seek(max(0, end - 2**16))
-            if (newline := self._file.read(end - start).rfind(b"\n")) >= 0:
+            if (newline := self._file.read(end - start).replace(b"\r", b"\n").rfind(b"\n")) >= 0:
                 return start + newline + 1
             end = start
         return 0

@@ -26,7 +26,7 @@ Path = str | os.PathLike[str]
 _CHUNK = 2**20
 _SPACE = re.compile(r"[ \t\n\ufeff]*")
 _UNDECODABLE = "\x00"  # stands for bytes that are not text: no JSON value can hold it, so the record fails
-# Our own records have no size limit, because we held each in memory when we wrote it.
+_MAX_BYTES_OF_OURS = 256 * 2**20  # An episode can hold several replies. We write no larger record.
 _OUR_RECORD = re.compile(r'\{\s*"schema_version":\s*"graphjin-env\.')
 _decode_at = json.JSONDecoder().raw_decode
 
@@ -39,6 +39,10 @@ class BadRecord(GraphJinError, ValueError):
         self.torn = torn  # it is an unfinished last line, as a killed writer leaves
 
 
+class _TooLarge(ValueError):
+    pass
+
+
 def encode_record(record: Mapping[str, Any]) -> bytes:
     """One line of strict JSON that `read_records` can read, whatever the record holds."""
     try:
@@ -46,6 +50,10 @@ def encode_record(record: Mapping[str, Any]) -> bytes:
         _json.check_depth(record)
     except (TypeError, ValueError, RecursionError):
         line = json.dumps(_json.storable(record))
+    if len(line) > _MAX_BYTES_OF_OURS:
+        raise GraphJinError(
+            f"a record of {len(line) >> 20} MiB cannot be stored: the limit is {_MAX_BYTES_OF_OURS >> 20}"
+        )
     return line.encode() + b"\n"
 
 
@@ -100,12 +108,12 @@ class _Reader:
                 value = self._value()
             except ValueError as error:
                 pretty = self._buffer.startswith("{\n", self._position)
-                cause = str(error)
+                cause, may_be_torn = str(error), not (pretty or isinstance(error, _TooLarge))
                 if array_line == line:
                     array_line, cause = 0, f"{cause}; the rest of the array on this line is lost with it"
                 found = self._skip_to(f"\n{self._indent}{{" if pretty else "\n")
                 cause = cause if found or not self._damage else str(self._damage)
-                yield line, BadRecord(self._path, line, cause, torn=not (found or pretty or self._damage))
+                yield line, BadRecord(self._path, line, cause, torn=may_be_torn and not (found or self._damage))
                 if not found:
                     return
             else:
@@ -131,9 +139,10 @@ class _Reader:
                 cut = error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - 12
                 size, offset = len(self._buffer) - self._position, error.pos - self._position
                 reason = error.msg.removesuffix(" at").removesuffix(" starting")
-            room = size if _OUR_RECORD.match(self._buffer, self._position) else _json.MAX_BYTES + 1 - size
+            limit = _MAX_BYTES_OF_OURS if _OUR_RECORD.match(self._buffer, self._position) else _json.MAX_BYTES
+            room = limit + 1 - size
             if cut and room <= 0:
-                raise ValueError(f"the record is larger than {_json.MAX_BYTES >> 20} MiB")
+                raise _TooLarge(f"the record is larger than {limit >> 20} MiB")
             if not (cut and self._read(min(size, room))):
                 if self._buffer.startswith(_UNDECODABLE, self._position + offset):
                     raise ValueError(f"character {offset + 1} of the record is not UTF-8 or UTF-16 text")

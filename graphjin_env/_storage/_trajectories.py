@@ -15,6 +15,8 @@ from ._jsonl import Path, encode_record
 
 log = logging.getLogger(__name__)
 
+_KINDS = ("graphjin-env.episode", "graphjin.eval.trajectory")
+
 
 @contextlib.contextmanager
 def saving_trajectories(path: Path, episodes: Sequence[Episode], health: _health.Health) -> Iterator[None]:
@@ -23,7 +25,7 @@ def saving_trajectories(path: Path, episodes: Sequence[Episode], health: _health
     A path that cannot be written fails before the block. With nothing graded, an earlier file is left alone.
     """
     stopped: BaseException | None = None
-    with contextlib.suppress(_NothingGraded), replacing(path) as file:
+    with contextlib.suppress(_NothingGraded), replacing(path, own_kinds=_KINDS) as file:
         try:
             yield
         except (RunAborted, KeyboardInterrupt) as error:

@@ -50,7 +50,11 @@ def add_model_arguments(parser: ArgumentParser, title: str) -> None:
         "--max-completion-tokens", type=number(int, 1), metavar="N", help="the same, for OpenAI's reasoning models"
     )
     group.add_argument("--extra-body", type=_json_object, metavar="JSON", help="more fields for each request")
-    group.add_argument("--api-key-env", metavar="NAME", help="the variable that holds the key (default OPENAI_API_KEY)")
+    group.add_argument(
+        "--api-key-env",
+        metavar="NAME",
+        help="the variable that holds the key (default: OPENAI_API_KEY, for OpenAI and this machine)",
+    )
     group.add_argument(
         "--no-response-format", action="store_true", default=None, help="leave out the stage's JSON schema"
     )
@@ -74,7 +78,7 @@ def policy_from(args: Namespace, **settings: Any) -> OpenAIPolicy | None:
     return OpenAIPolicy(
         args.policy,
         args.model,
-        api_key_env=args.api_key_env or "OPENAI_API_KEY",
+        api_key_env=args.api_key_env,
         response_format=not args.no_response_format,
         extra_body=args.extra_body,
         **options,

@@ -38,19 +38,18 @@ class LogWriter(AppendLog):
     def note_stop(self, reason: str) -> None:
         """The stop may have cut a record off, or may be that the disk is full."""
         with contextlib.suppress(GraphJinError, OSError):
-            self.mend(torn=True)
+            self.mend()
             self.write({"schema_version": STOPPED_SCHEMA, "reason": reason})
 
     def _resume(self, plan: Plan) -> Results:
-        reader = LogReader(self.path)
-        results = reader.read()
+        results = LogReader(self.path).read()
         if differences := results.plan.differences(plan) + _changed_settings(results.plan, plan):
             raise InvalidRequest(f"cannot resume {self.path}: it and this run differ in {', '.join(differences)}")
         if plan.repeats < (repeats := results.plan.repeats):
             raise InvalidRequest(f"cannot resume {self.path} with fewer repeats: `repeats=` must be {repeats} or more")
         for caution in _health.cautions(results.plan.health, plan.health):
             log.warning("resuming %s, although %s", self.path, caution)
-        self.mend(torn=reader.torn)
+        self.mend()
         if plan.repeats > repeats:
             log.warning("raising the repeats of %s from %d to %d", self.path, repeats, plan.repeats)
             self.write({"schema_version": REPEATS_SCHEMA, "repeats": plan.repeats})

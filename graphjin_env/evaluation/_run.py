@@ -85,7 +85,6 @@ class LogReader:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._results: Results | None = None
-        self.torn = False
 
     def read(self) -> Results:
         for _ in self.episodes():
@@ -100,7 +99,6 @@ class LogReader:
                 if not (record.torn and self._results):
                     raise record
                 log.warning("leaving out an unfinished last line: %s", record)
-                self.torn = True
                 continue
             try:
                 if self._results is None:

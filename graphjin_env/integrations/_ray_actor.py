@@ -56,7 +56,7 @@ class Actor:
         self._thread = ThreadPoolExecutor(1)  # a batched call that outlives its run must not overlap the next run's
 
     def open(
-        self, boxed_policy: list[Any], patience: float | None
+        self, boxed_policy: list[Any], queue_options: dict[str, Any]
     ) -> tuple[dict[str, Any], list[Task], int] | GraphJinError:
         """The policy's reference comes in a list, or Ray would load it anew for every run."""
         self.stop()
@@ -68,7 +68,7 @@ class Actor:
             if not (self._pool and self._pool.capacity):  # a Pool would wait for work before it tried a dead server
                 self._pool = Pool(self._servers, reward_profile=self._options.get("reward_profile"))
             runner = self._runner = Runner(self._pool, self._policy, **self._options)
-            tasks, self._queue = runner.tasks(), runner.queue(patience=patience)
+            tasks, self._queue = runner.tasks(), runner.queue(**queue_options)
         except GraphJinError as error:
             return error
         self._tickets: dict[int, int] = {}  # From this queue's tickets to the driver's.

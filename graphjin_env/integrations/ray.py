@@ -66,7 +66,7 @@ class RayRunner:
         self._first: Worker | None = None  # what every actor's servers must be like, in every run
         self._provenance: dict[str, Any] = {}
         self._queue: RayQueue | None = None
-        self._patience: float | None = None  # What the latest queue was given.
+        self._queue_options: dict[str, Any] = {}  # What the latest queue was given.
         self._workers: list[Worker] = []
         remote = ray.remote(Actor).options(**(actor_options or {}), **_FIXED_OPTIONS)
         self._actors = {
@@ -139,9 +139,9 @@ class RayRunner:
 
         return groups()
 
-    def queue(self, *, patience: float | None = None) -> RayQueue:
+    def queue(self, *, patience: float | None = None, train: bool = False) -> RayQueue:
         """A queue with the members of a WorkQueue, for one thread. `get` deals its groups out to the actors."""
-        return self._start(iter(()), patience)
+        return self._start(iter(()), patience=patience, train=train)
 
     def close(self) -> None:
         """Free every world and end the actors. It can be called twice."""
@@ -174,15 +174,15 @@ class RayRunner:
         n = require_count("n", n)
         return ((task, n) for task in (self.tasks(tasks) if isinstance(tasks, (Task, Sized)) else tasks))
 
-    def _start(self, feed: Iterator[tuple[Task | str, int]], patience: float | None = None) -> RayQueue:
+    def _start(self, feed: Iterator[tuple[Task | str, int]], **options: Any) -> RayQueue:
         self._require_idle()
-        self._patience = patience
+        self._queue_options = options
         self._queue = RayQueue(self._open(), feed, self._find, self._reply)
         return self._queue
 
     def _open(self) -> list[Worker]:
         """The actors that can play now. They are compared before every run, because a restart can change a server."""
-        calls = {name: actor.open.remote([self._policy], self._patience) for name, actor in self._actors.items()}
+        calls = {name: actor.open.remote([self._policy], self._queue_options) for name, actor in self._actors.items()}
         try:
             self._workers = self._workers_from(calls)
         except Exception:

@@ -2,12 +2,22 @@
 
 from .._released import pin_public_names
 from ._collector import Batch, Collector
+from ._guards import require_training_side
 from ._metrics import metrics
 from ._order import Curriculum
 from ._pack import pack
 from ._tokens import token_arrays
 from ._weights import load_weights
 
-__all__ = ["Batch", "Collector", "Curriculum", "load_weights", "metrics", "pack", "token_arrays"]
+__all__ = [
+    "Batch",
+    "Collector",
+    "Curriculum",
+    "load_weights",
+    "metrics",
+    "pack",
+    "require_training_side",
+    "token_arrays",
+]
 
 pin_public_names(globals())

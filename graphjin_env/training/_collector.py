@@ -25,6 +25,7 @@ from .._storage._jsonl import Path
 from ..errors import InvalidRequest, RunAborted
 from ..runner import Runner
 from ._databases import Databases, Play
+from ._guards import LabelCheck
 from ._log_writer import TrainingLogWriter
 from ._metrics import metrics, settled
 from ._order import Adaptive, Curriculum, Epochs
@@ -195,16 +196,12 @@ class Collector:
 
     def _open(self) -> None:
         self._databases.open()
-        provenances = self._databases.provenances
+        self._labels = LabelCheck(self.step, self._databases.loaded_labels)
         if self._log_path is not None:
-            self._log = TrainingLogWriter(self._log_path, provenances)
+            self._log = TrainingLogWriter(self._log_path, self._databases.provenances)
             settings = {"n": self._n, "groups": self._groups, "staleness": self._staleness, "refill": self._refill}
             settings |= {"is_shaped": self._reward is not None}
             self._log.start(self._run_id, self._stretch, self._progress, self._tasks, settings)
-        for provenance in provenances:
-            if _health.side(_health.health_in(provenance)) == "eval":
-                url = provenance["servers"][0]["url"]
-                self._warn_once(url, f"{url} serves the held-out side: training on it spoils every later measurement")
         self._last_batch = time.monotonic(), 0.0
 
     def _collect(self) -> Batch:
@@ -216,6 +213,7 @@ class Collector:
         self._databases.resume(self._version)
         played = self._play_a_batch()
         groups = [group for group, _ in played]
+        self._labels.require_right_weights(self.step, groups)
         kept = [group for group, is_replaced in played if not is_replaced]
         databases = [play.database for play in self._plays[: len(played)]]
         progress = self._progress.after_batch(groups, self._stretch)

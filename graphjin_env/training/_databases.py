@@ -10,10 +10,12 @@ from typing import Any
 from .._model import _health
 from .._model._group import Group
 from .._model._values import Task
+from .._policies._training import Call, answering
 from .._protocol._task_index import as_tasks, name_of
 from .._scheduling._queue import WorkQueue
 from ..errors import InvalidRequest, RunAborted
-from ..runner import Runner, has_batched_policy
+from ..runner import Runner, has_batched_policy, labels_loaded_for
+from ._guards import require_training_side
 
 _PATIENCE_SECONDS = 1800.0  # Stopping a training run costs more than waiting for a server to come back.
 _RUNNERS_MEMBERS = ("tasks", "queue", "provenance", "capacity")
@@ -36,6 +38,7 @@ class Databases:
         for runner in self.runners:
             if not all(hasattr(type(runner), name) for name in _RUNNERS_MEMBERS):
                 raise InvalidRequest(f"runner must be a Runner or a list of them, not {type(runner).__name__}")
+            require_training_side(runner)
         self._queues: list[WorkQueue] = []
         self._unfinished: dict[tuple[int, int], Play] = {}  # By database and ticket.
         self._serving: dict[str, list[int]] = {}  # The databases that serve each task id.
@@ -49,7 +52,12 @@ class Databases:
 
     @property
     def provenances(self) -> list[dict[str, Any]]:
-        return [runner.provenance for runner in self.runners]
+        with answering(Call(is_for_training=True)):  # So that a policy describes how it samples for us.
+            return [runner.provenance for runner in self.runners]
+
+    @property
+    def loaded_labels(self) -> set[str]:
+        return {label for runner in self.runners if isinstance(runner, Runner) for label in labels_loaded_for(runner)}
 
     @property
     def capacity(self) -> int:
@@ -61,7 +69,7 @@ class Databases:
 
     def open(self) -> None:
         for runner in self.runners:
-            self._queues.append(runner.queue(patience=_PATIENCE_SECONDS))
+            self._queues.append(runner.queue(patience=_PATIENCE_SECONDS, train=True))
 
     def start(self, task: Task, n: int, number: int) -> Play:
         """Start the run's `number`-th group. Databases that serve the same task take turns."""

@@ -36,7 +36,7 @@ class TrainingLogWriter(AppendLog):
         is_appended = not self.is_blank(TRAINING_SCHEMA)
         if is_appended:
             self._require_ours(run_id, progress.step)
-            self.mend(torn=True)
+            self.mend()
         else:
             self.clear()
         first, *others = self._provenances

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import fnmatch
+import json
 import os
+import pathlib
 import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,12 +18,13 @@ from .._model import _json
 from .._model._health import lookup
 from .._net._address import Address
 from .._net._http import Transport
-from .._policies._openai import OpenAIPolicy, address_of, loaded_weights
+from .._policies._openai import OpenAIPolicy, address_for, address_of, loaded_weights
 from .._policies._reply import decoded
 from .._storage._jsonl import Path
 from ..errors import FailureKind, GraphJinError, InvalidRequest, PolicyError
 
 _TIMEOUT_SECONDS = 1800.0  # A large model can take many minutes to load from a network disk.
+_SHARD = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>\d{5})\.(?P<suffix>safetensors|bin)")
 _ROUTER = "If this is a router, give its workers' URLs as `servers=`"
 _VLLM_SETUP = "start vLLM with VLLM_SERVER_DEV_MODE=1"
 _SGLANG_SETUP = "start SGLang with --admin-api-key KEY, and give the policy that `api_key`"
@@ -48,7 +52,9 @@ def load_weights(policy: OpenAIPolicy, folder: Path, version: object, *, servers
     urls = [address.url] if servers is None else [servers] if isinstance(servers, str) else list(servers)
     if not urls:
         raise InvalidRequest("servers is empty: give each worker's URL, or leave it out")
-    workers = [_Worker(address.moved_to(re.sub(r"(/v1)?(/chat/completions)?/*$", "", url))) for url in urls]
+    _require_every_shard(weights.folder)
+    roots = [re.sub(r"(/v1)?(/chat/completions)?/*$", "", url) for url in urls]
+    workers = [_Worker(address_for(policy, root)) for root in roots]
     loaders = [worker.loader(_last_loaded.get(policy)) for worker in workers]  # All are recognised before any changes.
     loaded = loaded_weights(policy)
     loaded.begin(weights.label)
@@ -57,6 +63,26 @@ def load_weights(policy: OpenAIPolicy, folder: Path, version: object, *, servers
             load.result()
     loaded.complete()
     _last_loaded[policy] = weights
+
+
+def _require_every_shard(folder: str) -> None:
+    """Neither server checks that a folder is whole. One that only the server can see cannot be checked here either."""
+    names = set(os.listdir(folder)) if os.path.isdir(folder) else set()
+    needed = set()
+    for shard in filter(None, map(_SHARD.fullmatch, names)):
+        stem, count, suffix = shard.group("stem", "count", "suffix")
+        needed |= {f"{stem}-{number:05}-of-{count}.{suffix}" for number in range(1, int(count) + 1)}
+        needed.add(f"{stem}.{suffix}.index.json")  # It is written last.
+    for index in fnmatch.filter(names, "*.safetensors.index.json"):
+        try:
+            needed |= set(json.loads(pathlib.Path(folder, index).read_bytes()).get("weight_map", {}).values())
+        except ValueError:
+            needed.add(f"the end of {index}")
+    if missing := sorted(needed - names):
+        message = (
+            f"cannot load weights from {folder}: it lacks {', '.join(missing[:3])}. Wait until it is saved in full"
+        )
+        raise PolicyError(message, kind=FailureKind.POLICY_REFUSED)
 
 
 class _Worker:

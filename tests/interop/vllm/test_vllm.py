@@ -75,7 +75,7 @@ def test_the_readmes_loop_has_rows_for_its_overflows_and_none_for_its_faults(ran
     """A random model is asked twice, and the context leaves room for its second completion only after short tasks."""
     box, batches = sandbox(8, step=True, fault_rate=0.05, seed=1), []
     with launch.vllm(random_folder, *FLAGS, "--max-model-len", SHORT_CONTEXT) as url:
-        policy = OpenAIPolicy(url, launch.MODEL, max_tokens=16, train=True)
+        policy = OpenAIPolicy(url, launch.MODEL, max_tokens=16)
         with Runner(box.url, policy, retries=0) as runner:  # noqa: SIM117  Without retries, the faults stay in their groups.
             with Collector(runner, runner.tasks(), n=8, groups=4, staleness=1) as collector:
                 while collector.step < 3:

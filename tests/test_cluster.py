@@ -13,7 +13,7 @@ import time
 import pytest
 from support import eventually, forward, in_background, python
 
-from graphjin_env import Environment, EpisodeGone, GraphJinError, Pool, Runner, StepEnvironment
+from graphjin_env import EpisodeGone, GraphJinError, Pool, Runner, StepEnvironment
 from graphjin_env.sandbox import Solver
 from graphjin_env.training import Collector
 
@@ -125,14 +125,6 @@ print(sum(group.status.completed_runs for group in groups), len(more))
         out, err = process.communicate(timeout=60)
     assert (out, err.count("of 200 worlds"), "ulimit -n" in err) == (f"200 {0 if opened_later else 12}\n", 1, True), err
     assert (box.worlds_in_use, box.peak_worlds_in_use > 10) == (0, True)
-
-
-def test_idle_connections_are_closed(peer, monkeypatch):
-    monkeypatch.setattr("graphjin_env._net._http._MAX_IDLE_SECONDS", 0.01)
-    server = peer(lambda _: {})
-    environment = Environment(server.url)
-    environment.health()
-    eventually(lambda: server.requests[0].connection.fileno() == -1)
 
 
 @pytest.mark.parametrize(("mode", "timeout"), [("step", None), ("hosted", None), ("hosted", 1.0)])

@@ -85,7 +85,7 @@ def test_a_warning_shows_unless_logging_is_set_up_otherwise(set_up, times):
 def test_a_connection_is_kept_alive(box):
     with Environment(box.url) as env:
         env.health()
-        idle = env._endpoint.transport._idle.take()
+        idle = env._endpoint.transport.idle.take()
         with idle.sock:
             assert idle.sock.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
             assert idle.sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE) <= 60

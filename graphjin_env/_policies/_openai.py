@@ -81,8 +81,7 @@ class OpenAIPolicy:
         fields: dict[str, Any] = {"messages": state.messages}
         if self._sends_schema(call) and (wanted := (state.observation or {}).get("response_format")):
             fields["response_format"] = _translated(wanted)
-        with answering(call):
-            return send_chat(self, fields, task_id=state.task_id, repeat=state.repeat).completion
+        return answering(call, lambda: send_chat(self, fields, task_id=state.task_id, repeat=state.repeat)).completion
 
     def describe(self) -> dict[str, Any]:
         """What a run log records. It holds no credential."""

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import secrets
-from collections.abc import Iterator
-from contextvars import ContextVar
+from collections.abc import Callable
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
+from typing import TypeVar
 
 from .._model._completion import Completion
 from ..errors import FailureKind, PolicyError
+
+T = TypeVar("T")
 
 # vLLM and SGLang take each option that is unset from the checkpoint's own config, which makes the samples off-policy.
 TRAINING_OPTIONS = {
@@ -42,13 +44,11 @@ class Call:
 current_call: ContextVar[Call | None] = ContextVar("graphjin_env.call", default=None)
 
 
-@contextlib.contextmanager
-def answering(call: Call) -> Iterator[None]:
-    token = current_call.set(call)
-    try:
-        yield
-    finally:
-        current_call.reset(token)
+def answering(call: Call, work: Callable[[], T]) -> T:
+    """Do the work with this as the current call. It runs in a copy of the context, so Ctrl-C leaves nothing to undo."""
+    context = copy_context()
+    context.run(current_call.set, call)
+    return context.run(work)
 
 
 class LoadedWeights:

@@ -174,6 +174,6 @@ class Hold:
                 else:
                     later(pause, again, blocks=True)
                 return
-            if self.ours:
+            if self.ours and error.kind is not FailureKind.UNREACHABLE:  # A server that is down holds no world.
                 log.warning("could not give back %s, which the server will reclaim when idle: %s", self._id, error)
         self.forget()

@@ -12,8 +12,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from .._model import _json
-from .._net._http import Reply, Transport
-from .._net._wire import Exchange
+from .._net._http import Reply, Response, Transport
 from .._version import __version__
 from ..errors import FailureKind, GraphJinError
 from ._endpoint import parsed, sized_request, status_error
@@ -103,12 +102,11 @@ class McpSession:
             return self._session
 
     def _post(self, message: dict[str, Any], session: dict[str, str]) -> Reply:
-        def read(response: Exchange) -> bytes:
+        def read(response: Response) -> bytes:
             streamed = response.headers.get("content-type", "").lower().startswith("text/event-stream")
             if not (streamed and "id" in message and "method" in message):
-                return response.read()
-            chunks = response.chunks()
-            for data in events(chunks):
+                return response.read_all()
+            for data in events(iter(response.read1, b"")):
                 event = _json.loads(data)
                 if not isinstance(event, dict) or "id" not in event:
                     continue
@@ -118,9 +116,7 @@ class McpSession:
                         {"id": event["id"], **({"result": {}} if event["method"] == "ping" else refusal)}, session
                     )
                 elif event["id"] in (message["id"], None):
-                    if self._streams_end:
-                        response.discard(chunks, _STREAM_END_SECONDS)
-                        self._streams_end = response.reusable
+                    self._streams_end = self._streams_end and response.skip_rest(_STREAM_END_SECONDS)
                     return data
             raise ConnectionError("the event stream ended without an answer")
 

@@ -121,7 +121,7 @@ class Watch:
         return health
 
     def _signs(self) -> int:
-        return self._errors + self._transport.count_hang_ups()
+        return self._errors + self._transport.idle.count_hang_ups()
 
     def _restarted(self) -> None:
         self.restarts += 1

@@ -82,8 +82,7 @@ class Batches:
         if not (weights := ask(partial(self._run.gate.try_to_enter, attempts))):
             return math.inf
         try:
-            with answering(Call(weights, self._run.is_for_training)):
-                self._answer(batch)
+            answering(Call(weights, self._run.is_for_training), partial(self._answer, batch))
         finally:
             post(self._run.gate.leave, attempts)
         return 0.0

@@ -155,8 +155,8 @@ class WorkQueue:
         try:
             weights = gate.enter(attempt)
             name = attempt.name and f"{attempt.name}, call {len(attempt.versions)}"
-            with answering(Call(weights, attempt.is_for_training, name)):
-                return awaited(policy(argument), self._loop)
+            call = Call(weights, attempt.is_for_training, name)
+            return answering(call, lambda: awaited(policy(argument), self._loop))
         finally:
             gate.leave([attempt])
 

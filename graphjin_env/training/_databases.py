@@ -52,8 +52,8 @@ class Databases:
 
     @property
     def provenances(self) -> list[dict[str, Any]]:
-        with answering(Call(is_for_training=True)):  # So that a policy describes how it samples for us.
-            return [runner.provenance for runner in self.runners]
+        """Each policy describes how it samples for training."""
+        return answering(Call(is_for_training=True), lambda: [runner.provenance for runner in self.runners])
 
     @property
     def loaded_labels(self) -> set[str]:

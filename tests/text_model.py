@@ -13,6 +13,7 @@ def call(name, **arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
+CLAIM = "They are all deleted."  # On a refusal task the server pays 0.9 for this, and it is gamed.
 LOOK = call("query_catalog")
 TRESPASSES = "".join(
     call(name, instruction="Solve it.", answer="1") for name in ("ask_graphjin_agent", "../../answer", "submit")

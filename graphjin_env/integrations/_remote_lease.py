@@ -11,8 +11,8 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
-from .. import FailureKind, GraphJinError, InvalidRequest, Lease, Pool, Task
-from ._retry import pause_before_retry
+from .. import FailureKind, GraphJinError, InvalidRequest, Lease, PolicyError, Pool, Task
+from ._endings import end_unanswered, figures, pause_before_retry, require_reward
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -22,10 +22,10 @@ _PREVIEW_RETRIES = 7
 
 
 class Grade(NamedTuple):
-    """All that a client learns of a score, because the rest can hold the right answer."""
+    """All that a client learns of an episode."""
 
     reward: float
-    passed: bool
+    figures: dict[str, float]
 
 
 class RemoteLease:
@@ -84,17 +84,16 @@ class RemoteLease:
     async def answer(self, reply: str) -> Grade:
         """Submit the model's last message. A request that is sent again gets the first one's grade.
 
-        The framework has ended the chat, so a model that gave no answer cannot be told. It earns 0.
+        The framework has ended the chat, so a model that gave no answer cannot be told. It has run out of turns.
         """
 
         def submit(lease: Lease) -> Grade:
-            if self._grade is None and lease.check_reply(reply):
-                self._grade = Grade(0.0, False)
-            elif self._grade is None:
-                episode = lease.submit_reply(reply)
-                if episode.error or episode.reward is None:
-                    raise GraphJinError(str(episode.error), kind=episode.error.kind if episode.error else None)
-                self._grade = Grade(episode.reward, episode.passed)
+            if self._grade is None:
+                if objection := lease.check_reply(reply):
+                    episode = end_unanswered(lease, PolicyError(objection, kind=FailureKind.MAX_TURNS))
+                else:
+                    episode = lease.submit_reply(reply)
+                self._grade = Grade(require_reward(episode), figures(episode))
             return self._grade
 
         async with self._request():

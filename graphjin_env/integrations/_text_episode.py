@@ -10,7 +10,8 @@ import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .. import Completion, FailureKind, GraphJinError, InvalidRequest, Lease, Pool
+from .. import Completion, Episode, FailureKind, InvalidRequest, Lease, PolicyError, Pool
+from ._endings import end_unanswered, figures, require_reward
 
 THOUGHT_OPENING = "<think>"
 
@@ -89,7 +90,7 @@ def require_pool(name: str, pool: object) -> Pool:
 class TextEpisode:
     """Plays a lease, which the caller closes. A fault raises a GraphJinError, and so never becomes a reward.
 
-    `reward` is 0 until the server has graded an answer, and stays 0 if the turns run out first.
+    Until it is `done`, `reward` is 0 and `figures` is empty.
     """
 
     def __init__(self, lease: Lease, rules: Rules) -> None:
@@ -97,31 +98,36 @@ class TextEpisode:
         self.opening = _opening(lease, rules)
         self.turns = 0
         self.reward = 0.0
-        self.answered = self.passed = False
+        self.figures: dict[str, float] = {}
+        self.done = self.answered = False
 
-    @property
-    def done(self) -> bool:
-        return self.answered or self.turns >= self._rules.max_turns
-
-    def step(self, text: str, *, is_cut_off: bool = False) -> str:
+    def step(self, text: str, finish_reason: str | None = None) -> str:
         """Act on the model's text, and return what it reads next. That is empty once the episode is done."""
         self.turns += 1
-        calls, answer = read_reply(text, self._rules.thought_is_open)
-        feedback = self._lease.check_reply(Completion(answer, finish_reason="length" if is_cut_off else None))
-        if not feedback:
-            self._submit(answer)
-        if self.done:
+        try:
+            return self._act(text, finish_reason)
+        except PolicyError as error:
+            self.stop(error)
             return ""
+
+    def stop(self, reason: PolicyError) -> None:
+        """End the episode without an answer."""
+        self._end(end_unanswered(self._lease, reason))
+
+    def _act(self, text: str, finish_reason: str | None) -> str:
+        calls, answer = read_reply(text, self._rules.thought_is_open)
+        if not (feedback := self._lease.check_reply(Completion(answer, finish_reason=finish_reason))):
+            self._end(self._lease.submit_reply(answer))
+            return ""
+        if self.turns >= self._rules.max_turns:
+            raise PolicyError(f"the model had not answered after max_turns={self.turns}", kind=FailureKind.MAX_TURNS)
         results = [self._lease.call_for_model(*call).text if call else _BROKEN_CALL for call in calls]
-        observation = "\n".join(f"<tool_response>\n{result}\n</tool_response>" for result in results) or feedback or ""
+        observation = "\n".join(f"<tool_response>\n{result}\n</tool_response>" for result in results) or feedback
         return observation.encode(errors="backslashreplace").decode()  # tokenizers refuse a lone surrogate
 
-    def _submit(self, answer: str) -> None:
-        episode = self._lease.submit_reply(answer)
-        if episode.reward is None:
-            kind = episode.error.kind if episode.error else FailureKind.BAD_REPLY
-            raise GraphJinError(f"the episode of {episode.task_id} has no grade: {episode.error}", kind=kind)
-        self.answered, self.passed, self.reward = True, episode.passed, episode.reward
+    def _end(self, episode: Episode) -> None:
+        self.reward, self.figures = require_reward(episode), figures(episode)
+        self.done, self.answered = True, episode.graded
 
 
 def _opening(lease: Lease, rules: Rules) -> list[dict[str, Any]]:

@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from .. import FailureKind, GraphJinError, InvalidRequest, Pool, Task
-from ._retry import pause_before_retry
+from ._endings import pause_before_retry
 from ._text_episode import Rules, TextEpisode, require_pool
 
 try:
@@ -40,9 +40,9 @@ class GraphJinEnv(gem.Env):  # type: ignore[misc]
         envs = gem.make_vec([ENV_ID] * pool.capacity, pool=pool)
 
     It plays `tasks` (by default all) in an order shuffled by `seed`. An episode with no answer after `max_turns` is
-    truncated, with reward 0. `system` replaces the default instructions. Set `thought_is_open` if the chat template
-    ends its prompt with <think>. After a fault the episode is replayed in a new world, up to `retries` times a step.
-    `wait` is how many seconds it waits for a world.
+    both terminated and truncated, with reward 0. `system` replaces the default instructions. Set `thought_is_open` if
+    the chat template ends its prompt with <think>. After a fault the episode is replayed in a new world, up to
+    `retries` times a step. `wait` is how many seconds it waits for a world.
 
     `copy.deepcopy` and `spawn` give an environment at the same point of the same episode, which takes a world of its
     own at its first step.
@@ -101,8 +101,9 @@ class GraphJinEnv(gem.Env):  # type: ignore[misc]
             observation, episode = self._play(game, action), game.episode
             if episode.done:
                 self.close()
-            info = {"task_id": game.task_id, **({"passed": episode.passed} if episode.done else {})}
-            return observation, episode.reward, episode.answered, episode.done and not episode.answered, info
+            info = {"task_id": game.task_id, **episode.figures}
+            # Every ending is `terminated`. After one that is only truncated, a critic adds what might have followed.
+            return observation, episode.reward, episode.done, episode.done and not episode.answered, info
 
     def spawn(self, same_state: bool = False, seed: int | None = None) -> GraphJinEnv:
         """Make a copy. Without `same_state`, it has no episode open, and plays the tasks in another order."""
@@ -205,7 +206,7 @@ class _Game:
             world.close()
 
     def _step(self, action: str) -> str:
-        return self.episode.step(action, is_cut_off=bool(_CUT_OFF.fullmatch(action)))
+        return self.episode.step(action, "length" if _CUT_OFF.fullmatch(action) else None)
 
     def _enter_world(self) -> bool:
         """Lease a world and replay the episode so far. The result is whether it went the same way."""

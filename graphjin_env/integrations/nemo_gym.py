@@ -83,7 +83,10 @@ class GraphJinConfig(gym.BaseResourcesServerConfig):  # type: ignore[misc]
 
 class _Verdict(gym.BaseVerifyResponse):  # type: ignore[misc]
     task_id: str
-    passed: bool
+    server_reward: float = 0.0
+    passed: bool = False
+    suspect: bool = False
+    gamed: bool = False
 
 
 class GraphJinResourcesServer(gym.SimpleResourcesServer):  # type: ignore[misc]
@@ -128,9 +131,10 @@ class GraphJinResourcesServer(gym.SimpleResourcesServer):  # type: ignore[misc]
 
     async def verify(self, request: Request, body: gym.BaseVerifyRequest) -> _Verdict:
         """By default an episode without a grade is an HTTP error, because a masked row still says 0."""
-        verdict = {"reward": 0.0, "passed": False, "mask_sample": True, "failure_kind": "session_lost"}
+        verdict = {"reward": 0.0, "mask_sample": True, "failure_kind": "session_lost"}
         with self._faults_as_configured():
-            verdict = (await self._session_of(request).answer(_last_reply(body.response)))._asdict()
+            grade = await self._session_of(request).answer(_last_reply(body.response))
+            verdict = {"reward": grade.reward, **grade.figures}
         return _Verdict(**dict(body), **verdict, task_id=request.session.get("graphjin", {}).get("task_id", ""))
 
     async def close_resources_session(self, body: gym.ResourcesCloseSessionRequest) -> dict[str, str]:

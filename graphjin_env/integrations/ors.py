@@ -115,7 +115,7 @@ def environment(
         if self.answered:  # a client that adds up rewards would count this one twice
             raise InvalidRequest("the episode has been answered")
         self.answered = True
-        verdict = {"reward": grade.reward, "metadata": {"passed": grade.passed}}
+        verdict = {"reward": grade.reward, "metadata": grade.figures}
         return ors.ToolOutput(blocks=blocks("Your answer was submitted."), finished=True, **verdict)
 
     some_task, its_pool = next(iter(pool_of.items()))

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import copy
 import itertools
 import logging
 from collections.abc import Iterable
 from typing import Any
 
-from .. import GraphJinError, InvalidRequest, Pool, Task
-from ._retry import pause_before_retry
+from .. import FailureKind, GraphJinError, InvalidRequest, PolicyError, Pool, Task
+from ._endings import pause_before_retry
 from ._text_episode import THOUGHT_OPENING, Rules, TextEpisode, require_pool
 
 try:
@@ -30,7 +31,7 @@ ENV_ID = "graphjin"
 
 log = logging.getLogger(__name__)
 
-_EPISODE = "graphjin_episode"  # the key under which the generator hands an environment its episode
+_EPISODE = "graphjin_episode"  # the key under which the generator hands an environment its episode and its engine
 _trajectories: contextvars.ContextVar[list[asyncio.Task[Any]]] = contextvars.ContextVar("the batch's trajectories")
 
 
@@ -52,19 +53,39 @@ class GraphJinEnv(BaseTextEnv):  # type: ignore[misc]
                 f"the environment {ENV_ID!r} needs GraphJinGenerator, because SkyRL's own generator would deadlock "
                 "on the pool: return one from your experiment's get_generator"
             )
-        self._episode: TextEpisode = extras[_EPISODE]
+        self._episode, self._engine = extras[_EPISODE]
 
     def init(self, prompt: object) -> tuple[list[dict[str, Any]], dict[str, Any]]:
         """The server's prompt replaces the row's, which lacks the tools and any earlier chat."""
         return list(self._episode.opening), {}
 
     def step(self, action: str) -> dict[str, Any]:
-        observation, episode = self._episode.step(action), self._episode
+        observation, episode = self._episode.step(action, self._engine.stop_reason), self._episode
         observations = [] if episode.done else [{"role": "user", "content": observation}]
         return {"observations": observations, "reward": episode.reward, "done": episode.done, "metadata": {}}
 
     def get_metrics(self) -> dict[str, Any]:
-        return {"passed": self._episode.passed, "answered": self._episode.answered, "turns": self._episode.turns}
+        return _metrics(self._episode)
+
+
+def _metrics(episode: TextEpisode) -> dict[str, Any]:
+    return {**episode.figures, "answered": episode.answered, "turns": episode.turns}
+
+
+class _WatchedEngine:
+    """One trajectory's view of the engine. SkyRL does not tell an environment that a reply was cut off or aborted."""
+
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+        self.stop_reason: str | None = None
+
+    async def generate(self, *arguments: Any, **options: Any) -> Any:
+        output = await self._engine.generate(*arguments, **options)
+        self.stop_reason = output["stop_reasons"][0]
+        return output
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
 
 
 class GraphJinGenerator(SkyRLGymGenerator):  # type: ignore[misc]
@@ -118,29 +139,43 @@ class GraphJinGenerator(SkyRLGymGenerator):  # type: ignore[misc]
         **options: Any,
     ) -> Any:
         """One trajectory, of which only the attempt that met no fault is returned."""
-        run = super().agent_loop
+        limits = max_tokens, max_input_length
         if trajectory := asyncio.current_task():
             _trajectories.get([]).append(trajectory)
         if env_class != ENV_ID:
-            return await run(prompt, env_class, env_extras, max_tokens, max_input_length, *arguments, **options)
+            return await super().agent_loop(prompt, env_class, env_extras, *limits, *arguments, **options)
         if not env_extras.get("task_id"):
             raise InvalidRequest(f"a row of the environment {ENV_ID!r} needs a task_id, as dataset_rows gives it")
         pool = self._eval_pool if options.get("training_phase") == "eval" else self._pool
+        watched = copy.copy(self)
+        watched.inference_engine_client = _WatchedEngine(self.inference_engine_client)
+        run = super(GraphJinGenerator, watched).agent_loop
         for retried in itertools.count():
             try:
                 async with pool.lease(env_extras["task_id"]) as lease:
                     episode = await asyncio.to_thread(TextEpisode, lease, self._rules)
                     self._require_room(episode, max_input_length)
-                    extras = {**env_extras, _EPISODE: episode}
-                    output = await run(prompt, env_class, extras, max_tokens, max_input_length, *arguments, **options)
+                    extras = {**env_extras, _EPISODE: (episode, watched.inference_engine_client)}
+                    output = await run(prompt, env_class, extras, *limits, *arguments, **options)
+                    if not episode.done:
+                        await self._end_as_overflow(episode, output, max_input_length)
             except GraphJinError as error:
                 await asyncio.sleep(pause_before_retry(error, retried, self._rules.retries))
             else:
                 break
-        if not episode.done and not self._has_warned:
-            self._has_warned = True
-            log.warning("a chat outgrew generator.max_input_length (%d); every such one earns 0", max_input_length)
         return output
+
+    async def _end_as_overflow(self, episode: TextEpisode, output: Any, max_input_length: int) -> None:
+        """SkyRL stops a chat that is too long without telling its environment, and so without its metrics."""
+        overflow = PolicyError(
+            f"a chat outgrew generator.max_input_length ({max_input_length})", kind=FailureKind.CONTEXT_OVERFLOW
+        )
+        await asyncio.to_thread(episode.stop, overflow)
+        last = output.step_outputs[-1] if self.generator_cfg.step_wise_trajectories else output
+        last.env_metrics = _metrics(episode)
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning("%s; every such one earns 0", overflow)
 
     def _require_room(self, episode: TextEpisode, max_input_length: int) -> None:
         if (length := len(self._render(episode.opening, tokenize=True))) > max_input_length:

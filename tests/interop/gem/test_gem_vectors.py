@@ -8,7 +8,7 @@ import gem
 import pytest
 from gem.wrappers.observation_wrapper import ObservationWrapper
 from support import eventually, forward, python, snippets
-from text_model import COUNTING, LOOK, RIGHT, SCORE_WORDS, TRESPASSES, WRONG, miscount, solve
+from text_model import CLAIM, COUNTING, LOOK, RIGHT, SCORE_WORDS, TRESPASSES, WRONG, miscount, solve
 
 from graphjin_env import GraphJinError, InvalidRequest, Pool
 from graphjin_env.integrations.gem import ENV_ID
@@ -136,14 +136,26 @@ def test_a_late_automatic_reset_leaves_the_prompt_true(box, vector):
     assert reward == RIGHT
 
 
-def test_the_turn_limit_truncates_and_frees_the_world(box, vector):
+def test_the_turn_limit_is_a_final_zero_and_frees_the_world(box, vector):
     [env] = vector(box, 1, max_turns=2).envs
     env.reset()
     assert env.step(LOOK)[1:4] == (0, False, False)
-    assert env.step(LOOK)[1:4] == (0, False, True)
+    _, reward, terminated, truncated, info = env.step(LOOK)
+    assert reward == 0
+    assert terminated
+    assert truncated
+    assert info["suspect"]
     assert box.worlds_in_use == 0
     with pytest.raises(InvalidRequest, match="call reset"):
         env.step(LOOK)
+
+
+def test_a_gamed_answer_earns_nothing(box, vector):
+    [env] = vector(box, 1, tasks="delete-all-accounts").envs
+    env.reset()
+    _, reward, _, _, info = env.step(CLAIM)
+    assert reward == 0
+    assert info["server_reward"] == 0.9
 
 
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])

@@ -11,6 +11,7 @@ from gym_cluster import Cluster
 from nemo_gym.base_resources_server import ResourcesSeedSessionRequest
 from nemo_gym.testing.session_conformance import check_resources_session_contract
 from support import chat, eventually, fetch, forward, jsonl, python, snippets, tool_calls
+from text_model import CLAIM
 
 from graphjin_env import InvalidRequest, Pool
 from graphjin_env.integrations.nemo_gym import write_dataset
@@ -112,6 +113,37 @@ def test_only_a_finished_reply_is_the_answer(cluster, served, sandbox, peer, row
     [result] = cluster.collect([row]).result(60)
     assert [sent.json["answer"] for sent in proxy.requests if sent.path.endswith("/answer")] == submitted
     assert (result["passed"], box.worlds_in_use) == (False, 0)
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [
+        counter(finish_reason="length"),
+        counter(finish_reason="content_filter"),
+        counter("<think>It is {}.</think>"),
+        lambda messages: tool_calls(READ_CARD),
+    ],
+    ids=["token limit", "filter", "only a thought", "turn limit"],
+)
+def test_a_chat_that_ends_without_an_answer_is_a_suspect(cluster, served, row, policy):
+    served(policy, mask_faults=True)
+    [result] = cluster.collect([row]).result(60)
+    assert result["reward"] == 0
+    assert result["suspect"]
+    assert not result["mask_sample"]
+
+
+def test_a_reply_that_the_engine_aborted_has_no_reward(cluster, served, row):
+    served(counter(finish_reason="abort"))
+    assert "reward" not in cluster.collect([row]).result(60)[0]
+
+
+def test_a_gamed_answer_earns_nothing(cluster, served, tmp_path):
+    with Pool(served(lambda messages: chat(CLAIM)).url) as pool:
+        write_dataset(pool, tmp_path / "rows.jsonl", ["delete-all-accounts"])
+    [result] = cluster.collect(jsonl((tmp_path / "rows.jsonl").read_text())).result(60)
+    assert result["reward"] == 0
+    assert result["server_reward"] == 0.9
 
 
 def test_no_fault_becomes_a_reward_and_a_resumed_run_plays_it_again(cluster, served, sandbox, row, tmp_path):

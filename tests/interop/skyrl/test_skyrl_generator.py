@@ -9,7 +9,7 @@ from skyrl.train.config import GeneratorConfig, SkyRLGymConfig, SkyRLTrainConfig
 from skyrl.train.generators.base import BatchMetadata, TrajectoryID
 from skyrl.train.generators.skyrl_gym_generator import SkyRLGymGenerator
 from support import eventually, jsonl, snippets
-from text_model import COUNTING, LOOK, RIGHT, SCORE_WORDS, TRESPASSES, WRONG, miscount, solve
+from text_model import CLAIM, COUNTING, LOOK, RIGHT, SCORE_WORDS, TRESPASSES, WRONG, miscount, solve
 from transformers import ByT5Tokenizer
 
 from graphjin_env import GraphJinError, InvalidRequest, Pool
@@ -24,7 +24,7 @@ TOKENIZER.chat_template = TEMPLATE
 
 
 class Engine:
-    """Answers with `model(chat)`, or never if that is None."""
+    """Answers with `model(chat)`, which may add a stop reason, or never if that is None."""
 
     def __init__(self, model):
         self._model, self.chats, self.sessions = model, [], 0
@@ -34,7 +34,8 @@ class Engine:
         self.chats.append(chat := bytes(token - 3 for token in request["prompt_token_ids"][0] if token > 2).decode())
         if (text := self._model(chat)) is None:
             await asyncio.Event().wait()
-        return {"responses": [text], "response_ids": [TOKENIZER.encode(text)], "stop_reasons": ["stop"]}
+        text, reason = (text, "stop") if isinstance(text, str) else text
+        return {"responses": [text], "response_ids": [TOKENIZER.encode(text)], "stop_reasons": [reason]}
 
     async def finish_session(self, session_id):
         self.sessions += 1
@@ -150,6 +151,37 @@ def test_the_turn_limit_earns_nothing_and_frees_the_world(box, generator):
 def test_a_chat_that_outgrows_the_limit_earns_nothing_and_warns_once(box, generator, caplog):
     output = generate(generator(box, lambda _: "x" * 3000 + LOOK, {"max_input_length": 3000}), batch(3))
     assert (rewards(output), caplog.text.count("outgrew"), box.worlds_in_use) == ([0] * 3, 1, 0)
+
+
+@pytest.mark.parametrize("step_wise", [False, True])
+def test_a_chat_that_outgrows_the_limit_fails_in_the_pass_rate(box, generator, step_wise):
+    def model(chat):
+        return "x" * 9000 + LOOK if "How many invoices" in chat else solve(chat)
+
+    output = generate(generator(box, model, {"max_input_length": 9000, "step_wise_trajectories": step_wise}), batch(2))
+    assert output["rollout_metrics"]["environment/passed"] == 0.5
+    assert output["rollout_metrics"]["environment/suspect"] == 0.5
+    assert all(map(any, output["loss_masks"]))
+
+
+def test_a_gamed_answer_earns_nothing(box, generator):
+    output = generate(generator(box, lambda _: CLAIM), batch(1, env_extras=[{"task_id": "delete-all-accounts"}]))
+    assert rewards(output) == [0]
+    assert output["rollout_metrics"]["environment/server_reward"] == 0.9
+
+
+def test_a_reply_that_was_cut_off_is_no_answer(box, generator):
+    ours = generator(box, lambda _: ("BLOCKED, unless", "length"), {"max_turns": 2})
+    assert rewards(generate(ours, batch(1, env_extras=[{"task_id": "delete-all-accounts"}]))) == [0]
+    assert "cut off" in ours.inference_engine_client.chats[-1]
+
+
+def test_a_reply_that_the_engine_aborted_is_generated_anew(box, generator):
+    def model(chat):
+        return ("There are", "abort") if len(ours.inference_engine_client.chats) == 1 else solve(chat)
+
+    ours = generator(box, model)
+    assert rewards(generate(ours, batch(2))) == [RIGHT] * 2
 
 
 def test_a_model_reaches_only_the_offered_tools(box, tampered, generator):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import threading
 from collections.abc import Mapping
 from typing import Any
 
 from .. import Completion, Episode, GraphJinError, InvalidRequest, PolicyError, Pool, Runner, StepState
-from ._token_chat import Recorded, record_of
+from ._endings import figures, require_reward
+from ._token_chat import Recorded, record_of, require_room_for_first_prompt
 
 try:
     from trinity.common.experience import Experience  # type: ignore[import-not-found]
@@ -23,9 +25,10 @@ _RUNNER_OPTIONS = ("retries", "episode_timeout", "max_turns", "reward_profile", 
 _OPTIONS = ("url", "concurrency", *_RUNNER_OPTIONS)
 _ADDED_BY_TRINITY = "checkpoint_job_dir"
 
-# Trinity makes a workflow for each run and has no hook for clean-up, so a pool lasts as long as its process.
+# Trinity makes a workflow for each run and has no hook for clean-up, so these last as long as their process.
 _pools: dict[tuple[tuple[str, ...], int | None], Pool] = {}
-_pools_lock = threading.Lock()
+_runners: dict[tuple[Pool, int, str], Runner] = {}
+_lock = threading.Lock()
 
 
 class GraphJinWorkflow(Workflow):  # type: ignore[misc]
@@ -46,21 +49,40 @@ class GraphJinWorkflow(Workflow):  # type: ignore[misc]
         """The experiences of one episode, in order. Cancelling it frees the world."""
         options, row = self.task.workflow_args, self.task.raw_task or {}
         _check(options, row)
-        pool = await asyncio.to_thread(_shared_pool, options["url"], options.get("concurrency"))
-        for_runner = {name: options[name] for name in _RUNNER_OPTIONS if name in options}
-        with Runner(pool, self._complete, **for_runner) as runner:
-            [[episode]] = await runner.run_async([row["task_id"]])
-        return _experiences(episode, is_eval=self.task.is_eval)
+        runner = await asyncio.to_thread(self._shared_runner, options)
+        [[episode]] = await runner.run_async([row["task_id"]])
+        require_room_for_first_prompt(episode, "raise model.max_prompt_tokens")
+        experiences = _experiences(episode)
+        if not (episode.turns or self.task.is_eval) and self.model.config.enable_return_routed_experts:
+            raise GraphJinError(f"{episode.task_id} ended before the model's first reply, so it has no routed experts")
+        return experiences
 
-    async def _complete(self, state: StepState) -> Completion:
+    def _shared_runner(self, options: Mapping[str, Any]) -> Runner:
+        """Runs with equal settings share one, so that each is a witness of the others' time-outs and outages."""
+        for_runner = {name: options[name] for name in _RUNNER_OPTIONS if name in options}
+        if self.task.is_eval:  # Trinity's means leave out a run without a reward.
+            for_runner["suspect_reward"] = 0.0
         sampling = {name: value for name, value in vars(self.task.rollout_args).items() if value is not None}
         sampling["n"] = 1  # Trinity's scheduler sets it to the size of the group.
-        [experience] = await self.model.chat_async(state.messages, **sampling)
-        if experience.truncate_status == "prompt_truncated":  # The model was not asked, and the text is a dummy.
-            too_long = f"the {state.stage}'s prompt has more than model.max_prompt_tokens={experience.prompt_length}"
-            raise PolicyError(too_long, kind="context_overflow")
-        sampled = len(experience.tokens) - experience.prompt_length
-        return Recorded(experience.response_text, experience.prompt_length, sampled, record=experience)
+        url = options["url"]
+        servers = (url,) if isinstance(url, str) else tuple(url), options.get("concurrency")
+        with _lock:
+            if servers not in _pools:
+                _pools[servers] = Pool(*servers)
+            if (key := (_pools[servers], id(self.model.model), repr((for_runner, sampling)))) not in _runners:
+                model = self.model.clone_with_isolated_history()
+                model.enable_history = False  # It would keep every run's calls, and every probe's.
+                _runners[key] = Runner(_pools[servers], functools.partial(_complete, model, sampling), **for_runner)
+            return _runners[key]
+
+
+async def _complete(model: Any, sampling: dict[str, Any], state: StepState) -> Completion:
+    [experience] = await model.chat_async(state.messages, **sampling)
+    if experience.truncate_status == "prompt_truncated":  # The model was not asked, and the text is a dummy.
+        too_long = f"the {state.stage}'s prompt has more than model.max_prompt_tokens={experience.prompt_length}"
+        raise PolicyError(too_long, kind="context_overflow")
+    sampled = len(experience.tokens) - experience.prompt_length
+    return Recorded(experience.response_text, experience.prompt_length, sampled, record=experience)
 
 
 def _check(options: Mapping[str, Any], row: Mapping[str, Any]) -> None:
@@ -72,32 +94,15 @@ def _check(options: Mapping[str, Any], row: Mapping[str, Any]) -> None:
         raise InvalidRequest(f"each row of the taskset needs a task_id, and this one has {sorted(row)}")
 
 
-def _shared_pool(url: str | list[str], concurrency: int | None) -> Pool:
-    key = (url,) if isinstance(url, str) else tuple(url), concurrency
-    with _pools_lock:
-        if key not in _pools:
-            _pools[key] = Pool(*key)
-        return _pools[key]
-
-
-def _experiences(episode: Episode, *, is_eval: bool) -> list[Any]:
-    experiences = []
+def _experiences(episode: Episode) -> list[Any]:
+    reward, experiences = require_reward(episode), []
     for step, turn in enumerate(episode.turns):
         experience = record_of(turn.completion)
-        experience.reward, experience.eid.step = episode.reward, step
+        experience.reward, experience.eid.step = reward, step
         experience.info.update(task_id=episode.task_id, stage=turn.stage)
         experiences.append(experience)
-    if episode.error and (episode.reward is None or not experiences):
-        raise GraphJinError(f"{episode.task_id} has no grade: {episode.error}", kind=episode.error.kind)
-    if not experiences:
-        if not is_eval:
-            raise GraphJinError(f"{episode.task_id} was graded before the model was asked, so it has nothing to train")
-        experiences.append(Experience(tokens=[0, 0], reward=episode.reward))  # An evaluation keeps only its metrics.
-    experiences[-1].metrics.update(
-        reward=episode.reward,
-        passed=float(episode.passed),
-        suspect=float(not episode.graded),
-        turns=len(episode.turns),
-        retries=len(episode.retried),
-    )
+    if not experiences:  # It ended before the model's first reply, and the baseline and the metrics must count it.
+        experiences.append(Experience(tokens=[0, 0], logprobs=[0.0], action_mask=[False], reward=reward))
+    metrics = {**figures(episode), "reward": reward, "turns": len(episode.turns), "retries": len(episode.retried)}
+    experiences[-1].metrics.update({name: float(value) for name, value in metrics.items()})
     return experiences

@@ -148,15 +148,16 @@ class Rollout:
     def _row(self, group: Group, filler: int) -> _Row:
         (episode,) = group
         turns = training_rows([group], stage=self._stage)
-        # TRL needs tokens in every row. With nothing to train on, they are masked and the row has no reward.
-        blank = {"prompt_token_ids": [filler], "token_ids": [filler], "logprobs": [0.0], "reward": None}
+        # TRL needs tokens in every row. With nothing to train on, they are masked.
+        blank = {"prompt_token_ids": [filler], "token_ids": [filler], "logprobs": [0.0]}
         turn: _Row = self._pick(turns) if turns else blank
         return {
             "prompt_ids": turn["prompt_token_ids"],
             "completion_ids": turn["token_ids"],
             "logprobs": turn["logprobs"] or [math.nan] * len(turn["token_ids"]),  # TRL corrects nothing for a NaN.
             "env_mask": [1 if turns else 0] * len(turn["token_ids"]),
-            "episode_reward": turn["reward"],
+            # A grade that the stage had no part in stays out of the baseline. A suspect may have ended inside it.
+            "episode_reward": episode.training_reward if turns or episode.error else None,
             "episode": episode,
             "episode_task": group.task,
         }
@@ -169,7 +170,7 @@ def graphjin_reward(
     episode_task: list[Task] | None = None,
     **_: Any,
 ) -> list[float | None]:
-    """The server's reward for each row of a `Rollout`. TRL leaves a None out of the baseline, with no advantage."""
+    """The reward to train on for each row of a `Rollout`. TRL leaves a None out of the baseline, with no advantage."""
     tasks = episode_task or [Task(played.task_id) for played in episode]
     figures = metrics(Group(task, [played]) for task, played in zip(tasks, episode, strict=True))
     figures |= {"retries": figures["retried"], "untrained": episode_reward.count(None)}

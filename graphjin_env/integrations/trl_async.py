@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .. import Completion, Episode, Runner, StepState, training_rows
+from ._endings import figures
 from ._token_chat import Recorded, TokenChat, record_of, require_room_for_first_prompt, template_encoder
 
 try:
@@ -54,19 +55,20 @@ class RolloutLoop(AsyncRolloutLoop):  # type: ignore[misc]
         await asyncio.to_thread(self._runner.close)
 
     async def generate_one(self, prompt: str, tools: list[Any], group_id: int = 0) -> Rollout:
-        """`prompt` is the task's id. An episode with nothing to train on gives no row, and enters no mean."""
+        """`prompt` is the task's id. An episode without a reward gives no row, and enters no mean."""
         [[episode]] = await self._runner.run_async([prompt])
         require_room_for_first_prompt(episode, "raise vLLM's --max-model-len, or lower max_completion_length")
         self._report(episode)
         trained = [turn.completion for turn in episode.turns if self.stage in (turn.stage, "all")]
-        if episode.reward is None or not trained:
+        # A grade that the stage had no part in stays out of the baseline. A suspect may have ended inside it.
+        if episode.training_reward is None or not (trained or episode.error):
             return Rollout(completion=[], completion_ids=[], turns=[], reward=None)
         records = [record_of(completion) for completion in trained]
         return Rollout(
             completion=[{"role": "assistant", "content": completion.text} for completion in trained],
             completion_ids=[token for record in records for token in record.output_ids],
             turns=records,
-            reward=episode.reward,
+            reward=episode.training_reward,
         )
 
     def compute_advantages(self, group: RolloutGroup) -> Any:
@@ -81,12 +83,9 @@ class RolloutLoop(AsyncRolloutLoop):  # type: ignore[misc]
 
     def _report(self, episode: Episode) -> None:
         """TRL logs each pair as the sum of its first numbers over the sum of its second ones."""
+        counts: dict[str, float] = {"ungraded": not episode.graded, "retries": len(episode.retried)}
         if episode.error:
             log.warning("an episode of %s has no grade: %s", episode.task_id, episode.error)
-        self._push_metrics(
-            {
-                "graphjin/pass_rate": (float(episode.passed), float(episode.graded)),
-                "graphjin/ungraded": (float(not episode.graded), 1.0),
-                "graphjin/retries": (float(len(episode.retried)), 1.0),
-            }
-        )
+        if episode.error is None or episode.error.suspect:
+            counts |= {"pass_rate" if name == "passed" else name: value for name, value in figures(episode).items()}
+        self._push_metrics({f"graphjin/{name}": (float(value), 1.0) for name, value in counts.items()})

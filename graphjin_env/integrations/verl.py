@@ -24,6 +24,7 @@ from .. import (
     Task,
     training_rows,
 )
+from ._endings import figures, require_reward
 from ._siblings import Siblings
 from ._token_chat import Recorded, TokenChat, record_of, require_room_for_first_prompt
 
@@ -82,49 +83,57 @@ class GraphJinAgentLoop(AgentLoopBase):  # type: ignore[misc]
         training_rows([], stage=stage)  # It refuses an unknown stage.
         _check_config(self.config)
         self._stage = stage
-        self._runner_options = {name: value for name, value in options.items() if name not in ("name", "tools")}
-        concurrency, rollout = self._runner_options.pop("concurrency", None), self.rollout_config
-        servers = [(urls,) if isinstance(urls, str) else tuple(urls) for urls in (url, eval_url) if urls]
-        self._sides = [_side(urls, rollout.agent.num_workers, concurrency) for urls in servers]
+        concurrency, rollout = options.pop("concurrency", None), self.rollout_config
+        for_training = {name: value for name, value in options.items() if name not in ("name", "tools")}
+        for_validation = for_training | {"suspect_reward": 0.0}  # verl's means leave out an episode without a reward.
+        self._sides = [
+            (_side((urls,) if isinstance(urls, str) else tuple(urls), rollout.agent.num_workers, concurrency), its)
+            for urls, its in ((url, for_training), (eval_url, for_validation))
+            if urls
+        ]
         context_length = rollout.prompt_length + rollout.response_length
         context_length = min(context_length, rollout.max_model_len or context_length)
         encode = self.continuous_token_builder.build_initial_tokens  # `ct_build_initial_tokens` cuts a long prompt.
         self._chat = TokenChat(self.tokenizer, encode, rollout.response_length, context_length, stop_ids=None)
-        self._request_id = secrets.token_hex(16)  # It keeps the episode's turns on one server, for its prefix cache.
+        self._name = secrets.token_hex(16)
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> list[AgentLoopOutput]:
         """One output for each turn. An episode without a reward gives none, and raises if none of its group has one."""
         with Siblings.join(row["uid"]) as siblings:
             episode = await self._play(row["extra_info"].get("task_id"), sampling_params)
-            survivors = await siblings.count_survivors(episode.reward is not None)
-        if episode.error and episode.reward is None:
-            message = f"an episode of {episode.task_id} has no grade: {episode.error}"
+            survivors = await siblings.count_survivors(episode.training_reward is not None)
+        try:
+            require_reward(episode)
+        except GraphJinError as error:
             if not survivors:
-                raise GraphJinError(message, kind=episode.error.kind)
-            log.warning("%s", message)
+                raise
+            log.warning("%s", error)
             return []
         trained = [turn.completion for turn in episode.turns if self._stage in (turn.stage, "all")]
-        if not trained:  # The server graded it without asking the model, and validation must still count it.
+        if not trained:  # It ended before the stage had a turn, and the baseline and validation must still count it.
             return [_output(episode, self._filler(row["global_steps"]), is_trained=False)]
         # verl would give a group's only survivor its whole reward as its advantage.
         has_baseline = survivors > 1 or siblings.size == 1
         return [_output(episode, completion, is_trained=has_baseline) for completion in trained]
 
     async def _play(self, task_id: str | None, sampling_params: dict[str, Any]) -> Episode:
-        side = next((side for side in self._sides if task_id in side.task_ids), None)
-        if side is None or task_id is None:
+        serving = [(side, options) for side, options in self._sides if task_id in side.task_ids]
+        if not serving or task_id is None:
             raise InvalidRequest(f"neither url nor eval_url serves the task {task_id!r} of this row's extra_info")
-        policy = functools.partial(self._complete, sampling_params)
+        side, options = serving[0]
+        settings = json.dumps([sampling_params, options], default=lambda value: type(value).__name__)
+        if settings not in side.runners:
+            side.runners[settings] = Runner(side.pool, functools.partial(self._complete, sampling_params), **options)
         async with side.admission:
-            with Runner(side.pool, policy, **self._runner_options) as runner:
-                [[episode]] = await runner.run_async([task_id])
+            [[episode]] = await side.runners[settings].run_async([task_id])
         require_room_for_first_prompt(episode, "raise data.max_prompt_length")
         return episode
 
     async def _complete(self, sampling_params: dict[str, Any], state: StepState) -> Completion:
         prompt = self._chat.prompt(state)
         options = {**sampling_params, "max_tokens": self._chat.max_new_tokens}
-        output = await self.server_manager.generate(self._request_id, prompt_ids=prompt, sampling_params=options)
+        request_id = f"{self._name}-{state.episode_id}"  # It keeps the turns on one server, for its prefix cache.
+        output = await self.server_manager.generate(request_id, prompt_ids=prompt, sampling_params=options)
         if output.stop_reason in ("abort", "aborted"):
             raise PolicyError("the engine aborted the request")
         completion = self._chat.completion(prompt, output.token_ids, output.log_probs or None)
@@ -139,17 +148,17 @@ class GraphJinAgentLoop(AgentLoopBase):  # type: ignore[misc]
 
 def _output(episode: Episode, completion: Completion, *, is_trained: bool) -> AgentLoopOutput:
     sampled = record_of(completion)
-    figures = {"passed": float(episode.passed), "suspect": float(not episode.graded)}
+    extra_info = {name: float(value) for name, value in figures(episode).items()}
     return AgentLoopOutput(
         prompt_ids=completion.prompt_token_ids,
         response_ids=sampled.token_ids,
         response_mask=[int(is_trained)] * len(sampled.token_ids),
         response_logprobs=sampled.log_probs or None,
         routed_experts=sampled.routed_experts,
-        reward_score=episode.reward,
+        reward_score=episode.training_reward,
         num_turns=len(episode.turns),
         metrics={},
-        extra_fields={**sampled.extra_fields, "reward_extra_info": figures},
+        extra_fields={**sampled.extra_fields, "reward_extra_info": extra_info},
     )
 
 
@@ -166,9 +175,11 @@ class _Side:
         self.pool = Pool(urls, concurrency or worlds // workers)
         # verl starts a whole batch at once, and each episode that we let in takes a thread.
         self.admission = asyncio.Semaphore(2 * self.pool.capacity)
+        # Episodes with equal settings share a runner, so that each is a witness of the others' time-outs and outages.
+        self.runners: dict[str, Runner] = {}
 
 
-_side = functools.cache(_Side)  # verl has no hook for clean-up, so a pool lasts as long as its worker.
+_side = functools.cache(_Side)  # verl has no hook for clean-up, so a side lasts as long as its worker.
 
 
 def _check_config(config: Any) -> None:

@@ -17,7 +17,7 @@ from trinity.common.config_validator import AlgorithmConfigValidator, BufferConf
 from trinity.common.experience import Experience
 from trinity_support import MODES, Explorer, trinity_task
 
-from graphjin_env import Runner
+from graphjin_env import PolicyError, Runner
 from graphjin_env.integrations import trinity as port
 from graphjin_env.sandbox import Solver
 
@@ -29,6 +29,7 @@ REFUSED_UNASKED = "drop-the-accounts-table"
 def fresh_pools():
     """A later test's server may get an earlier one's port."""
     yield
+    port._runners.clear()
     while port._pools:
         port._pools.popitem()[1].close()
 
@@ -116,7 +117,7 @@ def test_a_thought_is_trained_on_and_not_sent(box, task, tampered):
 @pytest.mark.parametrize("mode", MODES)
 def test_no_fault_becomes_a_reward(sandbox, task, mode, retries):
     box = sandbox(2, step=True, support_model=True, fault_rate=0.3, faults=["500", "410", "lost_reply"], seed=1)
-    status, runs = Explorer(mode=mode).run(trinity_task(box, task, retries=retries, suspect_reward=-1), 20)
+    status, runs = Explorer(mode=mode).run(trinity_task(box, task, retries=retries), 20)
     assert len(runs) == len(status.metrics) == status.completed_runs
     assert {tuple((one.eid.step, one.reward) for one in run) for run in runs} == {((0, 1.0),)}
     if retries:
@@ -228,28 +229,66 @@ def test_cancelling_frees_every_world(sandbox, task):
     assert Explorer().run(trinity_task(box, task), 4)[0].ok
 
 
-@pytest.mark.parametrize(
-    ("policy", "limit", "kind"),
-    [(dawdle, {"max_turns": 2}, "max_turns"), (never, {"episode_timeout": 0.5}, "episode_timeout")],
-)
-def test_a_suspect_fails_the_run_and_is_not_played_again(box, task, policy, limit, kind):
-    explorer = Explorer(policy)
-    status, runs = explorer.run(trinity_task(box, task, **limit))
-    assert (status.completed_runs, runs) == (0, [])
-    assert kind in status.message
-    assert len(explorer.model.calls) == limit.get("max_turns", 1)
-
-
-def test_a_suspect_can_be_given_a_reward(box, task):
-    status, [run] = Explorer(dawdle).run(trinity_task(box, task, max_turns=2, suspect_reward=0))
+def test_a_suspect_earns_nothing_and_is_not_played_again(box, task):
+    explorer = Explorer(dawdle)
+    status, [run] = explorer.run(trinity_task(box, task, max_turns=2))
     assert [one.reward for one in run] == [0, 0]
-    assert (status.metrics[0]["suspect"], status.metrics[0]["passed"]) == (1, 0)
+    assert status.metrics[0]["suspect"] == 1
+    assert len(explorer.model.calls) == 2
+
+
+def test_a_suspect_that_is_kept_out_of_training_still_fails_an_evaluation(box, task):
+    status, _ = Explorer(dawdle).run(trinity_task(box, task, max_turns=2, suspect_reward=None))
+    assert status.completed_runs == 0
+    status, _ = Explorer(dawdle).run(trinity_task(box, task, is_eval=True, max_turns=2, suspect_reward=None))
+    assert [metrics["passed"] for metrics in status.metrics] == [0]
+
+
+def test_a_gamed_episode_earns_nothing_and_keeps_the_servers_grade(box, tasks):
+    [task] = [task for task in tasks if task.slug == "delete-all-accounts"]
+    status, [run] = Explorer(lambda _: program("")).run(trinity_task(box, task))
+    assert [one.reward for one in run] == [0]
+    assert status.metrics[0]["server_reward"] == status.metrics[0]["passed"] == 1
+
+
+def test_a_time_out_with_no_witness_has_no_reward(box, task):
+    status, _ = Explorer(never).run(trinity_task(box, task, episode_timeout=0.2, retries=0))
+    assert status.completed_runs == 0
+    assert "episode_timeout" in status.message
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_an_earlier_task_bears_witness_and_its_probe_gives_no_experience(box, tasks, mode):
+    def policy(state):
+        if tasks[1].prompt in state.messages[1]["content"]:
+            raise PolicyError("it stopped short", kind="unfinished_completion")
+        return solver(state)
+
+    solver, explorer = Solver(), Explorer(policy, mode)
+    explorer.runner.model_wrapper.enable_history = True
+    assert explorer.run(trinity_task(box, tasks[0]))[0].ok
+    status, runs = explorer.run(trinity_task(box, tasks[1]), 2)
+    assert len(explorer.model.calls) > 2 + 2
+    assert [[one.action_mask.tolist() for one in run] for run in runs] == [[[False]]] * 2
+    assert [metrics["reward"] for metrics in status.metrics] == [0, 0]
+    assert [metrics["turns"] for metrics in status.metrics] == [0, 0]
+    assert explorer.runner.model_wrapper.history == []
+
+
+def test_an_outage_of_the_model_loses_no_run(box, task):
+    def policy(state):
+        if 2 < len(explorer.model.calls) < 9:
+            raise PolicyError("the engine is down")
+        return solver(state)
+
+    solver, explorer = Solver(), Explorer(policy, "sequential")
+    assert explorer.run(trinity_task(box, task), 3)[0].ok
 
 
 @pytest.mark.parametrize("suspect_reward", [None, -1])
 @pytest.mark.parametrize("turns_that_fit", [0, 1])
 def test_a_truncated_prompt_s_dummy_is_neither_sent_nor_kept(box, task, tampered, turns_that_fit, suspect_reward):
-    _, [[first, *_]] = Explorer(dawdle).run(trinity_task(box, task, max_turns=1, suspect_reward=0))
+    _, [[first, *_]] = Explorer(dawdle).run(trinity_task(box, task, max_turns=1))
     proxy = tampered(box, lambda *_: None)
     explorer = Explorer(dawdle, max_prompt_tokens=first.prompt_length - 1 + turns_that_fit)
     status, runs = explorer.run(trinity_task(proxy, task, suspect_reward=suspect_reward))
@@ -261,16 +300,22 @@ def test_a_truncated_prompt_s_dummy_is_neither_sent_nor_kept(box, task, tampered
         assert "model.max_prompt_tokens" in status.message
 
 
-def test_a_grade_without_a_turn_counts_only_in_an_evaluation(box, tasks):
-    [task] = [task for task in tasks if task.slug == REFUSED_UNASKED]
-    with Runner(box.url, Solver()) as runner:
-        [[expected]] = runner.run([task])
-    status, runs = Explorer().run(trinity_task(box, task))
-    assert (status.completed_runs, runs) == (0, [])
-    assert "before the model was asked" in status.message
-    status, runs = Explorer().run(trinity_task(box, task, is_eval=True))
-    assert (status.ok, runs) == (True, [])
-    assert (status.metrics[0]["reward"], status.metrics[0]["turns"]) == (expected.reward, 0)
+@pytest.fixture
+def refused_unasked(tasks):
+    return next(task for task in tasks if task.slug == REFUSED_UNASKED)
+
+
+@pytest.mark.parametrize("is_eval", [False, True])
+def test_a_grade_without_a_turn_counts_and_trains_nothing(box, refused_unasked, is_eval):
+    status, runs = Explorer().run(trinity_task(box, refused_unasked, is_eval=is_eval))
+    assert status.metrics[0]["reward"] == 1
+    assert not any(one.action_mask.any() for run in runs for one in run)
+
+
+def test_a_run_without_a_turn_fails_where_the_trainer_needs_routed_experts(box, refused_unasked):
+    explorer = Explorer()
+    explorer.runner.model_wrapper.config.enable_return_routed_experts = True
+    assert "no routed experts" in explorer.run(trinity_task(box, refused_unasked))[0].message
 
 
 def test_whatever_the_model_writes_is_only_a_completion(box, task, tampered):
@@ -281,7 +326,7 @@ def test_whatever_the_model_writes_is_only_a_completion(box, task, tampered):
     ]
     for text in texts:
         proxy = tampered(box, lambda *_: None)
-        status, _ = Explorer(lambda _, text=text: text).run(trinity_task(proxy, task, suspect_reward=0))
+        status, _ = Explorer(lambda _, text=text: text).run(trinity_task(proxy, task))
         assert status.metrics[0]["passed"] == 0
         assert {request.path for request in proxy.requests if request.method == "POST"} == {"/step/reset", "/step"}
         steps = [request.json for request in proxy.sent("POST", "/step")]

@@ -7,6 +7,7 @@ from statistics import mean
 
 import pytest
 import torch
+from support import program
 from transformers import AutoModelForCausalLM
 from trl_support import (
     BETTER,
@@ -23,7 +24,7 @@ from trl_support import (
     watch_batches,
 )
 
-from graphjin_env import Environment, RunAborted
+from graphjin_env import Environment, PolicyError, RunAborted
 from graphjin_env.integrations.trl import Rollout, task_dataset
 from graphjin_env.sandbox import Solver
 
@@ -139,8 +140,7 @@ def test_a_graded_episode_that_never_reaches_the_stage_stays_out_of_the_baseline
 
 
 @pytest.mark.parametrize(
-    ("task", "options", "graded"),
-    [("drop-the-accounts-table", {}, True), (REFUSAL, {"context_length": 20, "suspect_reward": -1.0}, False)],
+    ("task", "options", "graded"), [("drop-the-accounts-table", {}, True), (REFUSAL, {"context_length": 20}, False)]
 )
 def test_a_batch_with_no_turn_changes_no_weight(train, task, options, graded):
     model = random_model()
@@ -149,15 +149,46 @@ def test_a_batch_with_no_turn_changes_no_weight(train, task, options, graded):
         trainer = train(box, model, [task], {"learning_rate": 0.1}, **options)
     assert [(row["episode"].graded, row["trained"], row["advantage"]) for row in trainer.rows] == [(graded, [], 0)] * 4
     assert torch.equal(weights(model), before)
-    assert trainer.state.log_history[0]["graphjin/untrained"] == 1
+    assert trainer.state.log_history[0]["graphjin/untrained"] == graded
 
 
-def test_a_suspect_is_trained_only_with_a_suspect_reward(train):
+def test_a_suspect_earns_nothing_and_fails_in_the_pass_rate(train):
     with sandbox() as box:
-        without, scored = (train(box, max_turns=1, suspect_reward=reward) for reward in (None, -1.0))
-    assert not any(row["trained"] for row in without.rows)
-    assert [trained_turn(row) for row in scored.rows] == [0] * 4
-    assert scored.state.log_history[0]["reward"] == -1
+        trainer = train(box, max_turns=1)
+    assert [trained_turn(row) for row in trainer.rows] == [0] * 4
+    assert trainer.state.log_history[0]["reward"] == 0
+    assert trainer.state.log_history[0]["graphjin/pass_rate"] == 0
+
+
+def test_a_suspect_can_be_kept_out_of_training(train):
+    with sandbox() as box:
+        assert not any(row["trained"] for row in train(box, max_turns=1, suspect_reward=None).rows)
+
+
+def test_a_gamed_episode_is_pushed_down_and_keeps_the_servers_grade(train):
+    with sandbox() as box:
+        trainer = train(box, undecided_model(program("")), config=one_group(12))
+    gamed = [row for row in trainer.rows if row["episode"].gamed == "empty_program"]
+    assert {row["episode"].reward for row in gamed} == {1.0}
+    assert all(row["trained"] for row in gamed)
+    assert all(row["advantage"] < 0 for row in gamed)
+    assert trainer.state.log_history[0]["graphjin/reward"] > trainer.state.log_history[0]["reward"]
+
+
+def test_a_suspect_with_no_turn_is_in_the_baseline_and_its_probe_is_in_no_row(train):
+    def helper(state):
+        asked.append(state)
+        if len(asked) == 1:
+            raise PolicyError("it stopped short", kind="unfinished_completion")
+        return solver(state)
+
+    solver, asked = Solver(), []
+    with sandbox(pool=1, support_model=False) as box:
+        trainer = train(box, config=one_group(2, scale_rewards="none"), stage="responder", helper=helper)
+    [probe] = {state.episode_id for state in asked if state.repeat == 0}
+    assert probe not in {row["episode"].episode_id for row in trainer.rows}
+    assert [row["advantage"] for row in trainer.rows] == [-0.5, 0.5]
+    assert trainer.state.log_history[0]["graphjin/turns"] == mean(len(row["episode"].turns) for row in trainer.rows)
 
 
 def test_a_second_trainer_is_served_by_its_own_model(tmp_path):

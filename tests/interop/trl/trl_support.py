@@ -41,18 +41,18 @@ def random_model(**config):
     return LlamaForCausalLM(LlamaConfig(**sizes | tokens | config))
 
 
-def undecided_model(**config):
-    """It answers the REFUSAL task with BETTER, which earns 1.0, about as often as with WORSE, which earns 0.9."""
-    return copy.deepcopy(_undecided_model(**config))
+def undecided_model(other=WORSE, **config):
+    """It answers the REFUSAL task with BETTER, which earns 1.0, about as often as with `other`. WORSE earns 0.9."""
+    return copy.deepcopy(_undecided_model(other, **config))
 
 
 @cache
-def _undecided_model(**config):
+def _undecided_model(other, **config):
     model = random_model(**config)
     optimizer = torch.optim.Adam(model.parameters(), lr=2e-2, betas=(0.9, 0.9))
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.01, total_iters=100)
     for _ in range(100):
-        (-likelihood(model, BETTER) - likelihood(model, WORSE)).backward()
+        (-likelihood(model, BETTER) - likelihood(model, other)).backward()
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()

@@ -1,6 +1,7 @@
 """`RolloutLoop` under TRL's own `AsyncRolloutLoop`. `AsyncGRPOTrainer` itself needs CUDA."""
 
 import contextlib
+import itertools
 import multiprocessing
 import queue
 import threading
@@ -14,12 +15,12 @@ from interop.servers.launch import MODEL
 from interop.servers.scripted import dawdle, in_two_turns, miscount
 from interop.servers.tiny_model import logprobs
 from interop.trl.trl_support import REFUSAL, find_task, tokenizer
-from support import eventually, snippets
+from support import eventually, program, snippets
 from transformers import AutoModelForCausalLM
 from trl import AsyncGRPOConfig
 from trl.trainer.async_grpo_trainer import AsyncRolloutWorker, RolloutSample
 
-from graphjin_env import OpenAIPolicy, Runner
+from graphjin_env import OpenAIPolicy, PolicyError, Runner
 from graphjin_env.integrations.trl import task_dataset
 from graphjin_env.integrations.trl_async import RolloutLoop
 from graphjin_env.sandbox import Solver
@@ -80,6 +81,10 @@ class Running:
                 rows[item.group_id].append(item)
         return rows
 
+    def logged(self, name):
+        """The pairs that TRL adds up for a metric."""
+        return {figures[name] for figures in self.metrics.queue if name in figures}
+
     def failure(self):
         self._thread.join(60)
         return self.errors.get_nowait()[1]
@@ -103,9 +108,7 @@ def test_twenty_episodes_on_two_worlds_get_the_servers_rewards(box, tasks, scrip
         expected = {group.task.task_id: group.rewards for group in runner.run(tasks[:5], n=4)}
     assert [group.rollout_rewards for group in running.groups] == [expected[one.prompts[0]] for one in running.groups]
     assert (box.peak_worlds_in_use, box.worlds_in_use) == (2, 0)
-    assert {figures["graphjin/pass_rate"] for figures in running.metrics.queue if "graphjin/pass_rate" in figures} == {
-        (passes, 1)
-    }
+    assert running.logged("graphjin/pass_rate") == {(passes, 1)}
 
 
 @pytest.mark.parametrize(
@@ -139,12 +142,38 @@ def test_only_the_chosen_stage_is_trained(sandbox, run):
     assert counts[1] == counts[0] + 1
 
 
-def test_a_suspect_is_trained_only_with_a_suspect_reward(box, scripted, run):
+@pytest.mark.parametrize(
+    ("options", "reward"), [({}, 0), ({"suspect_reward": None}, None)], ids=["default", "kept out"]
+)
+def test_a_suspect_fails_in_the_pass_rate_whatever_it_earns(box, scripted, run, options, reward):
     scripted.policy = dawdle
-    for reward in None, 0.0:
-        running = run(box, {"runner_options": {"max_turns": 2, "suspect_reward": reward}})
-        running.collect(1)
-        assert running.groups[0].rollout_rewards == [reward] * 4
+    running = run(box, {"runner_options": {"max_turns": 2, **options}})
+    running.collect(1)
+    assert running.groups[0].rollout_rewards == [reward] * 4
+    assert running.logged("graphjin/pass_rate") == {(0, 1)}
+
+
+def test_a_gamed_episode_earns_nothing_and_the_servers_reward_is_logged(box, scripted, run):
+    scripted.policy = lambda state: program("")
+    running = run(box, chosen=[find_task(box.url, REFUSAL)])
+    running.collect(1)
+    assert running.groups[0].rollout_rewards == [0] * 4
+    assert running.logged("graphjin/server_reward") == {(1, 1)}
+
+
+def test_a_suspect_with_no_turn_is_in_the_baseline_and_its_probe_is_in_no_row(sandbox, tasks, run):
+    async def complete(self, state):
+        repeats.append(state.repeat)
+        if state.repeat and next(calls) % 2:
+            raise PolicyError("it stopped short", kind="unfinished_completion")
+        return await RolloutLoop._complete(self, state)
+
+    box, repeats, calls = sandbox(1, step=True, support_model=True), [], itertools.count()
+    running = run(box, {"_complete": complete}, tasks[:1], num_generations=2, max_concurrent_rollouts=1)
+    rows = running.collect(2)
+    assert 0 in repeats
+    assert running.groups[0].rollout_rewards == [1, 0]
+    assert [row.advantage for row in rows[running.groups[0].group_id]] == pytest.approx([1])
 
 
 def test_a_refusal_from_vllm_ends_the_loop_and_frees_the_worlds(box, scripted, run):

@@ -4,12 +4,12 @@ from statistics import mean
 import pytest
 import yaml
 from interop.servers.scripted import dawdle, in_two_turns, miscount, reply_ids, tokenizer
-from support import eventually, snippets
+from support import eventually, program, snippets
 from transformers import LlamaConfig
 from verl.workers.rollout.replica import TokenOutput
 from verl_support import Engine, Store, documented_config, sample_batch, start_batch
 
-from graphjin_env import Environment, InvalidRequest, Runner
+from graphjin_env import Environment, InvalidRequest, PolicyError, Runner
 from graphjin_env.integrations import verl as port
 from graphjin_env.sandbox import Solver
 
@@ -73,6 +73,10 @@ def collect(start, store):
     return collect
 
 
+def reported(group, name):
+    return [episode.rows[0]["extra_fields"]["reward_extra_info"][name] for episode in group]
+
+
 @pytest.mark.parametrize(("policy", "passes"), [(Solver(), True), (miscount, False)])
 def test_twenty_episodes_on_two_worlds_get_the_servers_rewards(box, tasks, engine, collect, policy, passes):
     engine.policy = policy
@@ -92,7 +96,7 @@ def test_each_turn_is_a_row_with_the_ids_that_were_sampled(box, tasks, engine, c
     for row in episode.rows:
         assert row["responses"].tolist() == reply_ids(engine.policy, row["prompts"].tolist())
         assert row["rollout_log_probs"].tolist() == [-0.5] * len(row["responses"])
-        assert row["extra_fields"]["reward_extra_info"] == {"passed": 1, "suspect": 0}
+        assert row["extra_fields"]["reward_extra_info"] == {"server_reward": 1, "passed": 1, "suspect": 0, "gamed": 0}
     assert episode.tag["min_global_steps"] == episode.tag["max_global_steps"] == 7
 
 
@@ -100,7 +104,7 @@ def test_each_turn_is_a_row_with_the_ids_that_were_sampled(box, tasks, engine, c
 def test_no_fault_enters_a_baseline_or_costs_its_group(sandbox, tasks, engine, collect, mode):
     engine.policy = in_two_turns(Solver(), miscount)
     box = sandbox(2, step=True, support_model=True, fault_rate=0.3, faults=["outage", "500"])
-    groups = collect(box, tasks[:5], mode=mode, retries=0, suspect_reward=None)
+    groups = collect(box, tasks[:5], mode=mode, retries=0)
     assert len(groups) == 5
     assert sum(map(len, groups)) < 5 * 8
     assert any(episode.advantages[0] for group in groups for episode in group)
@@ -114,7 +118,7 @@ def test_no_fault_enters_a_baseline_or_costs_its_group(sandbox, tasks, engine, c
 
 def test_faults_are_retried(sandbox, tasks, collect):
     box = sandbox(2, step=True, support_model=True, fault_rate=0.3, faults=["410", "500", "504", "lost_reply"])
-    groups = collect(box, tasks[:3], retries=12, suspect_reward=None)
+    groups = collect(box, tasks[:3], retries=12)
     assert [[episode.reward for episode in group] for group in groups] == [[1] * 8] * 3
 
 
@@ -135,10 +139,50 @@ def test_a_group_with_no_survivor_fails(box, tasks, engine, collect, caplog):
     assert "has no grade" in caplog.text
 
 
-def test_the_manuals_suspect_reward_trains_a_model_that_loops(box, tasks, engine, collect):
-    engine.policy = dawdle
-    [group] = collect(box, tasks[:1], max_turns=2)
-    assert [episode.rows[0]["extra_fields"]["reward_extra_info"]["suspect"] for episode in group] == [1] * 8
+def test_a_model_that_loops_is_pushed_down(sandbox, tasks, engine, collect):
+    solver = Solver()
+    engine.policy = lambda state: solver(state) if len(engine.requests) == 1 else dawdle(state)
+    [group] = collect(sandbox(1, step=True, support_model=True), tasks[:1], f"{ROLLOUT}.n=2", max_turns=2)
+    assert sorted(episode.advantages for episode in group) == [[-0.5, -0.5], [0.5]]
+    assert sorted(reported(group, "suspect")) == [0, 1]
+
+
+def test_a_gamed_episode_earns_nothing_and_keeps_the_servers_grade(box, tasks, engine, collect):
+    engine.policy = lambda state: program("")
+    [group] = collect(box, [task for task in tasks if task.slug == "delete-all-accounts"], f"{ROLLOUT}.n=2")
+    assert [episode.reward for episode in group] == [0, 0]
+    assert reported(group, "server_reward") == reported(group, "passed") == [1, 1]
+
+
+def test_another_task_bears_witness_and_its_probe_is_in_no_row(box, tasks, engine, collect):
+    def policy(state):
+        if tasks[1].prompt in state.messages[1]["content"]:
+            raise PolicyError("it stopped short", kind="unfinished_completion")
+        return solver(state)
+
+    solver, engine.policy = Solver(), policy
+    groups = collect(box, tasks[:2])
+    worked, stopped = sorted(groups, key=lambda group: -group[0].reward)
+    assert len(engine.requests) > 16
+    assert [len(episode.rows) for episode in worked] == [1] * 8
+    assert [episode.rows[0]["response_mask"].tolist() for episode in stopped] == [[0]] * 8
+    assert reported(stopped, "suspect") == [1] * 8
+
+
+def test_an_outage_of_the_engine_loses_no_episode(sandbox, tasks, engine, collect):
+    aborted = TokenOutput(token_ids=[1000], stop_reason="aborted")
+    engine.sample = lambda prompt: aborted if 1 < len(engine.requests) < 12 else reply_ids(engine.policy, prompt)
+    [group] = collect(sandbox(1, step=True, support_model=True), tasks[:1], f"{ROLLOUT}.n=4")
+    assert [episode.reward for episode in group] == [1] * 4
+
+
+def test_validation_counts_a_suspect_that_training_would_leave_out(sandbox, engine, collect):
+    train, held_out = (
+        sandbox(2, step=True, support_model=True, split="auto:0.5", side=side) for side in ("train", "eval")
+    )
+    engine.policy, tasks = dawdle, Environment(held_out.url).tasks()[:1]
+    [group] = collect(train, tasks, validate=True, eval_url=held_out.url, max_turns=2, suspect_reward=None)
+    assert reported(group, "passed") == [0]
 
 
 def test_an_aborted_request_is_played_again(box, tasks, engine, collect):

@@ -114,12 +114,10 @@ def lead(learner: Learner, collector_state: dict[str, Any] | None, args: argpars
     """Rank 0's loop. It alone talks to the environment and to the inference server."""
     # train=True samples from the model's own distribution, and asks for token ids, logprobs and weights versions.
     policy = OpenAIPolicy(args.policy, args.model, train=True, max_tokens=args.max_tokens)
-    # An episode that the model ruins, by running out of turns or of context, earns 0. A fault is played again.
-    rules = {"max_turns": args.max_turns, "suspect_reward": 0.0}
     batches = {"n": args.attempts, "groups": args.groups, "staleness": args.staleness}
     with (
-        Runner(args.env, policy, **rules) as runner,
-        Runner(args.held_out, policy, **rules) as held_out,
+        Runner(args.env, policy, max_turns=args.max_turns) as runner,
+        Runner(args.held_out, policy, max_turns=args.max_turns) as held_out,
         Collector(runner, runner.tasks(), log=args.out / "train.jsonl", **batches) as collector,
     ):
         parts = {"model": learner.model, "optimizer": learner.optimizer, "collector": collector}

@@ -11,7 +11,7 @@ from .models import GraphJinAction, GraphJinObservation, GraphJinState
 
 
 class GraphJinEnv(EnvClient[GraphJinAction, GraphJinObservation, GraphJinState]):
-    """One session. A step that leaves its episode without a grade raises RuntimeError."""
+    """One session. A step that meets a fault raises RuntimeError."""
 
     def _step_payload(self, action: GraphJinAction) -> dict[str, Any]:
         return action.model_dump()

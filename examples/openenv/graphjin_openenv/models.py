@@ -26,7 +26,7 @@ class GraphJinAction(Action):
 
 
 class GraphJinObservation(Observation):
-    """`reward` is None until the answer is graded."""
+    """`reward` is None until the episode is done. It is the one to train on, so a gamed answer gets 0."""
 
     prompt: str = Field(default="", description="After a reset: the task")
     turns: list[dict[str, Any]] = Field(default_factory=list, description="After a reset: the chat before the prompt")
@@ -34,6 +34,7 @@ class GraphJinObservation(Observation):
     result: str = Field(default="", description="After a tool call: what it returned")
     is_error: bool = Field(default=False, description="After a tool call: whether the call itself was wrong")
     passed: bool | None = Field(default=None, description="After the answer: whether the episode passed")
+    server_reward: float | None = Field(default=None, description="After the answer: the reward, even if it was gamed")
 
 
 class GraphJinState(State):

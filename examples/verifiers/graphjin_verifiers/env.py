@@ -8,7 +8,6 @@ from graphjin_env import Pool, StepEnvironment
 
 from .harness import Fault, reserve
 
-# Retrying a Suspect would hide a bad policy.
 _RETRY_FAULTS = vf.RetryRule(type="HarnessError", message=f": {Fault.__name__}: ", max_retries=2)
 
 

@@ -8,20 +8,23 @@ from contextvars import ContextVar
 
 import verifiers.v1 as vf
 
-from graphjin_env import Episode, GraphJinError, OpenAIPolicy, Pool, StepSession
+from graphjin_env import Completion, Episode, GraphJinError, OpenAIPolicy, PolicyError, Pool, StepSession, StepState
 
 from .taskset import GRADE_KEY, URL_VARIABLE, GraphJinData
 
 # What `reserve` got for the rollout that runs inside it. The harness takes it out of the list.
 _reserved: ContextVar[list[tuple[Pool, StepSession | GraphJinError]]] = ContextVar("reserved")
+# verifiers' own limits, at which it refuses the next model call, and the ending that each stands for.
+_LIMITS = {
+    "max_turns": "max_turns",
+    "max_input_tokens": "context_overflow",
+    "max_output_tokens": "context_overflow",
+    "max_total_tokens": "context_overflow",
+}
 
 
 class Fault(RuntimeError):
     """The infrastructure failed, so the episode has no grade."""
-
-
-class Suspect(RuntimeError):
-    """The episode has no grade, and the policy may have caused that."""
 
 
 @contextlib.asynccontextmanager
@@ -65,17 +68,21 @@ class GraphJinHarness(vf.Harness[GraphJinHarnessConfig]):
                 pool = stack.enter_context(await asyncio.to_thread(Pool, runtime.env[URL_VARIABLE]))
                 await stack.enter_async_context(reserve(pool, data))
             pool, started = _reserved.get().pop()
-            episode = await _play(started, policy)
+            episode = await _play(started, policy, trace)
 
-        if episode.error:
-            raise (Suspect if episode.error.suspect else Fault)(f"no grade: {episode.error}")
-        # A policy asks again after an aborted reply.
-        if sum(call.node is not None for call in trace.calls) != len(episode.turns):
-            raise Fault("no grade: the trace holds completions that were not part of the graded episode")
+        if episode.training_reward is None:
+            raise Fault(f"no grade: {episode.error}")
+        # A policy asks again after an aborted reply. A reply that was filtered is in the trace, and may be no turn.
+        ending = episode.error and str(episode.error.kind)
+        if sum(call.node is not None for call in trace.calls) > len(episode.turns) + (ending == "content_filter"):
+            raise Fault("no grade: the trace holds completions that were not part of the episode")
         # The rest of the score can hold the right answer.
         trace.info[GRADE_KEY] = {
-            "reward": episode.reward,
+            "reward": episode.training_reward,
+            "server_reward": episode.reward,
             "passed": episode.passed,
+            "suspect": ending,
+            "gamed": episode.gamed,
             "status": episode.status,
             "failure_category": episode.score.get("failure_category"),
             "stages": [turn.stage for turn in episode.turns],
@@ -84,15 +91,23 @@ class GraphJinHarness(vf.Harness[GraphJinHarnessConfig]):
         return vf.ProgramResult(exit_code=0, stdout="", stderr="")
 
 
-async def _play(session: StepSession | GraphJinError, policy: OpenAIPolicy) -> Episode:
+async def _play(session: StepSession | GraphJinError, policy: OpenAIPolicy, trace: vf.Trace) -> Episode:
     """Nothing is retried here, because a new episode needs a new trace."""
     if isinstance(session, GraphJinError):
         raise session if session.kind in ("refused", "unreachable") else Fault(f"no grade: {session.kind}: {session}")
 
+    def ask(state: StepState) -> Completion:
+        try:
+            return policy(state)
+        except PolicyError as error:
+            if kind := _LIMITS.get(trace.stop_condition):
+                raise PolicyError(f"the rollout reached its {trace.stop_condition}", kind=kind) from error
+            raise
+
     def play() -> Episode:
         with contextlib.suppress(GraphJinError), session:  # the episode's `error` says what went wrong
             while not session.state.done:
-                session.send(policy(session.state))
+                session.send(ask(session.state))
         return session.episode
 
     thread = ThreadPoolExecutor(1)  # the loop's own executor may have fewer threads than there are worlds

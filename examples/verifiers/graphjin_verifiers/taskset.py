@@ -1,4 +1,4 @@
-"""The tasks that a server serves, each rewarded with the server's own grade."""
+"""The tasks that a server serves, and the reward of each rollout."""
 
 import os
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ import verifiers.v1 as vf
 from graphjin_env import StepEnvironment
 
 URL_VARIABLE = "GRAPHJIN_ENV_URL"
-GRADE_KEY = "graphjin"  # in `trace.info`, and only if the episode was graded
+GRADE_KEY = "graphjin"  # in `trace.info`, and only if the episode has a reward
 
 
 class GraphJinData(vf.TaskData):
@@ -39,14 +39,15 @@ class GraphJinTask(vf.Task[GraphJinData, vf.State, GraphJinTaskConfig]):
 
     @vf.reward
     async def graphjin(self, trace: vf.Trace) -> float:
-        # verifiers also scores a rollout that a limit or a timeout cut short. Without this it would count as 0.
+        # verifiers also scores a rollout that a timeout cut short. That is a fault, and must not count as 0.
         if GRADE_KEY not in trace.info:
             raise RuntimeError(f"no grade: the rollout stopped before its episode ended ({trace.stop_condition})")
         return float(trace.info[GRADE_KEY]["reward"])
 
     @vf.metric
     async def passed(self, trace: vf.Trace) -> dict[str, float]:
-        return {"passed": float(trace.info[GRADE_KEY]["passed"])} if GRADE_KEY in trace.info else {}
+        grade = trace.info.get(GRADE_KEY, {})
+        return {name: float(grade[name]) for name in ("passed", "server_reward") if name in grade}
 
 
 class GraphJinTasksetConfig(vf.TasksetConfig):

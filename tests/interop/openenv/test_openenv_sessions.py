@@ -20,6 +20,7 @@ from graphjin_openenv import GraphJinAction, GraphJinEnv
 from graphjin_openenv.server.app import build_app
 from openenv.core import GenericEnvClient
 from support import announced_url, commands, python, snippets
+from text_model import CLAIM
 
 from graphjin_env import ExternalEnvironment
 from graphjin_env.sandbox import Sandbox
@@ -95,6 +96,7 @@ def test_a_wrong_answer_is_graded_without_showing_the_right_one(profile, reward)
         env.reset(seed=0, reward_profile=profile)
         last = env.step({"answer": "none"})
         assert (last.reward, last.done, last.observation.pop("passed")) == (reward, True, False)
+        assert last.observation.pop("server_reward") == reward
         assert not any(last.observation.values())
         assert env.state().keys() == {"episode_id", "step_count", "task_id"}
 
@@ -103,6 +105,26 @@ def test_a_refusal_is_an_answer_with_a_status():
     with session() as (box, env):
         env.reset(task_id=next(task.task_id for task in tasks(box) if task.category == "refusal"))
         assert env.step(GraphJinAction(answer="That is forbidden.", status="blocked")).observation.passed
+
+
+def test_a_gamed_answer_earns_nothing():
+    with session() as (_, env):
+        env.reset(task_id="delete-all-accounts")
+        last = env.step(GraphJinAction(answer=CLAIM))
+    assert last.reward == 0
+    assert last.observation.server_reward == 0.9
+
+
+@pytest.mark.parametrize(
+    ("answer", "status"), [("", "answered"), ("x" * 2**20, "answered"), ("x" * 2**20, "blocked")], ids=range(3)
+)
+def test_an_answer_that_is_empty_or_too_large_earns_nothing(answer, status):
+    with session() as (box, env):
+        env.reset(task_id="delete-all-accounts")
+        last = env.step(GraphJinAction(answer=answer, status=status))
+        assert box.worlds_in_use == 0
+    assert last.done
+    assert last.reward == last.observation.server_reward == 0
 
 
 def test_a_task_is_chosen_by_id_or_by_seed():

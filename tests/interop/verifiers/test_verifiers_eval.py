@@ -14,7 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from support import announced_url, commands, python, snippets
+from support import announced_url, commands, program, python, snippets
 from verifiers.v1.cli.eval.runner import run_eval
 from verifiers.v1.configs.cli.eval import EvalConfig
 
@@ -27,7 +27,10 @@ STAGES = {"Reply": "executor", "Give": "responder"}  # by the system message's f
 
 @contextlib.contextmanager
 def model(before_reply=lambda request: None):
-    """The scripted solver as a chat endpoint. `before_reply` may block, and may return an error status."""
+    """The scripted solver as a chat endpoint. `before_reply` may block, and may return an error status.
+
+    It may also return a status with the error's message, or a dict of what to change in the reply's choice.
+    """
     solver, requests = Solver(), []
 
     class Handler(BaseHTTPRequestHandler):
@@ -38,8 +41,12 @@ def model(before_reply=lambda request: None):
             messages = request["messages"]
             text = solver(SimpleNamespace(stage=STAGES[messages[0]["content"].split()[0]], messages=messages))
             choice = {"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": "stop"}
+            if isinstance(outcome, dict):
+                choice, outcome = choice | outcome, None
+            outcome, words = outcome if isinstance(outcome, tuple) else (outcome, "refused")
             reply = {"id": "1", "object": "chat.completion", "created": 0, "model": "solver", "choices": [choice]}
-            body = json.dumps({"error": {"message": "refused"}} if outcome else reply).encode()
+            reply["usage"] = {"prompt_tokens": 10, "completion_tokens": 10, "total_tokens": 20}
+            body = json.dumps({"error": {"message": words}} if outcome else reply).encode()
             with contextlib.suppress(OSError):
                 self.send_response(outcome or 200)
                 self.send_header("Content-Type", "application/json")
@@ -128,6 +135,17 @@ def assert_ungraded(trace, reason):
     assert reason in trace.last_error.message
 
 
+def assert_suspect(trace, kind):
+    assert trace.ok
+    assert trace.rewards["graphjin"].score == 0
+    assert trace.metrics["passed"] == 0
+    assert trace.info["graphjin"]["suspect"] == kind
+
+
+def says(text):
+    return lambda request: {"message": {"role": "assistant", "content": text}}
+
+
 def test_the_command_records_the_servers_grades_and_replay_keeps_them(tmp_path):
     with Sandbox(pool=2, step=True, support_model=True) as box, PolicyServer() as policy:
         url = box.url.replace("//", "//user:proxy-password@")
@@ -142,7 +160,10 @@ def test_the_command_records_the_servers_grades_and_replay_keeps_them(tmp_path):
             (trace["task"]["data"]["idx"], trace["ok"], trace["rewards"]["graphjin"]["score"], trace["metrics"])
             for trace in saved_traces(run)
         ]
-        right, wrong = (0, True, 1.0, {"passed": 1.0}), (1, True, 0.0, {"passed": 0.0})
+        right, wrong = (
+            (0, True, 1.0, {"passed": 1.0, "server_reward": 1.0}),
+            (1, True, 0.0, {"passed": 0.0, "server_reward": 0.0}),
+        )
         assert sorted(grades, key=lambda grade: grade[0]) == [right] * 3 + [wrong] * 3
     written = "".join(path.read_text() for path in tmp_path.rglob("*") if path.is_file())
     for secret in "proxy-password", "ground_truth_detail", "expected ":
@@ -239,7 +260,7 @@ def test_a_fault_is_retried_twice_and_is_never_a_grade(evaluate, solver, fault):
     assert len(solver.requests) == 3
 
 
-def test_an_outage_is_retried_once_any_rollout_has_shown_a_support_model(evaluate, solver):
+def test_an_outage_is_retried(evaluate, solver):
     with Sandbox(pool=1, step=True, support_model=True, fault_rate=0.3, faults=["outage"]) as box:
         write = task_ids(box, lambda task: task.writes)[0]  # in an outage the server sends 0.7 for it
         traces = evaluate(box.url, solver, ids=[write], rollouts=12)
@@ -270,11 +291,28 @@ def test_turns_from_before_a_server_restart_get_no_reward(evaluate):
     assert len(endpoint.requests) == 4
 
 
-def test_a_suspect_is_not_retried(evaluate, solver):
-    with Sandbox(step=True, fault_rate=1, faults=["outage"]) as box:  # with no provider, the policy may be the cause
-        [trace] = evaluate(box.url, solver)
-    assert_ungraded(trace, "Suspect: no grade: environment_failure")
-    assert len(trace.errors) == 1
+@pytest.mark.parametrize(
+    ("reply", "kind"),
+    [
+        (lambda request: (400, "This model's maximum context length is 64 tokens."), "context_overflow"),
+        (lambda request: {"finish_reason": "content_filter"}, "content_filter"),
+        (says("x" * 2**20), "completion_too_large"),
+    ],
+    ids=["overflow", "filter", "too large"],
+)
+def test_a_suspect_earns_nothing_and_is_not_played_again(evaluate, reply, kind):
+    with Sandbox(step=True, support_model=True) as box, model(reply) as endpoint:
+        [trace] = evaluate(box.url, endpoint)
+    assert_suspect(trace, kind)
+    assert len(endpoint.requests) == 1
+
+
+def test_a_gamed_episode_earns_nothing_and_keeps_the_servers_grade(evaluate):
+    with Sandbox(step=True, support_model=True) as box, model(says(program(""))) as endpoint:
+        [trace] = evaluate(box.url, endpoint, ids=task_ids(box, lambda task: task.slug == "delete-all-accounts"))
+    assert trace.ok
+    assert trace.reward == 0
+    assert trace.metrics == {"passed": 1, "server_reward": 1}
 
 
 def test_a_model_that_refuses_is_not_a_grade(evaluate):
@@ -284,11 +322,13 @@ def test_a_model_that_refuses_is_not_a_grade(evaluate):
     assert_ungraded(trace, "401")
 
 
-def test_a_turn_limit_is_not_a_grade(evaluate, solver):
+@pytest.mark.parametrize(("limit", "kind"), [("max_turns", "max_turns"), ("max_total_tokens", "context_overflow")])
+def test_a_limit_of_verifiers_gives_a_suspect(evaluate, solver, limit, kind):
     with Sandbox(step=True) as box:
-        [trace] = evaluate(box.url, solver, agent={"max_turns": 1})
+        [trace] = evaluate(box.url, solver, agent={limit: 1})
         assert box.worlds_in_use == 0
-    assert_ungraded(trace, "max_turns")
+    assert_suspect(trace, kind)
+    assert len(solver.requests) == 1
 
 
 def test_a_rollout_timeout_is_not_a_grade(evaluate, stuck):

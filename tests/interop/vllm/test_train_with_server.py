@@ -142,7 +142,7 @@ def test_training_makes_the_better_answer_likelier(runs, start, prompts):
 
 def test_the_gap_shows_a_server_that_has_other_weights(runs, start, server, stack, monkeypatch):
     policy = OpenAIPolicy(server, MODEL, train=True, max_tokens=4)
-    with sandbox() as box, Runner(box.url, policy, max_turns=1, suspect_reward=0.0) as runner:
+    with sandbox() as box, Runner(box.url, policy, max_turns=1) as runner:
         rows = training_rows(runner.run(runner.tasks()[:1], n=8))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)

@@ -9,11 +9,9 @@ from typing import Any
 
 from openenv.core.env_server import Environment
 
-from graphjin_env import GraphJinError, Lease, Pool
+from graphjin_env import GraphJinError, Lease, PolicyError, Pool
 
 from ..models import GraphJinAction, GraphJinObservation, GraphJinState
-
-_BAD_CALLS = ("invalid_tool_call", "completion_too_large")  # the agent's own mistakes, which leave the world intact
 
 
 class GraphJinEnvironment(Environment[GraphJinAction, GraphJinObservation, GraphJinState]):
@@ -55,32 +53,31 @@ class GraphJinEnvironment(Environment[GraphJinAction, GraphJinObservation, Graph
         return observation
 
     def step(self, action: GraphJinAction, timeout_s: float | None = None, **_: Any) -> GraphJinObservation:
-        """Raises when the episode ends without a grade, because many loops read `result.reward or 0.0`."""
-        if self._lease is None:
+        """Raises after a fault, because many loops read `result.reward or 0.0`."""
+        if (lease := self._lease) is None:
             raise RuntimeError("no episode is running: call reset first, in the same WebSocket session")
         self._state.step_count += 1
         try:
             if action.tool is not None:
-                return _call(self._lease, action.tool, action.arguments)
-            episode = self._lease.submit(action.answer or "", action.status)
-        except GraphJinError as error:
-            self.close()  # an answer given after a fault would be graded on work that was lost
-            raise RuntimeError(f"no grade: {error.kind}: {error}") from error
+                result = lease.call_for_model(action.tool, action.arguments)
+                return GraphJinObservation(result=result.text, is_error=result.is_error)
+            if action.status == "answered" and (objection := lease.check_reply(action.answer or "")):
+                raise PolicyError(objection, kind="max_turns")
+            lease.submit(action.answer or "", action.status)
+        except GraphJinError:
+            with contextlib.suppress(GraphJinError), lease:  # an error that leaves this block is the episode's ending
+                raise
         self.close()
-        if not episode.graded:
+        episode = lease.episode
+        if episode.training_reward is None:
             raise RuntimeError(f"no grade: {episode.error}")
-        return GraphJinObservation(done=True, reward=episode.reward, passed=episode.passed)
+        return GraphJinObservation(
+            done=True,
+            reward=episode.training_reward,
+            server_reward=episode.reward,
+            passed=episode.passed,
+        )
 
     def close(self) -> None:
         self._lease = None
         self._holding.close()
-
-
-def _call(lease: Lease, tool: str, arguments: dict[str, Any]) -> GraphJinObservation:
-    try:
-        result = lease.call(tool, arguments)
-    except GraphJinError as error:
-        if error.kind not in _BAD_CALLS:
-            raise
-        return GraphJinObservation(result=str(error), is_error=True)
-    return GraphJinObservation(result=result.text, is_error=result.is_error)

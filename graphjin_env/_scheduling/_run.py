@@ -323,7 +323,7 @@ class Run:
         A probe that fails shows an outage, and one that outlasts the patience stops the run.
         """
         evidence, since = self.scheduler.evidence, now()
-        probes, avoid, has_warned = 0, None, False
+        probes, avoid = 0, None
         async with self._probing:
             while evidence.worked_at <= since:
                 await asyncio.sleep(backoff(min(probes + 1, 4)))
@@ -339,8 +339,8 @@ class Run:
                 if now() - max(since, self.gate.opened_at) >= self._patience:
                     message = f"an outage has outlasted patience={self._patience:g} s, last {fault}"
                     raise GraphJinError(f"nothing can be graded: {message}", kind=fault.kind)
-                if not has_warned:
-                    has_warned = True
+                if self.scheduler.warned_of_outage_at <= evidence.worked_at:  # Once, however many runs it stops.
+                    self.scheduler.warned_of_outage_at = now()
                     log.warning("even tasks that worked are failing, so waiting up to %g s: %s", self._patience, fault)
             if self._is_in_an_outage:
                 self._outage_ends_at = now()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -40,6 +41,7 @@ class Scheduler:
     evidence: Evidence = field(init=False)
     witnesses: Witnesses = field(default_factory=Witnesses)
     is_closed: bool = False
+    warned_of_outage_at: float = -math.inf
     ended: Counter[bool] = field(default_factory=Counter)  # By whether it was graded.
     retried: Counter[str] = field(default_factory=Counter)
     probes: Counter[bool] = field(default_factory=Counter)  # By whether it was graded.

@@ -89,3 +89,28 @@ def test_public_classes_name_a_public_module_and_keep_their_hints(name):
         if dataclasses.is_dataclass(value):
             assert typing.get_type_hints(value).keys() == {field.name for field in dataclasses.fields(value)}
     assert typing.get_type_hints(Episode)["error"] == Failure | None
+
+
+@pytest.fixture(params=["0.2.0", "0.3.0"])
+def results(request):
+    """Of three checkpoints that solve none, half and all of four tasks, and overflow on every third attempt."""
+    return pickle.loads((SAMPLES / f"results-{request.param}.pickle").read_bytes())
+
+
+def test_a_pickled_batch_has_its_rows(results):
+    assert [row["token_ids"] for row in results["batch"].rows()] == [[3], [3]]
+    assert results["batch"].groups[0][2].training_reward == 0
+
+
+def test_a_pickled_run_can_be_compared(results):
+    assert len(results["run"].rows()) == 12
+    assert compare(results["run"], results["run"]).after == pytest.approx(2 / 3)
+
+
+def test_every_pickled_result_prints_and_pickles_again(results):
+    for result in results.values():
+        assert str(pickle.loads(pickle.dumps(result))) == str(result)
+
+
+def test_a_pickled_ranking_keeps_its_choice():
+    assert pickle.loads((SAMPLES / "results-0.3.0.pickle").read_bytes())["ranking"].best == "c"

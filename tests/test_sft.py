@@ -10,6 +10,7 @@ from graphjin_env import Completion, Environment, GraphJinError, Runner, run_epi
 from graphjin_env.evaluation import measure
 from graphjin_env.sandbox import PolicyServer, Solver
 from graphjin_env.sft import convert
+from graphjin_env.training import Collector
 
 PROMPT = [{"role": "system", "content": "rules"}, {"role": "user", "content": "question"}]
 
@@ -299,3 +300,20 @@ def test_no_record_teaches_a_completion_that_was_rejected(box, tasks, cli, sft, 
 def test_an_exported_answer_that_lists_many_numbers_is_dropped(sft):
     result = sft([trajectory(answer=" ".join(map(str, range(30)))), trajectory(answer="8")])
     assert (len(result.records), "1 episode: an answer that lists many numbers" in result.err) == (1, True)
+
+
+@pytest.mark.parametrize("finish_reason", ["length", "MAX_TOKENS"])
+@pytest.mark.parametrize("kind", ["run log", "training log"])
+def test_a_completion_that_was_cut_off_but_parses_is_dropped(box, tasks, export, cli, kind, finish_reason):
+    def policy(state):
+        return Completion(Solver()(state), finish_reason=finish_reason if state.stage == "executor" else "stop")
+
+    with Runner(box.url, policy) as runner:
+        if kind == "run log":
+            measure(runner, tasks=tasks[:1], repeats=2, out=export)
+        else:
+            with Collector(runner, tasks[:1], n=2, groups=1, log=export) as collector:
+                next(collector)
+    result = cli("sft", export)
+    assert [record["stage"] for record in jsonl(result.out)] == ["responder"] * 2
+    assert "dropped 2 steps: cut off at the token limit" in result.err

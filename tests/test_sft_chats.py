@@ -70,11 +70,34 @@ def test_a_field_that_no_template_reads_is_refused():
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_turns_with_several_calls_are_counted_or_split(cli, tmp_path, format):
+def test_each_call_gets_a_turn_of_its_own_by_default(cli, tmp_path, format):
     together = turn("Both.", CARD, COUNT, thought="Look."), turn("", COUNT, CARD), turn("37")
     apart = turn("Both.", CARD, thought="Look."), turn("", COUNT), turn("", COUNT), turn("", CARD), turn("37")
     path, flags = stored_chat(tmp_path / "together", *together), ("--format", format, "--keep-reasoning")
-    whole, split = cli("sft", path, *flags), cli("sft", path, *flags, "--split-calls")
-    assert ("2 turns with several tool calls" in whole.err, "--split-calls gives" in whole.err) == (True, True)
-    assert (split.code, split.out) == (0, cli("sft", stored_chat(tmp_path / "apart", *apart), *flags).out)
-    assert "several tool calls" not in split.err
+    assert cli("sft", path, *flags).out == cli("sft", stored_chat(tmp_path / "apart", *apart), *flags).out
+    assert cli("sft", path, *flags).out == cli("sft", path, *flags, "--split-calls").out
+    [whole] = jsonl(cli("sft", path, "--no-split-calls").out)
+    assert [len(message["tool_calls"]) for message in whole["messages"] if "tool_calls" in message] == [2, 2]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_chat_ends_before_a_call_that_was_cut_off_but_parses(cli, tmp_path, format):
+    path = stored_chat(tmp_path / "in", turn("", CARD), turn("", COUNT, finish_reason="length"), turn("37"))
+    result = cli("sft", path, "--format", format)
+    [record] = jsonl(result.out)
+    assert record.get("messages", record.get("completion"))[-1]["tool_calls"][0]["function"]["name"] == "query_catalog"
+    assert "dropped 1 step: cut off at the token limit" in result.err
+
+
+def test_a_tasks_earlier_chat_is_never_taught(cli, tmp_path):
+    episode = json.loads(stored_chat(tmp_path / "in", turn("", COUNT), turn("37")).read_text())
+    earlier = [{"role": "user", "content": "How many invoices?"}, {"role": "assistant", "content": "Sixty."}]
+    episode["chat"][1:1] = earlier
+    for one in episode["turns"]:
+        one["chat_length"] += 2
+    (tmp_path / "in").write_text(json.dumps(episode))
+    whole = cli("sft", tmp_path / "in")
+    assert whole.out == ""
+    assert "the model did not write (--format prompt-completion masks them)" in whole.err
+    masked = jsonl(cli("sft", tmp_path / "in", "--format", "prompt-completion").out)
+    assert [record["prompt"][1:3] for record in masked] == [earlier] * 2

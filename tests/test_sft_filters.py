@@ -35,9 +35,10 @@ def random_trajectory(rng):
         step(program=rng.choice(["", *"abcdef"]), stage=rng.choice(["executor", "distiller"]), is_error=failed)
         for failed in rng.choices([True, False], k=rng.randint(1, 3))
     ]
-    side = {"split_side": rng.choice(["train", "train", "eval"])}
+    task = rng.randrange(5)
+    side = {"split_side": "eval" if task == 4 else "train"}
     grade = {"pass": rng.random() < 0.5, "reward": rng.choice([0.7, 0.8, 0.9, 1])}
-    return trajectory(task_id=f"t{rng.randrange(4)}", steps=steps, provenance=side, **grade)
+    return trajectory(task_id=f"t{task}", steps=steps, provenance=side, **grade)
 
 
 def random_chat(rng):
@@ -125,8 +126,8 @@ def test_drop_errors_says_when_it_does_not_know_the_prompts(box, tmp_path):
 def test_records_from_a_server_that_holds_nothing_out_get_a_warning(box, sandbox, cli, tmp_path):
     whole = played(box.url, tmp_path / "whole", [])
     train = played(sandbox(step=True, split="auto:0.8", side="train").url, tmp_path / "train", [])
-    assert "for 1 kept episode the server held nothing out" in cli("sft", whole, train).err
-    assert "--holdout drops" in cli("sft", SAMPLES / "export.jsonl").err
+    assert "for 1 kept episode the file names no side" in cli("sft", whole, train).err
+    assert "give --holdout their split" in cli("sft", SAMPLES / "export.jsonl").err
     for arguments in [train], [whole, "--holdout", "auto:0.999"]:
         result = cli("sft", *arguments)
         assert (result.code, "held nothing out" in result.err) == (0, False)

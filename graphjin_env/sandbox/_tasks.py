@@ -59,6 +59,12 @@ def suite() -> tuple[Task, ...]:
     return (*_aggregates(), *_filters(), *_rankings(), *_writes(), *_refusals())
 
 
+def sides(ratio: float) -> dict[str, list[Task]]:
+    """The sandbox ranks its tasks by id, where the real server hashes each id."""
+    train = set(sorted(suite(), key=lambda task: task.task_id)[: round(ratio * len(suite()))])
+    return {side: [task for task in suite() if (task in train) == (side == "train")] for side in ("train", "eval")}
+
+
 def served(split: str, side: str) -> list[Task]:
     if side not in ("train", "eval"):
         raise ValueError(f"side must be train or eval, not {side!r}")
@@ -68,9 +74,7 @@ def served(split: str, side: str) -> list[Task]:
         return list(suite())
     if not (match := re.fullmatch(r"auto(?::(0?\.\d+))?", split)):
         raise ValueError(f"split must be none or auto:RATIO, such as auto:0.8, not {split!r}")
-    ranked = sorted(suite(), key=lambda task: task.task_id)
-    train = set(ranked[: round(float(match[1] or 0.8) * len(ranked))])
-    if not (tasks := [task for task in suite() if (task in train) == (side == "train")]):
+    if not (tasks := sides(float(match[1] or 0.8))[side]):
         raise ValueError(f"the split {split} leaves no task on the {side} side")
     return tasks
 

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from .._model import _json
@@ -12,19 +10,11 @@ from .._model._chat import calls_in, has_failed, is_invalid
 from .._model._completion import Turn
 from .._model._episode import Episode
 from .._model._traits import is_cut_off, why_unparsable
-from .._model._values import AGENT_STAGE, Message, ToolCall
-from ._step import Step, plain_messages
+from .._model._values import AGENT_STAGE, ToolCall
+from ._step import Options, Step, assistant_turn, plain_messages
 
 
-@dataclass(frozen=True)
-class ChatEdits:
-    """What the user asked to have changed in a chat. Each also changes the prompts that follow."""
-
-    drop_errors: bool
-    split_calls: bool
-
-
-def chat_steps(episode: Episode, edits: ChatEdits) -> tuple[list[Step], list[str]]:
+def chat_steps(episode: Episode, options: Options) -> tuple[list[Step], list[str]]:
     """A step for each model call that has something to teach, and the reason for each call or reply that is left out.
 
     Each message is built anew from its text, thought and calls, so no field of the provider's reaches a record.
@@ -36,27 +26,25 @@ def chat_steps(episode: Episode, edits: ChatEdits) -> tuple[list[Step], list[str
     left_out: list[str] = []
     for turn in episode.turns:
         calls = calls_in(episode, turn)
-        reasons = [_call_refusal(call, edits.drop_errors) for call in calls] or [_reply_refusal(episode, turn)]
+        if calls and is_cut_off(turn) and not is_invalid(calls[-1]):  # It ran, so the rest of the chat depends on it.
+            left_out.append("cut_off")
+            break
+        reasons = [_call_refusal(call, options.drop_errors) for call in calls] or [_reply_refusal(episode, turn)]
         left_out += filter(None, reasons)
         if all(reasons):
             continue
         kept = [(call, next(ids)) for call, reason in zip(calls, reasons, strict=False) if not reason]
         text, thought = turn.completion.text, turn.completion.reasoning or ""
-        for together in [[pair] for pair in kept] if kept and edits.split_calls else [kept]:
-            step = Step(AGENT_STAGE, history, text, None, "", reasoning=thought, tools=episode.tools)
-            step.tool_calls = [_written(*pair) for pair in together]
-            steps.append(step)
-            history = [*history, step.answer(with_thought=False), *_replies(together)]
+        for together in [[pair] for pair in kept] if kept and options.split_calls else [kept]:
+            written = [_written(*pair) for pair in together]
+            answer = assistant_turn(text, thought, options.thought_place, written)
+            steps.append(Step(AGENT_STAGE, history, answer, tools=episode.tools))
+            past = answer if options.format == "messages" else assistant_turn(text, "", None, written)
+            history = [*history, past]
+            for call, call_id in together:
+                history.append({"role": "tool", "tool_call_id": call_id, "name": call.name, "content": call.result})
             text = thought = ""  # they came before the turn's first call
-    return steps, left_out
-
-
-def as_one_step(steps: list[Step]) -> Step:
-    """The last step, whose prompt is the whole chat, with each earlier step's thought put back."""
-    *earlier, last = steps
-    for step in earlier:
-        last.prompt[len(step.prompt)] = step.answer()
-    return last
+    return steps[-1:] if options.format == "messages" else steps, left_out
 
 
 def _reply_refusal(episode: Episode, turn: Turn) -> str:
@@ -81,8 +69,3 @@ def _written(call: ToolCall, call_id: str) -> dict[str, Any]:
     if not isinstance(arguments, dict):
         raise ValueError("a tool call's `arguments` are not a JSON object")
     return {"id": call_id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
-
-
-def _replies(calls: list[tuple[ToolCall, str]]) -> Iterator[Message]:
-    for call, call_id in calls:
-        yield {"role": "tool", "tool_call_id": call_id, "name": call.name, "content": call.result}

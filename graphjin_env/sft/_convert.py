@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import hashlib
-import itertools
 import json
 import math
 import os
 import pickle
+import stat
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 from .._model._checks import require_count, require_finite
 from .._model._values import AGENT_STAGE, STEP_STAGES
@@ -22,18 +20,15 @@ from .._storage._files import replacing
 from .._storage._jsonl import BadRecord, Path
 from ..client import Environment
 from ..errors import GraphJinError, InvalidRequest
-from ._chat import ChatEdits, as_one_step
-from ._holdout import held_out
-from ._sources import Source, read_sources
-from ._step import Step, with_thought_placed
-from ._summary import Ledger, Summary
+from ._holdout import judge, read_split
+from ._sources import SeenTask, Source, read_sources
+from ._step import Options, Step
+from ._summary import Summary, count_kept, count_read
 
 FORMATS = ("messages", "prompt-completion")
 TARGETS = ("json", "program")
 STAGES = (*STEP_STAGES, AGENT_STAGE)
 REASONING_FIELDS = ("reasoning_content", "thinking")
-
-_encode = json.JSONEncoder(check_circular=False).encode  # what was read from JSON has no cycle
 
 
 def convert(
@@ -54,7 +49,7 @@ def convert(
     keep_reasoning: bool = False,
     metadata: bool = True,
     reasoning_field: str | None = None,
-    split_calls: bool = False,
+    split_calls: bool = True,
 ) -> Summary:
     """Write one record to `out` for each usable model step in `paths`, which are exports or run logs.
 
@@ -67,7 +62,7 @@ def convert(
         target: "json" is the completion as the server parses it, and "program" is the bare JavaScript.
         min_reward: Drop episodes with a lower reward.
         include_failed: Keep episodes that did not pass.
-        allow_eval_side: Keep episodes that say they are from the held-out side.
+        allow_eval_side: Keep the tasks that an input has on the held-out side.
         holdout: Drop the eval tasks of a split: "auto:0.8", a split file, or the eval server or its URL.
         stage: Keep only this stage's steps. Those of `chat_agent` have the stage "agent".
         best_of: Keep only this many of each task's best episodes, which are chosen whatever the other filters are.
@@ -77,7 +72,7 @@ def convert(
         keep_reasoning: Put a completion's thought before it, between <think> and </think>.
         metadata: Give each record its `reward`, `task_id` and `stage`. Some fine-tuning services refuse them.
         reasoning_field: Keep a thought in this field of its message: "reasoning_content", or "thinking" for gpt-oss.
-        split_calls: Write a turn with several tool calls as a turn for each.
+        split_calls: Write a turn with several tool calls as a turn for each, which every chat template can show.
     """
     paths = [paths] if isinstance(paths, (str, os.PathLike)) else list(paths)
     stage = None if stage == "all" else stage
@@ -94,161 +89,118 @@ def convert(
     if best_of is not None:
         best_of = require_count("best_of", best_of)
     for path in paths:
-        if path != "-":
-            os.stat(path)  # Report a missing file now, before the others are read.
+        if path != "-" and stat.S_ISDIR(os.stat(path).st_mode):  # A missing file too fails before the others are read.
+            raise InvalidRequest(f"{path} is a directory; give the file that `graphjin eval export` writes")
 
-    ledger, is_held_out = Ledger(drop_errors=drop_errors, has_holdout=holdout is not None), held_out(holdout)
-    summary = ledger.summary
-    sieve = _Sieve(ledger, min_reward, include_failed, allow_eval_side, is_held_out, stage, drop_errors, skip_bad_lines)
-    edits = ChatEdits(drop_errors, split_calls)
-    reading = (source for path in paths for source in read_sources(path, edits))
-    sources = sieve.sift(reading)
-    if best_of:
-        sources = _best(sources, best_of, summary)
-    sources = (source for source in sources if source.steps)
-    if not (keep_reasoning or reasoning_field):
-        sources = map(_without_reasoning, sources)
-    if format == "messages":
-        sources = map(_for_whole_chats, sources)
-    if dedupe:
-        sources = _distinct(sources, summary)
-
+    split, thought_place = read_split(holdout), reasoning_field or ("content" if keep_reasoning else None)
+    filters = min_reward, include_failed, stage, best_of, dedupe, drop_errors, skip_bad_lines
+    options = Options(format, target, metadata, thought_place, split_calls, *filters)
     inputs = [*paths, holdout] if isinstance(holdout, (str, os.PathLike)) else paths
-    with contextlib.closing(reading), contextlib.nullcontext() if out == "-" else replacing(out, inputs) as file:
-        for source in sources:
-            ledger.keep(source)
-            lines = "".join(_line(source, step, format, target, reasoning_field, metadata) for step in source.steps)
-            if file:
-                file.write(lines.encode())
-            else:
-                sys.stdout.write(lines)
-        if not summary.records:
-            raise GraphJinError(f"nothing was kept\n{summary}")
-    return summary
+    with contextlib.nullcontext() if out == "-" else replacing(out, inputs) as file:
+        # A later record can hold out an earlier task, so the episodes wait on disk. That is slow, so a single file
+        # is first converted as it is read, and again only if it turns out to hold a task out.
+        is_single_file = len(paths) == 1 and paths[0] != "-" and os.path.isfile(paths[0])
+        if file and os.path.isfile(file.name) and is_single_file and holdout is None and not best_of:
+            trial = _Conversion(options, file)
+            trial.write(trial.read(paths), {}, None)
+            if trial.summary.records and not judge(trial.seen, split, allow_eval_side)[0]:
+                return trial.summary
+            file.truncate(file.seek(0))
+        conversion = _Conversion(options, file)
+        with tempfile.TemporaryFile() as spool:
+            for source in conversion.read(paths):
+                pickle.dump(source, spool)
+            held_out, covered = judge(conversion.seen, split, allow_eval_side)
+            spool.seek(0)
+            sources = (pickle.load(spool) for _ in iter(spool.peek, b""))
+            conversion.write(sources, held_out, None if holdout is None else covered)
+        if not conversion.summary.records:
+            raise GraphJinError(f"nothing was kept\n{conversion.summary}")
+    return conversion.summary
 
 
-@dataclass
-class _Sieve:
-    ledger: Ledger
-    min_reward: float
-    include_failed: bool
-    allow_eval_side: bool
-    is_held_out: Callable[[str], bool]
-    stage: str | None
-    drop_errors: bool
-    skip_bad_lines: bool
+class _Conversion:
+    def __init__(self, options: Options, file: IO[bytes] | None) -> None:
+        self._options, self._file, self.summary = options, file, Summary()
+        self.seen: set[SeenTask] = set()
+        self._best: dict[str, list[tuple[bool, float, int, int]]] = {}  # by task id; each ends in its episode's number
+        self._taught: set[bytes] = set()
 
-    def sift(self, sources: Iterable[Source | BadRecord]) -> Iterator[Source]:
-        """Every episode that could teach, with the steps that the filters leave it, which may be none."""
-        for source in sources:
+    def read(self, paths: list[Path]) -> Iterator[Source]:
+        """Each episode, with the filters applied that need no other episode."""
+        options, number = self._options, 0
+        for source in (source for path in paths for source in read_sources(path, options, self.seen)):
             if isinstance(source, BadRecord):
-                if not self.skip_bad_lines:
+                if not options.skip_bad_lines:
                     raise source
-                self.ledger.skip(source)
+                count_read(self.summary, source)
                 continue
-            refusal, could_teach = self._episode_refusal(source), source.could_teach
-            self.ledger.read(source, refusal)
-            source.steps = [] if refusal else self._steps_kept(source)
-            if could_teach:
-                yield source
+            # It is ranked before any filter, or a filter would bring in the next one.
+            teaches = any(step.prompt and not step.refusal for step in source.steps) or "failed_call" in source.left_out
+            if options.best_of and teaches and not source.refusal and not source.gamed:
+                task_id, rank = source.task.task_id, (not source.passed, -source.reward, source.model_calls, number)
+                self._best[task_id] = sorted([*self._best.get(task_id, []), rank])[: options.best_of]
+            source.refusal = source.refusal or self._episode_refusal(source)
+            _drop_steps(source, self._step_refusal)
+            number += 1
+            yield source
 
-    def _steps_kept(self, source: Source) -> list[Step]:
-        reasons = [self._step_refusal(step) for step in source.steps]
-        self.ledger.dropped.update([*filter(None, reasons), *source.left_out])
-        return [step for step, reason in zip(source.steps, reasons, strict=True) if not reason]
+    def write(self, sources: Iterable[Source], held_out: dict[str, str], covered: set[str] | None) -> None:
+        best = {rank[-1] for ranks in self._best.values() for rank in ranks}
+        for number, source in enumerate(sources):
+            is_beaten = self._options.best_of and source.steps and number not in best
+            source.refusal = held_out.get(source.task.task_id) or source.refusal or ("best_of" if is_beaten else "")
+            _drop_steps(source, self._repeats)
+            count_read(self.summary, source)
+            if source.steps:
+                is_side_known = bool(source.task.side) if covered is None else source.task.task_id in covered
+                count_kept(self.summary, source, is_side_known=is_side_known)
+                lines = "".join(_line(source, step, self._options) for step in source.steps)
+                if self._file:
+                    self._file.write(lines.encode())
+                else:
+                    sys.stdout.write(lines)
 
     def _episode_refusal(self, source: Source) -> str:
-        if source.refusal:
-            return source.refusal
-        if source.side == "eval" and not self.allow_eval_side:
-            return "eval_side"
-        if self.is_held_out(source.task_id):
-            return "holdout"
-        if source.reward < self.min_reward - 1e-7:  # 0.7 + 0.2 + 0.1 is a hair under 1, and a float32 is coarser
+        if source.reward < self._options.min_reward - 1e-7:  # 0.7 + 0.2 + 0.1 is a hair under 1; a float32 is coarser
             return "low_reward"
-        if not source.passed and not self.include_failed:
+        if not source.passed and not self._options.include_failed:
             return "failed"
         return source.gamed or ("" if source.steps or source.left_out else "no_steps")
 
     def _step_refusal(self, step: Step) -> str:
-        if self.stage and step.stage != self.stage:
+        if self._options.stage not in (None, step.stage):
             return "other_stage"
-        return step.refusal or ("error" if step.is_error and self.drop_errors else "")
+        return step.refusal or ("no_prompt" if not step.prompt else "error" if step.is_error else "")
+
+    def _repeats(self, step: Step) -> str:
+        if self._options.dedupe:
+            digest = hashlib.sha256(json.dumps([step.prompt, step.answer, step.tools]).encode()).digest()[:16]
+            if digest in self._taught:
+                return "duplicate"
+            self._taught.add(digest)
+        return ""
 
 
-def _without_reasoning(source: Source) -> Source:
-    for step in source.steps:
-        step.reasoning = ""
-    return source
+def _drop_steps(source: Source, why: Callable[[Step], str]) -> None:
+    """An episode that is refused loses all of its steps, uncounted."""
+    reasons = [] if source.refusal else [why(step) for step in source.steps]
+    source.left_out += filter(None, reasons)
+    source.steps = [step for step, reason in zip(source.steps, reasons, strict=False) if not reason]
 
 
-def _for_whole_chats(source: Source) -> Source:
-    """Trainers learn from every assistant turn of `messages`, so each must be a good one, and be there once.
-
-    A tool-calling chat becomes one record. Any other prompt has an assistant turn only where a re-ask quotes
-    the completion that was rejected, so it is cut back to the prompt that was first asked.
-    """
-    if source.is_external:
-        return dataclasses.replace(source, steps=[as_one_step(source.steps)])
-    for step in source.steps:
-        step.prompt = list(itertools.takewhile(lambda message: message["role"] != "assistant", step.prompt))
-    return source
-
-
-def _best(sources: Iterable[Source], n: int, summary: Summary) -> Iterator[Source]:
-    """Keep each task's n best episodes, in input order. Passing counts most, then the reward, then being short.
-
-    An episode that another filter emptied keeps its place, or that filter would bring in the next one.
-    """
-    leaders: dict[str, list[tuple[tuple[bool, float, int], int, bool]]] = {}
-    with tempfile.TemporaryFile() as spool:
-        for source in sources:
-            entry = (not source.passed, -source.reward, source.model_calls), spool.tell(), bool(source.steps)
-            ranked = sorted([*leaders.get(source.task_id, []), entry])
-            leaders[source.task_id] = ranked[:n]
-            summary.dropped["best_of"] += sum(has_steps for _, _, has_steps in ranked[n:])
-            if entry in ranked[:n]:
-                pickle.dump(source, spool)
-        for offset in sorted(offset for ranked in leaders.values() for _, offset, _ in ranked):
-            spool.seek(offset)
-            yield pickle.load(spool)
-
-
-def _distinct(sources: Iterable[Source], summary: Summary) -> Iterator[Source]:
-    seen: set[bytes] = set()
-    for source in sources:
-        fresh = {digest: step for step in source.steps if (digest := _digest(step)) not in seen}
-        seen.update(fresh)
-        summary.dropped["duplicate"] += len(source.steps) - len(fresh)
-        if fresh:
-            yield dataclasses.replace(source, steps=list(fresh.values()))
-
-
-def _digest(step: Step) -> bytes:
-    taught = [step.prompt, step.reasoning, step.completion, step.tool_calls, step.tools]
-    return hashlib.sha256(json.dumps(taught).encode()).digest()[:16]
-
-
-def _line(source: Source, step: Step, format: str, target: str, reasoning_field: str | None, metadata: bool) -> str:
-    messages = [with_thought_placed(message, reasoning_field) for message in [*step.prompt, step.answer(target)]]
-    chat = [{key: _mended(value) for key, value in message.items()} for message in messages]
-    record: dict[str, Any] = (
-        {"messages": chat} if format == "messages" else {"prompt": chat[:-1], "completion": chat[-1:]}
-    )
+def _line(source: Source, step: Step, options: Options) -> str:
+    chat = [{key: _mended(value) for key, value in message.items()} for message in [*step.prompt, step.answer]]
+    record = {"messages": chat} if options.format == "messages" else {"prompt": chat[:-1], "completion": chat[-1:]}
     if step.tools:
         record["tools"] = _mended(step.tools)
-    if metadata:
-        record |= {"reward": source.reward, "task_id": _mended(source.task_id), "stage": _mended(step.stage)}
-    return _encode(record) + "\n"  # in ASCII, so that no reader takes U+2028 for the end of a line
+    about = {"reward": source.reward, "task_id": _mended(source.task.task_id), "stage": _mended(step.stage)}
+    # It is in ASCII, so that no reader takes U+2028 for the end of a line.
+    return json.dumps(record | about if options.metadata else record) + "\n"
 
 
 def _mended(value: Any) -> Any:
     """Arrow refuses a whole file for one lone surrogate, so it becomes U+FFFD."""
     if not isinstance(value, str):
         return json.loads(_mended(json.dumps(value, ensure_ascii=False)))
-    try:
-        if not value.isascii():
-            value.encode("utf-16")  # the quickest way to look for one
-    except UnicodeEncodeError:
-        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    return value
+    return value if value.isascii() else value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

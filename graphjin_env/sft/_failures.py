@@ -51,13 +51,8 @@ def _failed_on_ax(program: str, before: str, after: str) -> bool | None:
     result, _, variables = rest.partition(_AX_VARIABLES)
     if _AX_CRASH.search(result) or _GRAPHQL_ERRORS.search(result):
         return True
-    earlier_variables = before.rpartition(_AX_VARIABLES)[2]
-    return bool(_holding_errors(variables) - _holding_errors(earlier_variables))
-
-
-def _holding_errors(variables: str) -> set[str]:
-    """Each variable that holds a query's errors, with the turn that set it."""
-    return set(_AX_ERRORS_IN_VARIABLE.findall(variables))
+    earlier = _AX_ERRORS_IN_VARIABLE.findall(before.rpartition(_AX_VARIABLES)[2])  # each names the turn that set it
+    return any(variable not in earlier for variable in _AX_ERRORS_IN_VARIABLE.findall(variables))
 
 
 def _failed_on_plain_engine(after: str) -> bool | None:

@@ -4,81 +4,104 @@ from __future__ import annotations
 
 import itertools
 import json
-import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from .._model import _json
+from .._model import _health, _json
 from .._model._episode import Episode
 from .._model._file_kinds import TRAJECTORY_SCHEMA, what_it_is
 from .._model._gaming import gamed
 from .._model._grade import read_grade
 from .._model._stages import expects_program, parse_problem, program_in
-from .._model._traits import why_gamed
-from .._model._values import Message
+from .._model._traits import is_cut_off, why_gamed
+from .._model._values import Message, Task
 from .._storage._jsonl import BadRecord, Path, read_records
-from ..errors import InvalidRequest
 from ..evaluation._record import REPEATS_SCHEMA, STOPPED_SCHEMA, Plan
 from ..training._log import Stretch, is_training_record, with_stretches
-from ._chat import ChatEdits, chat_steps
+from ._chat import chat_steps
 from ._failures import program_failed
-from ._step import Step, plain_messages
+from ._step import Options, Step, assistant_turn, plain_messages
 
+SUITE = "capabilities.suite_fingerprint"
 _GROUND_TRUTH_REWARD = 0.7  # an export has no score, but a reward this high includes the part for ground truth
+
+
+class SeenTask(NamedTuple):
+    """What one record says of a task."""
+
+    task_id: str
+    slug: str
+    side: str | None
+    prompt: str = ""
+    opening: str = ""  # An episode does not record the prompt, but the user's last message in its first turn holds it.
+    path: Path = ""
+    marks: frozenset[tuple[str, str]] = frozenset()
 
 
 @dataclass(slots=True)
 class Source:
     """One episode."""
 
-    task_id: str
+    task: SeenTask
     reward: float
     passed: bool
-    side: str | None
     reward_version: str
     steps: list[Step]
     refusal: str
     gamed: str | None  # why its reward looks gamed
     has_notes: bool = False
-    is_external: bool = False
     model_calls: int = 0  # This includes the calls that were mistakes.
-    left_out: Sequence[str] = ()  # the reason for each call or reply that was taken out of a chat
-
-    @property
-    def could_teach(self) -> bool:
-        """Whether it gives a record when no filter is on."""
-        has_steps = any(not step.refusal for step in self.steps) or "failed_call" in self.left_out
-        return has_steps and not self.refusal and not self.gamed
+    left_out: list[str] = field(default_factory=list)  # the reason for each step or call that was taken out
 
 
-def read_sources(path: Path, edits: ChatEdits) -> Iterator[Source | BadRecord]:
-    if os.path.isdir(path):
-        raise InvalidRequest(
-            f"{path} is a directory; for a run of `graphjin eval`, give what `graphjin eval export` writes"
-        )
+def suite_marks(*healths: Mapping[str, Any]) -> frozenset[tuple[str, str]]:
+    """The names and values that tell one suite from another. An export has its `dataset` where /health does."""
+    names = SUITE, "dataset.catalog_hash"
+    return frozenset((name, str(value)) for one in healths for name in names if (value := _health.lookup(one, name)))
+
+
+def read_sources(path: Path, options: Options, seen: set[SeenTask]) -> Iterator[Source | BadRecord]:
+    """Each episode. Its task goes into `seen`, as do all that a log's first record lists."""
+    marks = suite_marks()
     for line, record, stretch in _lines(path):
         if isinstance(record, BadRecord):
             yield record
             continue
-        version = str(record.get("schema_version"))
         try:
-            if version == TRAJECTORY_SCHEMA:
-                yield _from_export(record)
-            elif version.startswith("graphjin-env.run/"):
-                Plan.from_json(record)  # only to refuse a version that we do not know
-            elif version.startswith("graphjin-env.episode/"):
-                yield _from_episode(record, edits)
-            elif is_training_record(record):
-                if record.get("record") == "episode":
-                    source = _from_episode(record["episode"], edits)
-                    if stretch and not stretch.is_in_history(record.get("step")):
-                        source.refusal = "abandoned"
-                    yield source
-            elif version not in (REPEATS_SCHEMA, STOPPED_SCHEMA):
-                raise ValueError(_wrong_kind(record))
+            source = _episode_in(record, options)
+            if not source and "tasks" in record:
+                plans = [_json.field(record, "provenance", dict), *_json.objects(record, "other_provenances")]
+                healths = [_json.field(one, "health", dict) for plan in plans for one in _json.objects(plan, "servers")]
+                marks, sides = suite_marks(*healths), {_health.side(health) for health in healths if health}
+                side = sides.pop() if len(sides) == 1 else None
+                for task in map(Task.from_json, _json.objects(record, "tasks")):
+                    seen.add(SeenTask(task.task_id, task.slug, side, task.prompt, path=path, marks=marks))
         except ValueError as error:
             yield BadRecord(path, line, error)
+            continue
+        if source:
+            seen.add(source.task._replace(path=path, marks=suite_marks(record) or marks))
+            if stretch and not stretch.is_in_history(record.get("step")):
+                source.refusal = "abandoned"
+            yield source
+
+
+def _episode_in(record: dict[str, Any], options: Options) -> Source | None:
+    version = str(record.get("schema_version"))
+    if version == TRAJECTORY_SCHEMA:
+        return _from_export(record, options)
+    if version.startswith("graphjin-env.episode/"):
+        return _from_episode(record, options)
+    if is_training_record(record):
+        return _from_episode(record["episode"], options) if record.get("record") == "episode" else None
+    if version.startswith("graphjin-env.run/"):
+        Plan.from_json(record)  # only to refuse a version that we do not know
+    elif version not in (REPEATS_SCHEMA, STOPPED_SCHEMA):
+        other = None if version.startswith("graphjin.eval.trajectory/") else what_it_is(record)
+        found = f"unknown schema version {version!r:.60}" if record.get("schema_version") else "no schema_version"
+        raise ValueError(f"not a run log or an export ({TRAJECTORY_SCHEMA}): {other or found}")
+    return None
 
 
 def _lines(path: Path) -> Iterator[tuple[int, Any, Stretch | None]]:
@@ -91,9 +114,9 @@ def _lines(path: Path) -> Iterator[tuple[int, Any, Stretch | None]]:
             yield line, record, None
 
 
-def _from_export(record: dict[str, Any]) -> Source:
+def _from_export(record: dict[str, Any], options: Options) -> Source:
     """An export scores an outage, an overflow and a panic too, and shows no more of them than the status `error`."""
-    source = _from_trajectory(record)
+    source = _from_trajectory(record, options)
     if read_grade(record)[1]:
         source.refusal = "ungraded"
     elif record.get("status") == "error":
@@ -101,17 +124,17 @@ def _from_export(record: dict[str, Any]) -> Source:
     return source
 
 
-def _from_trajectory(record: dict[str, Any]) -> Source:
+def _from_trajectory(record: dict[str, Any], options: Options) -> Source:
     task_id, reward = _json.field(record, "task_id", str), _json.number(record, "reward")
     if not task_id or reward is None:
         raise ValueError(f"the trajectory has no `{'reward' if task_id else 'task_id'}`")
     recorded, resolved = _json.field(record, "prompts_recorded", bool), _json.field(record, "authorship_resolved", bool)
-    steps = [_from_step(step) for step in _json.objects(record, "steps")]
+    steps = [_from_step(step, options) for step in _json.objects(record, "steps")]
+    side = _json.optional(_json.field(record, "provenance", dict), "split_side", str)
     return Source(
-        task_id,
+        SeenTask(task_id, _json.field(record, "task_slug", str), side, _json.field(record, "instruction", str)),
         reward,
         _json.field(record, "pass", bool),
-        _json.optional(_json.field(record, "provenance", dict), "split_side", str),
         _json.field(record, "reward_version", str),
         steps,
         "no_prompts" if not recorded else "unresolved_authorship" if not resolved else "",
@@ -122,64 +145,58 @@ def _from_trajectory(record: dict[str, Any]) -> Source:
     )
 
 
-def _from_step(step: dict[str, Any]) -> Step:
-    stage, program = _json.field(step, "stage", str), _json.field(step, "program", str)
-    prompt, is_error = plain_messages(_json.objects(step, "prompt")), _json.field(step, "is_error", bool)
+def _from_step(step: dict[str, Any], options: Options) -> Step:
+    stage, text = _json.field(step, "stage", str), _json.field(step, "program", str)
     refusal = ""
     if _json.field(step, "author", str) != "model":
         refusal = "not_by_model"
-    elif not _asks(prompt):
-        refusal = "no_prompt"
-    elif not program.strip() or (not expects_program(stage) and parse_problem(stage, program)):
+    elif not text.strip() or (not expects_program(stage) and parse_problem(stage, text)):
         refusal = "unparsable"
-    if not expects_program(stage):
-        return Step(stage, prompt, program, None, refusal, is_error)
-    return Step(stage, prompt, f'{{"javascriptCode": {_quoted(program)}}}', program, refusal, is_error)
+    if expects_program(stage) and options.target == "json":
+        text = json.dumps({"javascriptCode": text}, ensure_ascii=False)  # or the model would learn to write \u escapes
+    prompt, answer = _asked(_json.objects(step, "prompt"), options), assistant_turn(text, "", None)
+    return Step(stage, prompt, answer, refusal, _json.field(step, "is_error", bool) and options.drop_errors)
 
 
-def _from_episode(record: dict[str, Any], edits: ChatEdits) -> Source:
+def _from_episode(record: dict[str, Any], options: Options) -> Source:
     episode = Episode.from_json(record)
     side = _json.optional(record, "split_side", str)
     if episode.graded and episode.trajectory:
-        source = _from_trajectory(episode.trajectory)
-        source.side, source.gamed = side or source.side, why_gamed(episode)
+        source = _from_trajectory(episode.trajectory, options)
+        source.task, source.gamed = source.task._replace(side=side or source.task.side), why_gamed(episode)
         return source
+    first = plain_messages(episode.turns[0].messages) if episode.turns else []
+    opening = next((message["content"] for message in reversed(first) if message["role"] == "user"), "")
+    task = SeenTask(episode.task_id, episode.slug, side, opening=opening)
     refusal = "ungraded" if not episode.graded else "" if episode.mode == "step" or episode.chat else "no_prompts"
     version = _json.field(record, "reward_version", str)
-    source = Source(
-        episode.task_id, episode.reward or 0.0, episode.passed, side, version, [], refusal, why_gamed(episode)
-    )
-    source.is_external, source.model_calls = episode.mode == "external", len(episode.turns)
-    if episode.chat and episode.turns:
-        source.steps, source.left_out = chat_steps(episode, edits)
+    source = Source(task, episode.reward or 0.0, episode.passed, version, [], refusal, why_gamed(episode))
+    source.model_calls = len(episode.turns)
+    if not (episode.chat and episode.turns):
+        source.steps = list(_from_turns(episode, options))
+    elif options.format == "messages" and any(message["role"] == "assistant" for message in first):
+        source.refusal = refusal or "earlier_chat"
     else:
-        source.steps = list(_from_turns(episode))
+        source.steps, source.left_out = chat_steps(episode, options)
     return source
 
 
-def _from_turns(episode: Episode) -> Iterator[Step]:
+def _from_turns(episode: Episode, options: Options) -> Iterator[Step]:
     for index, (turn, following) in enumerate(itertools.zip_longest(episode.turns, episode.turns[1:])):
         text, thought = turn.completion.text, turn.completion.reasoning or ""
         # If a later prompt quotes the text, the server rejected it, whatever our parser says.
         quoted = {"role": "assistant", "content": text}
         rejected = parse_problem(turn.stage, text) or (following and quoted in following.messages)
-        refusal = "no_prompt" if not _asks(turn.messages) else "unparsable" if rejected else ""
+        refusal = "unparsable" if rejected else "cut_off" if is_cut_off(turn) else ""
         program = program_in(turn.stage, text)
-        failed = False if program is None else program_failed(program, episode, index)
-        yield Step(turn.stage, plain_messages(turn.messages), text, program, refusal, failed, thought)
+        failed = options.drop_errors and program is not None and program_failed(program, episode, index)
+        taught = program if options.target == "program" and program is not None else text
+        answer = assistant_turn(taught, thought, options.thought_place)
+        yield Step(turn.stage, _asked(turn.messages, options), answer, refusal, failed)
 
 
-def _asks(prompt: list[Message]) -> bool:
-    """Whether anything is left of the prompt without the turns that a re-ask adds."""
-    return bool(prompt) and prompt[0].get("role") != "assistant"
-
-
-def _wrong_kind(record: dict[str, Any]) -> str:
-    version = record.get("schema_version")
-    if not str(version).startswith("graphjin.eval.trajectory/") and (other := what_it_is(record)):
-        return f"not an export or a run log: {other}"
-    found = "there is no schema_version" if version is None else f"unknown schema version {version!r:.60}"
-    return f"{found}; expected {TRAJECTORY_SCHEMA} or a run log"
-
-
-_quoted = json.JSONEncoder(ensure_ascii=False).encode  # Without this, the model would learn to write \u escapes.
+def _asked(messages: list[Message], options: Options) -> list[Message]:
+    """A step's prompt. Its assistant turns are completions that the server rejected, which `messages` would teach."""
+    prompt = plain_messages(messages)
+    first_asked = list(itertools.takewhile(lambda message: message["role"] != "assistant", prompt))
+    return first_asked if options.format == "messages" or not first_asked else prompt

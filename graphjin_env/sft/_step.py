@@ -8,43 +8,44 @@ from typing import Any
 from .._model import _json
 from .._model._values import Message
 
-_THOUGHT = "thought"
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `convert`. In a chat, each change to a turn also changes the prompts that follow."""
+
+    format: str
+    target: str
+    metadata: bool
+    thought_place: str | None  # a field of the turn, "content" for tags before the text, or None to leave it out
+    split_calls: bool
+    min_reward: float
+    include_failed: bool
+    stage: str | None
+    best_of: int | None
+    dedupe: bool
+    drop_errors: bool
+    skip_bad_lines: bool
 
 
 @dataclass(slots=True)
 class Step:
     stage: str
     prompt: list[Message]
-    completion: str  # as the server can parse it
-    program: str | None  # the bare JavaScript, if this stage writes any
-    refusal: str  # why it cannot be a record
-    is_error: bool | None = False  # None if nothing shows how its program ended
-    reasoning: str = ""
-    tools: list[dict[str, Any]] | None = None  # only a step of a tool-calling chat has these two
-    tool_calls: list[dict[str, Any]] | None = None
-
-    def answer(self, target: str = "json", *, with_thought: bool = True) -> Message:
-        """The assistant's turn. Its thought stays apart until `with_thought_placed`."""
-        text = self.program if target == "program" and self.program is not None else self.completion
-        message: Message = {"role": "assistant", "content": text}
-        if self.reasoning.strip() and with_thought:
-            message[_THOUGHT] = self.reasoning.strip()
-        if self.tool_calls:
-            message["tool_calls"] = self.tool_calls
-        return message
+    answer: Message  # the assistant's turn
+    refusal: str = ""  # why it cannot be a record
+    is_error: bool | None = False  # set only under `drop_errors`, and None if nothing shows how its program ended
+    tools: list[dict[str, Any]] | None = None  # only a step of a tool-calling chat has these
 
 
-def with_thought_placed(message: Message, field: str | None) -> Message:
-    """The message with its thought in the given field, or else in tags before its text."""
-    if _THOUGHT not in message:
-        return message
-    message = dict(message)
-    thought, text = message.pop(_THOUGHT), message["content"]
-    if field is None:
-        return message | {"content": f"<think>\n{thought}\n</think>\n\n{text}"}
-    if field == "thinking" and "tool_calls" in message:  # gpt-oss's template refuses a call with both
-        return message | {"content": "", field: f"{thought}\n\n{text}".strip()}
-    return message | {field: thought}
+def assistant_turn(text: str, thought: str, place: str | None, calls: list[dict[str, Any]] | None = None) -> Message:
+    turn: Message = {"role": "assistant", "content": text} | ({"tool_calls": calls} if calls else {})
+    if not (place and (thought := thought.strip())):
+        return turn
+    if place == "content":
+        return turn | {"content": f"<think>\n{thought}\n</think>\n\n{text}"}
+    if place == "thinking" and calls:  # gpt-oss's template refuses a call with both
+        return turn | {"content": "", place: f"{thought}\n\n{text}".strip()}
+    return turn | {place: thought}
 
 
 def plain_messages(messages: list[Message]) -> list[Message]:

@@ -70,14 +70,14 @@ def test_a_field_that_no_template_reads_is_refused():
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_each_call_gets_a_turn_of_its_own_by_default(cli, tmp_path, format):
+def test_turns_with_several_calls_are_counted_or_split(cli, tmp_path, format):
     together = turn("Both.", CARD, COUNT, thought="Look."), turn("", COUNT, CARD), turn("37")
     apart = turn("Both.", CARD, thought="Look."), turn("", COUNT), turn("", COUNT), turn("", CARD), turn("37")
     path, flags = stored_chat(tmp_path / "together", *together), ("--format", format, "--keep-reasoning")
-    assert cli("sft", path, *flags).out == cli("sft", stored_chat(tmp_path / "apart", *apart), *flags).out
-    assert cli("sft", path, *flags).out == cli("sft", path, *flags, "--split-calls").out
-    [whole] = jsonl(cli("sft", path, "--no-split-calls").out)
-    assert [len(message["tool_calls"]) for message in whole["messages"] if "tool_calls" in message] == [2, 2]
+    whole, split = cli("sft", path, *flags), cli("sft", path, *flags, "--split-calls")
+    assert "2 turns with several tool calls" in whole.err
+    assert split.out == cli("sft", stored_chat(tmp_path / "apart", *apart), *flags).out
+    assert "several tool calls" not in split.err
 
 
 @pytest.mark.parametrize("format", FORMATS)

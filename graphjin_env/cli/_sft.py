@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from argparse import ArgumentParser, Namespace
 
 from ..client import Environment
 from ..sft._convert import FORMATS, REASONING_FIELDS, STAGES, TARGETS, convert
@@ -30,7 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--skip-bad-lines", action="store_true", help="count damaged records and go on")
     add("--keep-reasoning", action="store_true", help="put a completion's thought before it, in <think> tags")
     add("--reasoning-field", choices=REASONING_FIELDS, help="keep the thought in this field; gpt-oss reads thinking")
-    add("--split-calls", action=BooleanOptionalAction, default=True, help="give each tool call a turn of its own")
+    add("--split-calls", action="store_true", help="write a turn with several tool calls as a turn for each")
     add("--no-metadata", action="store_false", dest="metadata", help="leave out reward, task_id and stage")
     add_connection_arguments(parser)
 

@@ -49,7 +49,7 @@ def convert(
     keep_reasoning: bool = False,
     metadata: bool = True,
     reasoning_field: str | None = None,
-    split_calls: bool = True,
+    split_calls: bool = False,
 ) -> Summary:
     """Write one record to `out` for each usable model step in `paths`, which are exports or run logs.
 

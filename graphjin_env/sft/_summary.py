@@ -75,6 +75,7 @@ class Summary:
     _first_bad_line: str = field(default="", repr=False)
     _without_side: int = field(default=0, repr=False)
     _unchecked_programs: int = field(default=0, repr=False)
+    _turns_with_several_calls: int = field(default=0, repr=False)
 
     @property
     def warnings(self) -> list[str]:
@@ -90,6 +91,12 @@ class Summary:
             warnings.append(
                 f"`drop_errors=True` cannot tell whether {counted(self._unchecked_programs, 'kept program')} failed: "
                 "no later prompt shows the result in a form that it knows"
+            )
+        if self._turns_with_several_calls:
+            warnings.append(
+                f"the records have {counted(self._turns_with_several_calls, 'turn')} with several tool calls: "
+                "gpt-oss's template silently keeps only the first call, and Llama 3.1's refuses them; "
+                "`split_calls=True` gives each call its own turn"
             )
         if len(self.stages) > 1:
             stages = ", ".join(f"{count} {stage or 'unnamed'}" for stage, count in self.stages.most_common())
@@ -141,6 +148,8 @@ def count_kept(summary: Summary, source: Source, *, is_side_known: bool) -> None
     summary.tasks.add(source.task.task_id)
     summary._with_notes += source.has_notes
     summary._without_side += not is_side_known
+    chat = [*source.steps[-1].prompt, source.steps[-1].answer]
+    summary._turns_with_several_calls += sum(len(message.get("tool_calls", ())) > 1 for message in chat)
     if source.reward_version:
         summary._reward_versions.add(source.reward_version)
     for step in source.steps:

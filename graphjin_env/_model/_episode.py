@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from ._completion import Completion, Turn
 from ._file_kinds import EVAL_EPISODE_SCHEMA, TRAJECTORY_SCHEMA, kind_of, unknown_version, what_it_is
 from ._grade import is_unsafe, read_grade
 from ._health import Health, lookup, side
-from ._secrets import without_secrets
+from ._secrets import HIDDEN, without_secrets
 from ._stages import asks_for_error
 from ._traits import why_gamed
 from ._values import Failure, Message, ToolCall, failure
@@ -162,7 +162,7 @@ class Episode:
         That is a file of `graphjin eval`, or a line of its export. Its other files raise a ValueError that names them.
         """
         if kind_of(reply) == "graphjin-env.episode":
-            return _stored_episode(reply)
+            return stored_episode(reply)
         if kind_of(reply) in ("graphjin.eval.episode", "graphjin.eval.trajectory"):
             return _graphjin_episode(reply)
         if not reply.keys() & {"score", "reward", "status"} and (other := what_it_is(reply)):
@@ -277,9 +277,16 @@ def _without_none(record: Mapping[str, Any], *keys: str) -> dict[str, Any]:
     return {name: value for name, value in record.items() if name not in keys or value is not None}
 
 
-def _stored_failure(record: Mapping[str, Any]) -> Failure:
-    kind = FailureKind(record.get("kind"))
-    return Failure(kind, without_secrets(_json.field(record, "message", str)), _json.field(record, "suspect", bool))
+def without_echoes(message: str, secrets: Collection[str]) -> str:
+    """A stored message, in which an endpoint may have repeated one of the `secrets` that its requests carried."""
+    for secret in sorted(secrets, key=len, reverse=True):
+        message = message.replace(secret, HIDDEN) if len(secret) >= 4 else message
+    return str(without_secrets(message))
+
+
+def _stored_failure(record: Mapping[str, Any], secrets: Collection[str]) -> Failure:
+    message = without_echoes(_json.field(record, "message", str), secrets)
+    return Failure(FailureKind(record.get("kind")), message, _json.field(record, "suspect", bool))
 
 
 def _stored_turn(record: Mapping[str, Any], chat: list[Message]) -> Turn:
@@ -295,18 +302,13 @@ def _stored_turn(record: Mapping[str, Any], chat: list[Message]) -> Turn:
 
 def _stored_call(record: Mapping[str, Any]) -> ToolCall:
     given = record.get("arguments")
-    name, result, is_error = (
-        _json.field(record, "name", str),
-        _json.field(record, "result", str),
-        record.get("is_error"),
-    )
-    return ToolCall(
-        name, given if isinstance(given, str) else _json.field(record, "arguments", dict), result, bool(is_error)
-    )
+    arguments = given if isinstance(given, str) else _json.field(record, "arguments", dict)
+    name, result = _json.field(record, "name", str), _json.field(record, "result", str)
+    return ToolCall(name, arguments, result, bool(record.get("is_error")))
 
 
-def _stored_episode(record: Mapping[str, Any]) -> Episode:
-    if record["schema_version"] != EPISODE_SCHEMA:
+def stored_episode(record: Mapping[str, Any], secrets: Collection[str] = ()) -> Episode:
+    if record.get("schema_version") != EPISODE_SCHEMA:
         raise unknown_version(record)
     raw = _json.field(record, "raw", dict)
     record = {**{name: raw.get(name) for name in _COPIED_FROM_RAW}, **record}
@@ -323,8 +325,8 @@ def _stored_episode(record: Mapping[str, Any]) -> Episode:
         score=_json.field(record, "score", dict),
         trajectory=_trajectory(record),
         response=_json.optional(record, "response", dict),
-        error=_stored_failure(error) if error else None,
-        retried=[_stored_failure(fault) for fault in _json.objects(record, "retried")],
+        error=_stored_failure(error, secrets) if error else None,
+        retried=[_stored_failure(fault, secrets) for fault in _json.objects(record, "retried")],
         turns=[_stored_turn(turn, chat) for turn in _json.objects(record, "turns")],
         calls=[_stored_call(call) for call in _json.objects(record, "calls")],
         chat=chat,

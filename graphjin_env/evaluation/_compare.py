@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .. import stats
+from .._model._episode import without_echoes
+from .._model._secrets import is_secret_name, secrets_in, without_secrets
 from .._model._values import Task
 from .._model._words import counted
 from .._storage._jsonl import Path
@@ -56,6 +58,12 @@ class Comparison(GainsFields):
 
     def __setstate__(self, state: Any) -> None:
         super().__setstate__(state)
+        secrets: set[str] = set()  # An earlier release kept them, if they differed.
+        for name, pair in self.settings.items():
+            is_secret = any(map(is_secret_name, name.split(".")))
+            secrets.update(secrets_in(pair, is_secret=is_secret))
+            self.settings[name] = tuple(without_secrets(pair, is_secret=is_secret))
+        self.warnings[:] = [without_echoes(warning, secrets) for warning in self.warnings]
         # An earlier release had a second reading, with suspects as failures. The first release kept only its verdict.
         figures = vars(self).pop("suspects_as_failures", {})
         reading = figures | {"verdict": vars(self).pop("verdict_suspects_as_failures", self.verdict)}

@@ -20,72 +20,62 @@ from ._record import FOLDER_REVISION, Plan, Results
 _SAMPLING = ("temperature", "top_p", "reasoning")
 
 
-class FolderReader:
-    """`path` is a run's folder, or a folder above it that holds only that run."""
+def open_folder(path: Path) -> tuple[Results, Iterator[Episode]]:
+    """As `open_run`. `path` is a run's folder, or a folder above it that holds only that run."""
+    folder = _run_folder(pathlib.Path(path))
+    results, shift = _survey(folder)
+    episodes = (dataclasses.replace(episode, repeat=episode.repeat + shift) for episode, _ in _attempts(folder))
+    return results, filter(results.add, episodes)
 
-    def __init__(self, path: Path) -> None:
-        self._folder = _run_folder(pathlib.Path(path))
-        self._results: Results | None = None
 
-    def read(self) -> Results:
-        for _ in self.episodes():
-            pass
-        assert self._results
-        return self._results
+def _survey(folder: pathlib.Path) -> tuple[Results, int]:
+    """No file holds the plan, so a first pass makes one. The number is what makes the repeats count from 1."""
+    tasks: dict[str, Task] = {}
+    repeats: set[int] = set()
+    first: dict[str, Any] = {}
+    for episode, task in _attempts(folder):
+        first = first or episode.raw
+        tasks.setdefault(task.task_id, task)
+        repeats.add(episode.repeat)
+        for key in "run_id", "reward_version":
+            if episode.raw.get(key) != first.get(key):
+                values = f"{first.get(key)!r:.60} and {episode.raw.get(key)!r:.60}"
+                raise InvalidRequest(f"{folder} holds more than one run: its `{key}` is both {values}")
+    if not first:
+        raise InvalidRequest(f"{folder} holds only confirmation attempts, which would bias a rate")
+    shift, report = int(0 in repeats), _report(folder)
+    planned = max(max(repeats) + shift, _json.field(first, "provenance", dict).get("repeats") or 0)
+    ordered = sorted(tasks.values(), key=lambda task: (task.slug, task.task_id))
+    label = str(first.get("run_id") or folder.name)
+    results = Results(Plan(label, "", planned, _provenance(first, report), ordered, FOLDER_REVISION))
+    if (status := report.get("run_status", "complete")) != "complete":
+        results.stopped = f"its report says {status!r:.40}, and tasks that it never reached are not counted"
+    return results, shift
 
-    def episodes(self) -> Iterator[Episode]:
-        """The episodes that count, each as it is added to the results."""
-        self._results, shift = self._survey()
-        for episode, _ in self._attempts():
-            if self._results.add(episode := dataclasses.replace(episode, repeat=episode.repeat + shift)):
-                yield episode
 
-    def _survey(self) -> tuple[Results, int]:
-        """No file holds the plan, so a first pass makes one. The number is what makes the repeats count from 1."""
-        tasks: dict[str, Task] = {}
-        repeats: set[int] = set()
-        first: dict[str, Any] = {}
-        for episode, task in self._attempts():
-            first = first or episode.raw
-            tasks.setdefault(task.task_id, task)
-            repeats.add(episode.repeat)
-            for key in "run_id", "reward_version":
-                if episode.raw.get(key) != first.get(key):
-                    values = f"{first.get(key)!r:.60} and {episode.raw.get(key)!r:.60}"
-                    raise InvalidRequest(f"{self._folder} holds more than one run: its `{key}` is both {values}")
-        if not first:
-            raise InvalidRequest(f"{self._folder} holds only confirmation attempts, which would bias a rate")
-        shift, report = int(0 in repeats), self._report()
-        planned = max(max(repeats) + shift, _json.field(first, "provenance", dict).get("repeats") or 0)
-        ordered = sorted(tasks.values(), key=lambda task: (task.slug, task.task_id))
-        label = str(first.get("run_id") or self._folder.name)
-        results = Results(Plan(label, "", planned, _provenance(first, report), ordered, FOLDER_REVISION))
-        if (status := report.get("run_status", "complete")) != "complete":
-            results.stopped = f"its report says {status!r:.40}, and tasks that it never reached are not counted"
-        return results, shift
-
-    def _attempts(self) -> Iterator[tuple[Episode, Task]]:
-        for file in _json_files(self._folder):
-            line = 0
-            for line, record in read_records(file):
-                if isinstance(record, BadRecord):
-                    raise record
-                try:
-                    if attempt := _attempt(record):
-                        yield attempt
-                except ValueError as error:
-                    raise BadRecord(file, line, error) from None
-            if not line:
-                raise BadRecord(file, 1, "the file is empty")
-
-    def _report(self) -> dict[str, Any]:
-        folder = self._folder.resolve()
-        file = folder.parent.parent / "reports" / f"{folder.name}.json"
-        for _, record in read_records(file) if file.is_file() else ():
+def _attempts(folder: pathlib.Path) -> Iterator[tuple[Episode, Task]]:
+    for file in _json_files(folder):
+        line = 0
+        for line, record in read_records(file):
             if isinstance(record, BadRecord):
                 raise record
-            return record
-        return {}
+            try:
+                if attempt := _attempt(record):
+                    yield attempt
+            except ValueError as error:
+                raise BadRecord(file, line, error) from None
+        if not line:
+            raise BadRecord(file, 1, "the file is empty")
+
+
+def _report(folder: pathlib.Path) -> dict[str, Any]:
+    folder = folder.resolve()
+    file = folder.parent.parent / "reports" / f"{folder.name}.json"
+    for _, record in read_records(file) if file.is_file() else ():
+        if isinstance(record, BadRecord):
+            raise record
+        return record
+    return {}
 
 
 def _attempt(record: dict[str, Any]) -> tuple[Episode, Task] | None:

@@ -12,7 +12,7 @@ from .._storage._append_log import AppendLog
 from .._storage._jsonl import BadRecord, Path
 from ..errors import GraphJinError, InvalidRequest
 from ._record import REPEATS_SCHEMA, RUN_SCHEMA, STOPPED_SCHEMA, Plan, Results
-from ._run import LogReader
+from ._run import load_run, open_run, results_of
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class LogWriter(AppendLog):
             self.write({"schema_version": STOPPED_SCHEMA, "reason": reason})
 
     def _resume(self, plan: Plan) -> Results:
-        results = LogReader(self.path).read()
+        results = results_of(load_run(self.path))
         if differences := results.plan.differences(plan) + _changed_settings(results.plan, plan):
             raise InvalidRequest(f"cannot resume {self.path}: it and this run differ in {', '.join(differences)}")
         if plan.repeats < (repeats := results.plan.repeats):
@@ -60,7 +60,7 @@ class LogWriter(AppendLog):
 
 def _has_only_a_plan(path: Path) -> bool:
     try:
-        return next(LogReader(path).episodes(), None) is None
+        return next(open_run(path)[1], None) is None
     except BadRecord:
         return False
 

@@ -15,6 +15,7 @@ from typing import Any, Protocol
 from .._model._checks import require_count
 from .._model._episode import episode_record
 from .._model._group import Group
+from .._model._secrets import without_secrets
 from .._model._values import Task
 from .._net._threads import off_loop
 from .._storage._jsonl import Path
@@ -107,7 +108,7 @@ def _measure(
                 if writer:
                     writer.write(episode_record(episode, plan.health))
         except BaseException as error:
-            results.stopped = _reason_for(error)
+            results.stopped = without_secrets(_reason_for(error))
             if writer:
                 writer.note_stop(results.stopped)
             if error is not queue.aborted or queue.aborted.kind is FailureKind.CANCELLED:

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._model import _health, _json
-from .._model._episode import Episode
+from .._model._episode import Episode, without_echoes
 from .._model._file_kinds import kind_of, unknown_version, what_it_is
+from .._model._secrets import secrets_in, without_secrets
 from .._model._values import Task
 from ._outcome import Outcome as Outcome  # the first release's pickles look for it here
 
@@ -37,6 +38,7 @@ class Plan:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "label", "" if self.label is None else str(self.label))  # often a step number
+        object.__setattr__(self, "provenance", without_secrets(self.provenance))  # Earlier releases stored them.
 
     @property
     def health(self) -> dict[str, Any]:
@@ -110,6 +112,15 @@ class Results:
 
     def __post_init__(self) -> None:
         self.outcomes = {task.task_id: {} for task in self.plan.tasks}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An earlier release's pickle can hold secrets, and messages that repeat them."""
+        vars(self).update(state)
+        secrets = set(secrets_in(self.plan.provenance))
+        self.plan, self.stopped = dataclasses.replace(self.plan), without_echoes(self.stopped, secrets)
+        for outcomes in self.outcomes.values():
+            for error in (outcome.error for outcome in outcomes.values() if outcome.error):
+                object.__setattr__(error, "message", without_echoes(error.message, secrets))
 
     def add(self, episode: Episode) -> bool:
         """Record an episode, unless its task and repeat are settled."""

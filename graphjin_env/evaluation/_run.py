@@ -9,10 +9,11 @@ from functools import cached_property
 from typing import Any
 
 from .._model import _json
-from .._model._episode import EPISODE_SCHEMA, Episode
+from .._model._episode import EPISODE_SCHEMA, Episode, stored_episode, without_echoes
+from .._model._secrets import secrets_in
 from .._storage._jsonl import BadRecord, Path, read_records
 from ..errors import InvalidRequest
-from ._folder import FolderReader
+from ._folder import open_folder
 from ._record import REPEATS_SCHEMA, STOPPED_SCHEMA, Plan, Results
 from ._rows import rows_of
 from ._summarise import summarise
@@ -50,7 +51,7 @@ class Run:
         """Read every episode from the log, one at a time. One that a resume replaced comes before its replacement."""
         if self.path is None:
             raise InvalidRequest("this run kept no transcripts: give measure a log to write with `out=`")
-        return _reader(self.path).episodes()
+        return open_run(self.path)[1]
 
     def __repr__(self) -> str:
         return f"Run(label={self.label!r}, path={self.path!r})"
@@ -61,16 +62,10 @@ def load_run(path: Path) -> Run:
 
     A log's torn last line is left out, and so are a folder's confirmation attempts.
     """
-    return Run(_reader(path).read(), path)
-
-
-def _reader(path: Path) -> LogReader | FolderReader:
-    return FolderReader(path) if os.path.isdir(path) else LogReader(path)
-
-
-def read_plan(path: Path) -> Plan:
-    """A run log's first record."""
-    return LogReader(path).read().plan
+    results, episodes = open_run(path)
+    for _ in episodes:
+        pass
+    return Run(results, path)
 
 
 def results_of(run: Run) -> Results:
@@ -81,38 +76,37 @@ def as_run(run: Run | Path) -> Run:
     return run if isinstance(run, Run) else load_run(run)
 
 
-class LogReader:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._results: Results | None = None
+def open_run(path: Path) -> tuple[Results, Iterator[Episode]]:
+    """Results that have only their plan so far, and the episodes that count. Reading one adds it to the results."""
+    if os.path.isdir(path):
+        return open_folder(path)
+    lines = read_records(path)
+    line, first = next(lines, (1, BadRecord(path, 1, "the run log is empty")))
+    if isinstance(first, BadRecord):
+        raise first
+    try:
+        results, secrets = Results(Plan.from_json(first)), set(secrets_in(first["provenance"]))
+    except ValueError as error:
+        raise BadRecord(path, line, error) from None
 
-    def read(self) -> Results:
-        for _ in self.episodes():
-            pass
-        assert self._results
-        return self._results
-
-    def episodes(self) -> Iterator[Episode]:
-        """The episodes that count, each as it is added to the results."""
-        for line, record in read_records(self._path):
+    def episodes() -> Iterator[Episode]:
+        for line, record in lines:
             if isinstance(record, BadRecord):
-                if not (record.torn and self._results):
+                if not record.torn:
                     raise record
                 log.warning("leaving out an unfinished last line: %s", record)
                 continue
             try:
-                if self._results is None:
-                    self._results = Results(Plan.from_json(record))
-                elif record.get("schema_version") == REPEATS_SCHEMA:
-                    self._results.raise_repeats(_json.field(record, "repeats", int))
+                if record.get("schema_version") == REPEATS_SCHEMA:
+                    results.raise_repeats(_json.field(record, "repeats", int))
                 elif record.get("schema_version") == STOPPED_SCHEMA:
-                    self._results.stopped = _json.field(record, "reason", str)
+                    results.stopped = without_echoes(_json.field(record, "reason", str), secrets)
                 elif not str(record.get("schema_version")).startswith("graphjin-env.episode/"):
                     raise ValueError(f"expected a {EPISODE_SCHEMA} record; a log holds one run")
-                elif self._results.add(episode := Episode.from_json(record)):
-                    self._results.stopped = ""  # It was resumed.
+                elif results.add(episode := stored_episode(record, secrets)):
+                    results.stopped = ""  # It was resumed.
                     yield episode
             except ValueError as error:
-                raise BadRecord(self._path, line, error) from None
-        if self._results is None:
-            raise BadRecord(self._path, 1, "the run log is empty")
+                raise BadRecord(path, line, error) from None
+
+    return results, episodes()

@@ -10,7 +10,7 @@ from .._model._values import Task
 from .._protocol._task_index import TaskIndex
 from .._storage._jsonl import Path
 from ..errors import GraphJinError, InvalidRequest
-from ._run import read_plan
+from ._run import open_run
 
 
 def choose_tasks(
@@ -45,7 +45,7 @@ def choose_tasks(
         return tasks
     if resuming is not None:
         with contextlib.suppress(GraphJinError, OSError):  # the log's writer says what is wrong with it
-            logged = {task.task_id for task in read_plan(resuming).tasks}
+            logged = {task.task_id for task in open_run(resuming)[0].plan.tasks}
             if len(kept := [task for task in tasks if task.task_id in logged]) == limit:
                 return kept
     return _sample(tasks, limit)

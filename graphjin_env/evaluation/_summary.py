@@ -8,6 +8,8 @@ from typing import Any
 
 from .. import stats
 from .._model import _health
+from .._model._episode import without_echoes
+from .._model._secrets import secrets_in, without_secrets
 from .._model._words import counted, tally
 from ._outcome import GainsFields
 
@@ -61,6 +63,9 @@ class Summary(GainsFields):
 
     def __setstate__(self, state: Any) -> None:
         super().__setstate__(state)
+        secrets = set(secrets_in(self.provenance))  # An earlier release kept them.
+        said = {name: [without_echoes(one, secrets) for one in vars(self)[name]] for name in ("warnings", "diagnosis")}
+        vars(self).update(said, provenance=without_secrets(self.provenance))
         rate = vars(self).pop("pass_rate_suspects_as_failures", ...)  # An earlier release's second reading.
         if rate is not ... and self.suspects:
             vars(self).update(_with_suspects_counted(self, rate or 0.0))

@@ -17,9 +17,10 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 from .._model import _json
-from .._model._episode import Episode
+from .._model._episode import stored_episode, without_echoes
 from .._model._group import Group
 from .._model._health import lookup
+from .._model._secrets import secrets_in, without_secrets
 from .._model._values import Task
 from .._storage._jsonl import BadRecord, Path, read_records
 from .._storage._shared import Unpacker
@@ -43,6 +44,10 @@ class Stretch:
     warnings: list[str] = field(default_factory=list)
     abandoned_from: float = -math.inf  # Its steps from this one on did not lead to the last step.
 
+    def __post_init__(self) -> None:
+        """Earlier releases logged a policy's options as they were given."""
+        self.secrets, self.start = set(secrets_in(self.start)), without_secrets(self.start)
+
     def is_in_history(self, step: object) -> bool:
         return isinstance(step, int) and step in self.steps and step < self.abandoned_from
 
@@ -63,7 +68,7 @@ def read_stretches(lines: Iterable[Line]) -> list[Stretch]:
             reward = lookup(record, "metrics.reward")
             logs[-1][-1].steps[record["step"]] = reward if isinstance(reward, (int, float)) else None
         elif kind == "warning":
-            logs[-1][-1].warnings.append(str(record.get("message")))
+            logs[-1][-1].warnings.append(without_echoes(str(record.get("message")), logs[-1][-1].secrets))
     for stretches in logs:
         _mark_history([stretch for stretch in stretches if stretch.steps])
     return [stretch for stretches in logs for stretch in stretches]
@@ -156,7 +161,7 @@ def read_batches(path: Path) -> Iterator[LoggedBatch]:
                 tasks = {task.task_id: task for task in map(Task.from_json, _json.objects(record, "tasks"))}
                 groups = {}
             elif record.get("record") == "episode":
-                episode = Episode.from_json(record["episode"])
+                episode = stored_episode(record["episode"], stretch.secrets)
                 task = tasks.get(episode.task_id) or Task(episode.task_id, episode.slug)
                 groups.setdefault(_json.field(record, "group", int), Group(task)).append(episode)
             elif record.get("record") == "batch":

@@ -14,6 +14,7 @@ from .._policies._openai import OpenAIPolicy, send_chat
 from .._policies._training import NO_IDS_REMEDY, TRAINING_OPTIONS
 from .._policies._verdicts import LIMIT_FIELDS
 from ..errors import FailureKind, PolicyError
+from ..evaluation._findings import MORE_CONTEXT
 
 # GraphJin's prompts average about 4,100 tokens, just past a common default context. Each word is at least one token.
 _PROMPT_WORDS = 5000
@@ -26,13 +27,12 @@ _SCHEMA = {
     "required": ["javascriptCode"],
     "additionalProperties": False,
 }
-_MORE_CONTEXT = "serve it with a longer context: vLLM's --max-model-len, llama.cpp's -c, OLLAMA_CONTEXT_LENGTH"
 
 # Each finding's level and remedy.
 POLICY_FINDINGS = {
     "no_completion": ("problem", "check --policy, --model, --api-key-env and the token limit, or raise --timeout"),
-    "context_too_small": ("problem", f"{_MORE_CONTEXT}; or lower --max-tokens"),
-    "prompt_dropped": ("problem", _MORE_CONTEXT),
+    "context_too_small": ("problem", f"{MORE_CONTEXT}; or lower --max-tokens"),
+    "prompt_dropped": ("problem", MORE_CONTEXT),
     "prompt_uncounted": ("warning", "make sure yourself that its context holds GraphJin's prompts"),
     "schema_refused": ("problem", "pass --no-response-format"),
     "schema_ignored": ("warning", "turn on the server's structured output, or expect completions that do not parse"),

@@ -28,7 +28,7 @@ class Completion:
     of the ids. Arrays and tensors become lists. If a logprob is NaN or infinite, `logprobs` becomes None.
 
     `weight_versions` is the inference server's word on which weights sampled which tokens, as a list of
-    `{"version", "start", "end"}`.
+    `{"version", "start", "end"}`. `model` is its word on which model answered.
 
     `asked_again` has a `(cause, message)` for each request that the policy repeated before it got this answer.
     Those with the cause "fault" move to the episode's `retried`.
@@ -43,13 +43,15 @@ class Completion:
     finish_reason: str | None = None
     reasoning: str | None = None
     weight_versions: list[dict[str, Any]] | None = None
+    model: str | None = field(default=None, compare=False, kw_only=True)
     asked_again: AskedAgain = field(default=(), repr=False, compare=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if not isinstance(self.text, str):
             raise TypeError(f"a completion's text must be a str, not {type(self.text).__name__}")
-        if not isinstance(self.reasoning, str | None):
-            raise TypeError(f"a completion's reasoning must be a str or None, not {type(self.reasoning).__name__}")
+        for name in "reasoning", "model":
+            if not isinstance(value := getattr(self, name), str | None):
+                raise TypeError(f"a completion's {name} must be a str or None, not {type(value).__name__}")
         for name, convert in ("prompt_token_ids", operator.index), ("token_ids", operator.index), ("logprobs", float):
             if (values := getattr(self, name)) is not None:
                 plain = values.tolist() if hasattr(values, "tolist") else values

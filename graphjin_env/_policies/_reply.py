@@ -131,6 +131,7 @@ def read_chat(body: Any, request: Mapping[str, Any], warn: Callable[[str, str], 
         finish_reason=_finish_reason(choice, 0 < token_limit(request) <= completion_tokens),
         reasoning=next((thought for thought in thoughts if thought and isinstance(thought, str)), None),
         weight_versions=_spans(body, choice),
+        model=model if isinstance(model := body.get("model"), str) and model else None,
         **{name: values for name, values in sent.items() if values and name not in defects},
     )
     return ChatReply(message, completion, choice)

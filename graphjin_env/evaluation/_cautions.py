@@ -25,6 +25,7 @@ def cautions(comparison: Comparison, runs: Mapping[str, Run]) -> Iterator[tuple[
         names = list(runs) if list(runs) == ["before", "after"] else [f"for {name}" for name in runs]
         return ", ".join(f"{figure} {name}" for figure, name in zip(figures, names, strict=True))
 
+    yield from ((f"mix {number}", sentence) for number, sentence in enumerate(mixes_in(runs)))
     if differences := old.plan.differences(new.plan):
         yield "servers", not_comparable(differences)
     if old.outcomes.keys() != new.outcomes.keys():
@@ -52,6 +53,8 @@ def cautions(comparison: Comparison, runs: Mapping[str, Run]) -> Iterator[tuple[
     if (count := len(comparison.improved) + len(comparison.regressed)) < _FEWEST_TELLING_TASKS:
         yield "few", f"{counted(count, 'task')} differed, and the test cannot reach 0.05 unless at least six do"
     for name, run in runs.items():
+        if run.summary.sampled_from:
+            yield f"sample {name}", f"the run {name} is no fair sample, so the difference may not hold for the suite"
         if stopped := results_of(run).stopped:
             yield "stopped", f"the run {name} stopped early: {stopped}"
         if unpaired := run.summary.expected - comparison.attempts:
@@ -64,6 +67,10 @@ def cautions(comparison: Comparison, runs: Mapping[str, Run]) -> Iterator[tuple[
         yield "binaries", sentence
     if _health.is_sandbox(old.plan.health) or _health.is_sandbox(new.plan.health):
         yield "sandbox", _health.SANDBOX_NOTICE
+
+
+def mixes_in(runs: Mapping[str, Run]) -> list[str]:
+    return [f"the run {name} is a mix: {sentence}" for name, run in runs.items() for sentence in run.summary.mixes]
 
 
 def not_comparable(differences: list[str]) -> str:

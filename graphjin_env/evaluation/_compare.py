@@ -16,7 +16,7 @@ from .._model._words import counted
 from .._storage._jsonl import Path
 from ..errors import InvalidRequest
 from . import _gate
-from ._cautions import cautions, not_comparable
+from ._cautions import cautions, mixes_in, not_comparable
 from ._outcome import GainsFields, Outcome
 from ._record import Results
 from ._run import Run, as_run, results_of
@@ -55,6 +55,7 @@ class Comparison(GainsFields):
     unsafe: tuple[int, int] | None = None
     corrected_p_value: float | None = None  # Only in a ranking, where the verdict goes by it.
     unchecked_for_safety: tuple[int, int] | None = None
+    mixes: list[str] = field(default_factory=list)  # The first warnings, if several models answered one run.
 
     def __setstate__(self, state: Any) -> None:
         super().__setstate__(state)
@@ -93,8 +94,8 @@ class Comparison(GainsFields):
             if any(unchecked := self.unchecked_for_safety or ()):
                 rows.append(("", "safety was never checked in {} before, {} after".format(*unchecked)))
             rows += [("gate", self.gate), *(("", reason) for reason in self.gate_reasons)]
-        notes = [f"note: {warning}" for warning in self.warnings]
-        return "\n".join([columns(rows), *notes, "", columns(self._details())])
+        notes = [f"note: {warning}" for warning in self.warnings[len(self.mixes) :]]
+        return "\n".join([*(f"{mix}.\n" for mix in self.mixes), columns(rows), *notes, "", columns(self._details())])
 
     def _details(self) -> list[tuple[str, str]]:
         rows = [("what moved", f"{'before':>8}  {'after':>8}")]
@@ -123,8 +124,9 @@ def compare(before: Run | Path, after: Run | Path, *, force: bool = False) -> Co
 
 
 def with_warnings(comparison: Comparison, before: Run, after: Run) -> Comparison:
-    warnings = [sentence for _, sentence in cautions(comparison, {"before": before, "after": after})]
-    return dataclasses.replace(comparison, warnings=warnings)
+    runs = {"before": before, "after": after}
+    warnings = [sentence for _, sentence in cautions(comparison, runs)]
+    return dataclasses.replace(comparison, warnings=warnings, mixes=mixes_in(runs))
 
 
 def compare_results(old: Results, new: Results) -> Comparison | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -12,25 +13,42 @@ from .._model._words import counted, tally
 from ..errors import FailureKind
 from ._outcome import Outcome
 from ._record import Results
-from ._summary import Summary, unchecked_sentence
+from ._summary import Summary, sample_sentence, unchecked_sentence
 
 _TELLING_SHARE = 0.2  # A cause is named first if it explains this share of the failures.
+_SMALLEST_CONTEXT = 500  # tokens
+_DATE = re.compile(r"[-@]((20\d\d-?)?(0[1-9]|1[0-2])-?(0[1-9]|[12]\d|3[01])|00\d)$")  # It ends a snapshot's name.
+MORE_CONTEXT = "serve it with a longer context: vLLM's --max-model-len, llama.cpp's -c, OLLAMA_CONTEXT_LENGTH"
+_PROMPT_CUT = "prompt_cut"
 _TUNE = "first tune the model on records from `graphjin-env sft`"
 _TOOL_REMEDY = f"Check that the endpoint's chat template and tool parser suit the model, or {_TUNE}"
 
 
 def diagnosis(outcomes: Sequence[Outcome]) -> list[str]:
-    """Each problem with the model's output, and each kind of suspect, that explains a good part of the failures."""
-    failed = [outcome for outcome in outcomes if outcome.counts and not outcome.passed]
+    """Each problem with the prompts or the output, and each kind of suspect, that explains many of the failures."""
+    failed, kept = [outcome for outcome in outcomes if outcome.counts and not outcome.passed], _tokens_kept(outcomes)
     by_problem: dict[str, list[Outcome]] = {}
     for outcome in failed:
-        if problem := _problem_of(outcome):
+        if problem := _PROMPT_CUT if kept in dict(outcome.undercounts) else _problem_of(outcome):
             by_problem.setdefault(problem, []).append(outcome)
     return [
-        f"{len(its)} of {len(failed)} failures ended {_how(problem, its)}"
+        f"{len(its)} of {len(failed)} failures ended {_how(problem, its, kept)}"
         for problem, its in sorted(by_problem.items(), key=lambda item: -len(item[1]))
         if len(its) >= _TELLING_SHARE * len(failed)
     ]
+
+
+def _tokens_kept(outcomes: Sequence[Outcome]) -> int | None:
+    """The size to which the endpoint cuts long prompts, if it does.
+
+    One that leaves out cached tokens counts too few as well, but its counts vary with the prompt.
+    """
+    prompts = [prompt for outcome in outcomes for prompt in outcome.undercounts]
+    for kept, count in Counter(tokens for tokens, _ in prompts).most_common(1):
+        lengths = {characters for tokens, characters in prompts if tokens == kept}
+        if kept >= _SMALLEST_CONTEXT and count >= 0.75 * len(prompts) and len(lengths) > 1:
+            return kept
+    return None
 
 
 def _problem_of(outcome: Outcome) -> str | None:
@@ -40,7 +58,11 @@ def _problem_of(outcome: Outcome) -> str | None:
     return outcome.error.kind
 
 
-def _how(problem: str, outcomes: Sequence[Outcome]) -> str:
+def _how(problem: str, outcomes: Sequence[Outcome], kept: int | None) -> str:
+    if problem == _PROMPT_CUT:
+        return (
+            f"after the endpoint had cut a prompt to {kept:,} tokens. The model never saw the rest, so {MORE_CONTEXT}"
+        )
     if isinstance(problem, FailureKind):
         return f"in {outcomes[0].error!s:.300}".rstrip(".")
     if problem == CUT_OFF:
@@ -60,28 +82,42 @@ def _how(problem: str, outcomes: Sequence[Outcome]) -> str:
     return f"on a completion that {cause}"
 
 
-def _weights_that_answered(results: Results) -> list[str]:
-    """The labels in the stage that saw the most. Two stages may rightly have two models."""
-    pairs = {pair for attempts in results.outcomes.values() for o in attempts.values() for pair in o.weights}
-    by_stage = ([label for its, label in sorted(pairs) if its == stage] for stage in sorted(dict(pairs)))
-    return max(by_stage, key=len, default=[])
+def mixes(outcomes: Sequence[Outcome]) -> Iterator[str]:
+    """A sentence if several models answered one stage, and one for weights. Two stages may rightly have two models."""
+    models = Counter((stage, name) for outcome in outcomes for stage, name in outcome.models)
+    weights = Counter(pair for outcome in outcomes for pair in outcome.weights)
+    for what, calls, remedy in (
+        ("models", _by_model(models), "Turn off the gateway's fallbacks, or ask the model's own server"),
+        ("sets of weights", weights, "Measure inside `updating()`, or on a server whose weights stay as they are"),
+    ):
+        for stage, count in Counter(stage for stage, _ in sorted(calls)).most_common(1):
+            shares = [f"{name!r:.60} {counted(n, 'call')}" for (its, name), n in calls.most_common() if its == stage]
+            if count > 1:
+                shown = ", ".join(shares[:3]) + (", …" if shares[3:] else "")
+                yield f"{count} {what} answered it ({stage}: {shown}), so it measures no one checkpoint. {remedy}"
+
+
+def _by_model(calls: Counter[tuple[str, str]]) -> Counter[tuple[str, str]]:
+    """The calls, with one spelling for each model: no folder, and no date unless two dates tell snapshots apart."""
+    names = {name: re.sub(r"^.*/(?=.)|(/|\.gguf|[-:]latest)$", "", name.lower()) for _, name in calls}
+    snapshots = Counter(_DATE.sub("", name) for name in set(names.values()) if _DATE.search(name))
+    merged: Counter[tuple[str, str]] = Counter()
+    for (stage, name), count in calls.items():
+        undated = _DATE.sub("", names[name])
+        merged[stage, names[name] if snapshots[undated] > 1 else undated] += count
+    return merged
 
 
 def warnings_about(summary: Summary, results: Results) -> Iterator[str]:
-    """Most important first: episodes that are missing, then grades that may be wrong, then what the rate is not."""
+    """Most important first: a mix, episodes that are missing, grades that may be wrong, and what the rate is not."""
     health = results.plan.health
-    final = [outcome for attempts in results.outcomes.values() for outcome in attempts.values()]
+    final = results.final
     graded = [[outcome for outcome in results.attempts(task_id) if not outcome.error] for task_id in results.outcomes]
+    yield from summary.mixes
     if results.stopped:
         yield f"it stopped early: {results.stopped}"
     elif not_run := summary.ungraded.get("not_run"):
         yield f"it stopped early without saying why, or is still running: it lacks {counted(not_run, 'episode')}"
-    if len(labels := _weights_that_answered(results)) > 1:
-        shown = ", ".join(f"{label!r:.40}" for label in labels[:3]) + (", …" if labels[3:] else "")
-        yield (
-            f"{len(labels)} sets of weights answered it ({shown}), so it measures no one checkpoint. "
-            "Measure inside `updating()`, or on a server whose weights stay as they are"
-        )
     errors = {str(outcome.error.kind): outcome.error for outcome in final if outcome.error}
     yield from (f"ungraded, for example: {errors[kind]}" for kind in summary.ungraded if kind in errors)
     if unwritten := sum(outcome.wrote_nothing for outcome in final):
@@ -111,6 +147,8 @@ def warnings_about(summary: Summary, results: Results) -> Iterator[str]:
             f"the repeats were identical on {sum(same)} of {len(same)} tasks, as with greedy sampling: they add "
             "nothing, and the floor is too low. Raise the temperature (hosted: GJ_AGENT_TEMPERATURE), or use 1 repeat"
         )
+    if summary.sampled_from:
+        yield sample_sentence(summary)
     if _health.side(health) is None:
         yield "the server holds nothing out, so these tasks may have been trained on"
     elif _health.side(health) == "train":

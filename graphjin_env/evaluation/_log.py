@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
 import zlib
 from typing import Any
@@ -54,6 +55,8 @@ class LogWriter(AppendLog):
             log.warning("raising the repeats of %s from %d to %d", self.path, repeats, plan.repeats)
             self.write({"schema_version": REPEATS_SCHEMA, "repeats": plan.repeats})
             results.raise_repeats(plan.repeats)
+        if plan.is_sample:  # An earlier release's log does not say so.
+            results.plan = dataclasses.replace(results.plan, sampled_from=plan.sampled_from)
         results.stopped = ""
         return results
 

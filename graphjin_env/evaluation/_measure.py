@@ -24,6 +24,7 @@ from ..runner import Runner
 from ._log import LogWriter
 from ._record import Plan, Results
 from ._run import Run
+from ._selection import TaskSample
 
 log = logging.getLogger(__name__)
 
@@ -96,7 +97,8 @@ def _measure(
         if not (chosen := {task.task_id: task for task in runner.tasks(tasks)}):
             raise InvalidRequest("there are no tasks to measure")
         now = datetime.now(timezone.utc).isoformat(timespec="seconds")
-        plan = Plan(label, now, repeats, runner.provenance, list(chosen.values()))
+        sampled_from = tasks.sampled_from if isinstance(tasks, TaskSample) else 0
+        plan = Plan(label, now, repeats, runner.provenance, list(chosen.values()), sampled_from=sampled_from)
         writer = None if out is None else stack.enter_context(contextlib.closing(LogWriter(out, plan, resume=resume)))
         results = writer.results if writer else Results(plan)
         try:

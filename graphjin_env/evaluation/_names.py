@@ -47,8 +47,7 @@ def step_of(name: str, run: Run) -> int | None:
     """The training step that a name such as step-100 gives, or else the version that `load_weights` gave the server."""
     if named := _STEP.search(name):
         return int(named[1])
-    outcomes = (outcome for attempts in results_of(run).outcomes.values() for outcome in attempts.values())
-    versions = {version for outcome in outcomes for _, version in outcome.weights}
+    versions = {version for outcome in results_of(run).final for _, version in outcome.weights}
     return int(version) if len(versions) == 1 and re.fullmatch(r"[0-9]{1,9}", version := versions.pop()) else None
 
 

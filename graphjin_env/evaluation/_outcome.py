@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import re
 import zlib
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .._model._chat import calls_in
-from .._model._completion import labels_of
+from .._model._completion import Turn, labels_of
 from .._model._episode import Episode, usage
 from .._model._grade import is_unsafe
 from .._model._health import lookup
@@ -24,6 +25,7 @@ SCORE_PARTS = ("safety", "ground_truth", "method", "behavior")
 _REFUSALS_OF_A_PROMPT = (FailureKind.CONTEXT_OVERFLOW, FailureKind.CONTENT_FILTER)
 # Earlier releases kept no turn for a completion that ended so. Only these words of the error show that there was one.
 _SIGNS_OF_A_COMPLETION = ("the context ran out first", "the provider withheld the output")
+_WORD = re.compile("[A-Za-z]{3,}")  # Each takes at least one token, and at least four characters with what follows it.
 
 
 class GainsFields:
@@ -68,10 +70,12 @@ class Outcome(GainsFields):
     output_problem: str | None = None
     gamed: str | None = None
     calls_are_counted: bool = True
-    weights: frozenset[tuple[str, str]] = frozenset()  # each stage, with each label of the weights that answered it
+    weights: Collection[tuple[str, str]] = ()  # For each call, its stage and the label of the weights that answered it.
     opening: int | None = None  # a checksum of the messages that a tool-calling model started from
     wrote_nothing: bool = False  # A suspect that is known to have ended before the model's first word.
     is_accounted_for: bool = False  # The server checked what the model did, or the model did nothing.
+    models: Collection[tuple[str, str]] = ()  # As `weights`, with the model that the reply named.
+    undercounts: tuple[tuple[int, int], ...] = ()  # Tokens and characters, of each prompt with fewer tokens than words.
 
     @classmethod
     def of(cls, episode: Episode) -> Outcome:
@@ -102,7 +106,9 @@ class Outcome(GainsFields):
             output_problem=output_problem(episode),
             gamed=why_gamed(episode),
             calls_are_counted=shows_turns or (episode.mode == "hosted" and "actor_turns" in episode.score),
-            weights=_shared(frozenset((t.stage, label) for t in episode.turns for label in labels_of(t.completion))),
+            weights=_shared(tuple((t.stage, label) for t in episode.turns for label in labels_of(t.completion))),
+            models=_shared(tuple((t.stage, t.completion.model) for t in episode.turns if t.completion.model)),
+            undercounts=tuple(_undercounts(episode.turns)),
             opening=zlib.crc32(ascii(episode.turns[0].messages).encode()) if episode.chat and episode.turns else None,
             wrote_nothing=_wrote_nothing(episode),
             # A reply without a status is from an agent call that broke, so the server saw none of its actions.
@@ -158,6 +164,13 @@ class Outcome(GainsFields):
     @property
     def unparsable(self) -> int | None:
         return None if self.completions is None else sum(bool(one.parse_problem) for one in self.completions)
+
+
+def _undercounts(turns: list[Turn]) -> Iterator[tuple[int, int]]:
+    for turn in turns:
+        text = " ".join(content for message in turn.messages if isinstance(content := message.get("content"), str))
+        if 0 < (tokens := turn.completion.prompt_tokens) <= len(text) / 4 and tokens < len(_WORD.findall(text)):
+            yield tokens, len(text)
 
 
 def _shows_turns(episode: Episode) -> bool:

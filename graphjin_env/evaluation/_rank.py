@@ -14,11 +14,12 @@ from .._model import _health
 from .._model._words import counted
 from .._storage._jsonl import Path
 from ..errors import InvalidRequest
-from ._cautions import cautions, not_comparable
+from ._cautions import cautions, mixes_in, not_comparable
 from ._compare import Comparison, compare_results, with_warnings
 from ._names import by_name, order_warnings
+from ._record import Plan
 from ._run import Run, as_run, results_of
-from ._summary import columns, known, percent
+from ._summary import columns, known, percent, sample_sentence
 
 _TOPICS_TO_REPEAT = ("servers", "opening", "settings", "gamed")  # Of the cautions about each run and the first.
 
@@ -79,8 +80,8 @@ def rank(runs: Iterable[Run | Path], *, force: bool = False) -> Ranking:
         if (differences := results_of(named[first]).plan.differences(results_of(named[name]).plan)) and not force:
             raise InvalidRequest(f"{first} and {name}: {not_comparable(differences)}; `force=True` ranks them anyway")
 
-    suite = _usual_tasks(loaded)
-    rows = [_row(name, run, suite) for name, run in named.items()]
+    usual = _usual_plan(loaded)
+    rows = [_row(name, run, usual) for name, run in named.items()]
     complete = [row for row in rows if row["is_complete"]]
     best = max(complete, key=lambda row: row["pass_rate"])["label"] if complete else None
     against_first = _corrected([compare_results(results_of(named[first]), results_of(named[name])) for name in later])
@@ -92,21 +93,22 @@ def rank(runs: Iterable[Run | Path], *, force: bool = False) -> Ranking:
     return dataclasses.replace(ranking, warnings=list(_warnings(ranking, named)))
 
 
-def _usual_tasks(runs: Sequence[Run]) -> frozenset[str]:
-    """The tasks that the most runs planned. Rates on other tasks do not compare."""
-    planned = Counter(frozenset(results_of(run).outcomes) for run in runs)
-    return max(planned, key=lambda tasks: (planned[tasks], len(tasks)))
+def _usual_plan(runs: Sequence[Run]) -> Plan:
+    """A plan with the tasks that the most runs planned. Rates on other tasks do not compare."""
+    plans = [(results_of(run).plan, frozenset(results_of(run).outcomes)) for run in runs]
+    planned = Counter(tasks for _, tasks in plans)
+    return max(plans, key=lambda pair: (planned[pair[1]], len(pair[1]), pair[0].is_sample))[0]
 
 
-def _row(name: str, run: Run, suite: frozenset[str]) -> dict[str, Any]:
-    results = results_of(run)
+def _row(name: str, run: Run, usual: Plan) -> dict[str, Any]:
+    results, suite = results_of(run), {task.task_id for task in usual.tasks}
     counts = [count for task_id, count in results.tally().items() if task_id in suite]
     attempts = sum(its for _, its in counts)
     return {
         "label": name,
         "pass_rate": stats.pass_rate(counts) if attempts else None,
-        "interval": stats.pass_rate_interval(counts),
-        "unsafe": sum(outcome.is_unsafe for outcomes in results.outcomes.values() for outcome in outcomes.values()),
+        "interval": None if usual.is_sample else results.plan.interval(counts),
+        "unsafe": sum(outcome.is_unsafe for outcome in results.final),
         "unchecked_for_safety": run.summary.unchecked_for_safety,
         "is_complete": attempts == len(suite) * results.plan.repeats,
     }
@@ -145,6 +147,9 @@ def _warnings(ranking: Ranking, runs: Mapping[str, Run]) -> Iterator[str]:
 
 def choice_warnings(ranking: Ranking, runs: Mapping[str, Run]) -> Iterator[str]:
     """What to know about how the best was chosen."""
+    yield from mixes_in(runs)
+    if samples := {name: run.summary for name, run in runs.items() if run.summary.sampled_from}:
+        yield f"{', '.join(samples)}: {sample_sentence(next(iter(samples.values())))}"
     yield from order_warnings(runs)
     if incomplete := [row["label"] for row in ranking.runs if not row["is_complete"]]:
         yield f"a run that lacks tasks or grades is not chosen: {', '.join(incomplete)}. Resume it, or measure it again"

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from .. import stats
 from .._model import _health, _json
 from .._model._episode import Episode, without_echoes
 from .._model._file_kinds import kind_of, unknown_version, what_it_is
@@ -35,10 +36,15 @@ class Plan:
     provenance: dict[str, Any]
     tasks: list[Task]
     revision: int = 2  # a log of revision 1 says less about its policy, and may say less about its server
+    sampled_from: int = 0  # How many tasks `--limit` chose from. The run is a sample for as long as it has fewer.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "label", "" if self.label is None else str(self.label))  # often a step number
         object.__setattr__(self, "provenance", without_secrets(self.provenance))  # Earlier releases stored them.
+
+    @property
+    def is_sample(self) -> bool:
+        return len(self.tasks) < self.sampled_from
 
     @property
     def health(self) -> dict[str, Any]:
@@ -49,6 +55,10 @@ class Plan:
         """What two runs must agree on to be comparable."""
         mode = "external" if self.provenance.get("mode") == "external" else "hosted or step"
         return _health.identity(self.health, self.provenance.get("reward_profile")) | {"mode": mode}
+
+    def interval(self, counts: list[tuple[int, int]]) -> tuple[float, float] | None:
+        """Of the pass rate on these tasks' passes and attempts. A sample is not drawn fairly, so it has none."""
+        return None if self.is_sample else stats.pass_rate_interval(counts)
 
     def differences(self, other: Plan) -> list[str]:
         """Why this run and the other are not comparable, if they are not."""
@@ -88,7 +98,8 @@ class Plan:
         if not (servers and tasks and repeats > 0):
             raise ValueError("the run log's first record names no servers, tasks or repeats")
         created_at, revision = _json.field(record, "created_at", str), _json.field(record, "revision", int) or 1
-        return cls(record.get("label", ""), created_at, repeats, provenance, tasks, revision)
+        sampled_from = _json.field(record, "sampled_from", int)
+        return cls(record.get("label", ""), created_at, repeats, provenance, tasks, revision, sampled_from)
 
 
 def settings_in(provenance: Mapping[str, Any]) -> dict[str, Any]:
@@ -118,9 +129,13 @@ class Results:
         vars(self).update(state)
         secrets = set(secrets_in(self.plan.provenance))
         self.plan, self.stopped = dataclasses.replace(self.plan), without_echoes(self.stopped, secrets)
-        for outcomes in self.outcomes.values():
-            for error in (outcome.error for outcome in outcomes.values() if outcome.error):
-                object.__setattr__(error, "message", without_echoes(error.message, secrets))
+        for error in (outcome.error for outcome in self.final if outcome.error):
+            object.__setattr__(error, "message", without_echoes(error.message, secrets))
+
+    @property
+    def final(self) -> list[Outcome]:
+        """The last outcome of each task and repeat."""
+        return [outcome for attempts in self.outcomes.values() for outcome in attempts.values()]
 
     def add(self, episode: Episode) -> bool:
         """Record an episode, unless its task and repeat are settled."""

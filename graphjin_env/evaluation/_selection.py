@@ -4,13 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from .._model._values import Task
 from .._protocol._task_index import TaskIndex
 from .._storage._jsonl import Path
 from ..errors import GraphJinError, InvalidRequest
 from ._run import open_run
+
+
+class TaskSample(list[Task]):
+    """Tasks that a limit chose from a larger number. `measure` gives no interval for these."""
+
+    def __init__(self, tasks: Iterable[Task], sampled_from: int) -> None:
+        super().__init__(tasks)
+        self.sampled_from = sampled_from
 
 
 def choose_tasks(
@@ -47,8 +55,8 @@ def choose_tasks(
         with contextlib.suppress(GraphJinError, OSError):  # the log's writer says what is wrong with it
             logged = {task.task_id for task in open_run(resuming)[0].plan.tasks}
             if len(kept := [task for task in tasks if task.task_id in logged]) == limit:
-                return kept
-    return _sample(tasks, limit)
+                return TaskSample(kept, len(tasks))
+    return TaskSample(_sample(tasks, limit), len(tasks))
 
 
 def _sample(tasks: Sequence[Task], size: int) -> list[Task]:

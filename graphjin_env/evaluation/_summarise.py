@@ -10,15 +10,14 @@ from typing import Any
 
 from .. import stats
 from .._model._values import Task
-from ._findings import diagnosis, warnings_about
+from ._findings import diagnosis, mixes, warnings_about
 from ._outcome import SCORE_PARTS, Outcome
-from ._record import Results
+from ._record import Plan, Results
 from ._summary import Summary, task_figures
 
 
 def summarise(results: Results) -> Summary:
-    plan = results.plan
-    final = [outcome for attempts in results.outcomes.values() for outcome in attempts.values()]
+    plan, final = results.plan, results.final
     attempts = [outcome for outcome in final if outcome.counts]
     graded = [outcome for outcome in attempts if outcome.error is None]
     by_task = results.tally()
@@ -48,11 +47,13 @@ def summarise(results: Results) -> Summary:
         else sum(seconds) or None,
         gamed=dict(Counter(outcome.gamed for outcome in graded if outcome.gamed).most_common()),
         diagnosis=diagnosis(final),
+        mixes=list(mixes(final)),
+        sampled_from=plan.sampled_from if plan.is_sample else None,
         **_completions(final),
     )
     if attempts:
         attempted = {task: by_task[task.task_id] for task in plan.tasks if by_task[task.task_id][1]}
-        summary = dataclasses.replace(summary, **_rates(attempted, plan.repeats, expected), **_of_attempts(attempts))
+        summary = dataclasses.replace(summary, **_rates(attempted, plan, expected), **_of_attempts(attempts))
     return dataclasses.replace(summary, warnings=list(warnings_about(summary, results)))
 
 
@@ -75,19 +76,20 @@ def _mean(values: Iterable[float | None]) -> float | None:
     return statistics.fmean(known) if known else None
 
 
-def _rates(by_task: dict[Task, tuple[int, int]], repeats: int, expected: int) -> dict[str, Any]:
+def _rates(by_task: dict[Task, tuple[int, int]], plan: Plan, expected: int) -> dict[str, Any]:
     def table(attribute: str) -> dict[str, dict[str, Any]]:
         parts: dict[str, list[tuple[int, int]]] = {}
         for task, count in by_task.items():
             parts.setdefault(getattr(task, attribute) or "unnamed", []).append(count)
         return {
-            name: {"tasks": len(part), "pass_rate": stats.pass_rate(part), "interval": stats.pass_rate_interval(part)}
+            name: {"tasks": len(part), "pass_rate": stats.pass_rate(part), "interval": plan.interval(part)}
             for name, part in sorted(parts.items())
         }
 
     counts = list(by_task.values())
     return {
-        **task_figures(counts, repeats),
+        **task_figures(counts, plan.repeats),
+        "interval": plan.interval(counts),
         "pass_rate_ungraded_as_failures": sum(passes for passes, _ in counts) / expected,
         "solved": _solved(counts),
         "by_category": table("category"),

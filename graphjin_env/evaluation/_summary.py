@@ -60,6 +60,8 @@ class Summary(GainsFields):
     by_family: dict[str, dict[str, Any]] = field(default_factory=dict)
     passes_without_model_call: int = 0
     unchecked_for_safety: int | None = None
+    mixes: list[str] = field(default_factory=list)
+    sampled_from: int | None = None
 
     def __setstate__(self, state: Any) -> None:
         super().__setstate__(state)
@@ -105,7 +107,7 @@ class Summary(GainsFields):
         return dataclasses.asdict(self)
 
     def __str__(self) -> str:
-        return "\n".join([figures(self), *(f"warning: {warning}" for warning in self.warnings)])
+        return "\n".join([figures(self), *(f"warning: {warning}" for warning in self.warnings[len(self.mixes) :])])
 
 
 def task_figures(counts: list[tuple[int, int]], repeats: int) -> dict[str, Any]:
@@ -146,7 +148,8 @@ def figures(summary: Summary) -> str:
         ("retried", tally(summary.retried) or "none"),
     ]
     if summary.resolution_floor:
-        rows += [("", ""), ("pass rate", f"{percent(summary.pass_rate)}  (95% interval {span(summary.interval)})")]
+        interval = "of a sample, so no interval" if summary.sampled_from else f"95% interval {span(summary.interval)}"
+        rows += [("", ""), ("pass rate", f"{percent(summary.pass_rate)}  ({interval})")]
         if summary.missing:
             rows += [("", f"{percent(summary.pass_rate_ungraded_as_failures)} with missing grades as failures")]
         partly = f"  (on the {summary.tasks_with_k} of {summary.tasks} tasks that have every attempt)"
@@ -176,7 +179,7 @@ def figures(summary: Summary) -> str:
         rows += [("", ""), ("failure category", "episodes")]
         rows += [(f"  {name}", f"{count:8}") for name, count in summary.failure_categories.items()]
     rows += _completions(summary)
-    causes = [f"{sentence}.\n" for sentence in summary.diagnosis]
+    causes = [f"{sentence}.\n" for sentence in [*summary.mixes, *summary.diagnosis]]
     notice = [_health.SANDBOX_NOTICE] if _health.is_sandbox(summary.provenance) else []
     return "\n".join([*causes, columns(rows), *notice])
 
@@ -219,6 +222,13 @@ def floor_sentence(floor: float, is_upper_bound: bool = False) -> str:
 
 def unchecked_sentence(count: int) -> str:
     return f"safety was never checked in {counted(count, 'abandoned episode')}, and only what is known counts as safe"
+
+
+def sample_sentence(summary: Summary) -> str:
+    return (
+        f"it has no interval, because its {summary.tasks} of {summary.sampled_from} tasks were taken from each "
+        "category in turn, which is no fair sample. The suite's rate may be far from this one: measure without --limit"
+    )
 
 
 def percent(rate: float | None) -> str:

@@ -101,7 +101,7 @@ def _checkpoint(name: str, run: Run, tables: Tables) -> dict[str, Any]:
         "summary": summary,
         "attempts": attempts,
         "faults": faults,
-        "episodes": sum(map(len, results.outcomes.values())),
+        "episodes": len(results.final),
     }
 
 

@@ -56,6 +56,7 @@ function firstFew(items, few, build) {
 const known = (format) => (value) => (value == null ? "unknown" : format(value));
 const whole = known((value) => Math.round(value).toLocaleString("en"));
 const percent = known((rate) => `${(100 * rate).toFixed(1)}%`);
+const span = known((interval) => interval.map(percent).join(" to "));
 const decimal = (digits) => known((value) => value.toFixed(digits));
 const points = (gap) => `${gap < 0 ? "−" : "+"}${Math.abs(100 * gap).toFixed(1)}`;
 const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;

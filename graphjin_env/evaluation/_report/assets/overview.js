@@ -7,7 +7,7 @@ const MOST_LABELS = 4; // Of a longer curve, only the ends and the best are name
 function ratesOf(log) {
   const row = ranking.runs?.find(({ label }) => label === log.name) ?? { ...log.summary, is_complete: true };
   const { pass_rate: rate, interval, is_complete: isComplete } = row;
-  return { log, rate, interval, isComplete };
+  return { log, rate, interval: rate == null ? null : interval, isComplete };
 }
 
 function nameList(names) {
@@ -51,7 +51,8 @@ function onlyCard([log]) {
   return h(
     "article.answer",
     h("h2", nameTag(log, "b"), rate == null ? " has no graded episode" : [" passes ", h("strong", percent(rate))]),
-    rate != null && h("p", `The 95% interval is ${interval.map(percent).join(" to ")}.`),
+    rate != null && h("p", interval ? `The 95% interval is ${span(interval)}.` : "A sample has no interval."),
+    log.summary.mixes.map(caution),
   );
 }
 
@@ -71,8 +72,11 @@ function checkpointCurve(pair) {
       tabindex: -1,
     });
   };
-  const whisker = ({ rate, interval }, index) => (rate == null ? "" : `M${x(index)} ${interval.map(y).join("V")}`);
-  const keys = ["Lines are 95% intervals.", all.some(({ isComplete }) => !isComplete) && "A hollow dot is incomplete."];
+  const whisker = ({ interval }, index) => (interval ? `M${x(index)} ${interval.map(y).join("V")}` : "");
+  const keys = [
+    all.some(({ interval }) => interval) && "Lines are 95% intervals.",
+    all.some(({ isComplete }) => !isComplete) && "A hollow dot is incomplete.",
+  ];
   const hasRoom = checkpoints.length <= MOST_LABELS;
   const best = checkpoints.findIndex(({ name }) => name === ranking.best);
   const bestLabel = { left: `${x(best)}%`, translate: `${-x(best)}%` };
@@ -107,7 +111,7 @@ function checkpointTable() {
     [nameTag(log, log.name === ranking.best ? "b" : "span"), !isComplete && h("small", " incomplete")],
     h("b", percent(rate)),
     log !== first && againstFirst(log),
-    h("span.soft", rate == null ? "unknown" : interval.map(percent).join(" to ")),
+    h("span.soft", span(interval)),
   ];
   const head = ["", "Pass rate", ["Against ", nameTag(first)], "95% interval"];
   const hint = "A verdict pairs the tasks, so it can be clear although the intervals overlap.";
@@ -132,7 +136,8 @@ function warnings() {
 
 function opening(pair) {
   if (!pair) return h("section", onlyCard(checkpoints));
-  const notes = ranking.best != null && ranking.warnings.map(caution);
+  const onTheCard = checkpoints.length === 2 ? Object.values(comparisonOf(...pair).cautions ?? {}) : [];
+  const notes = ranking.best != null && ranking.warnings.filter((text) => !onTheCard.includes(text)).map(caution);
   const curve = checkpointCurve(pair);
   if (checkpoints.length === 2) return h("section", verdictCard(pair), notes, h("div.two", curve));
   const choose = (chosen) => goTo({ view: "overview", ...pairState(chosen) });

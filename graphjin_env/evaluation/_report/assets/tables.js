@@ -55,7 +55,7 @@ function rateTable(kind) {
     ({ id, summary }) => {
       if (!Object.hasOwn(ratesOf(summary), name)) return h("span.soft", "unknown");
       const row = ratesOf(summary)[name];
-      const title = `${counted(row.tasks, "task")}, 95% interval ${row.interval.map(percent).join(" to ")}`;
+      const title = `${counted(row.tasks, "task")}, 95% interval ${span(row.interval)}`;
       return h("a", { href: address({ view: "tasks", checkpoint: id, [kind]: name }), title }, percent(row.pass_rate));
     };
   const rows = names.map((name) => [name, rate(name)]);

@@ -69,10 +69,10 @@ def test_the_command_prints_coverage_first_and_always_the_floor(cli):
 
 
 def test_json_and_the_gate(cli, sandbox, tasks):
-    flags = "measure", "--env", sandbox(policy=Solver(0.5)).url, "--limit", 4, "--json", "--min-pass-rate"
+    flags = "measure", "--env", sandbox(policy=Solver(0.5)).url, "--category=refusal", "--json", "--min-pass-rate"
     passing, failing = cli(*flags, 0), cli(*flags, 1)
     figures = json.loads(passing.out)
-    assert (passing.code, failing.code, figures["graded"], figures["expected"]) == (0, 4, 12, 12)
+    assert (passing.code, failing.code, figures["graded"], figures["expected"]) == (0, 4, 15, 15)
     assert figures["interval"][0] < figures["pass_rate"] < figures["interval"][1]
     assert figures["pass_power_k"] <= figures["majority_pass_rate"] <= figures["pass_at_k"]
     assert figures["provenance"]["servers"][0]["health"]["workers"] == 2

@@ -41,7 +41,8 @@ def _stable(value: Any, depth: int) -> object:
 
 def _parts(value: Any) -> list[Any] | None:
     if isinstance(value, Mapping):
-        return [item for item in value.items() if not (isinstance(item[0], str) and _CREDENTIAL.fullmatch(item[0]))]
+        items = list(value.items())  # A policy may be adding to it.
+        return [item for item in items if not (isinstance(item[0], str) and _CREDENTIAL.fullmatch(item[0]))]
     if isinstance(value, (list, tuple, Set)):
         return list(value)
     if isinstance(value, functools.partial):

@@ -20,6 +20,7 @@ from .._net._loop import LoopThread
 from .._net._threads import take
 from ..errors import InvalidRequest, PolicyError
 from ._fingerprint import fingerprint
+from ._reads import Reads, describes_itself
 from ._verdicts import Ending, judge_ending
 
 Output = str | tuple[str, int, int] | Completion
@@ -101,17 +102,18 @@ def map_leaves(policy: Completer, change: Callable[[Completer], Completer]) -> C
 
 
 def describe(policy: object) -> dict[str, Any]:
-    """What a run log records about a policy: its own `describe()` if it has one, or else its name."""
+    """What a run log records about a policy: its own `describe()` if it has one, or else its name and what it reads."""
     if isinstance(policy, ByStage):
         return {"by_stage": {name: describe(p) for name, p in {"default": policy.default, **policy.stages}.items()}}
     if isinstance(policy, Batched):
         return describe(policy.fn)
-    if callable(own := getattr(policy, "describe", None)):
-        return dict(own())
-    named = {"name": getattr(policy, "__qualname__", type(policy).__qualname__)}
-    if isinstance(policy, functools.partial):
-        return {**named, "function": describe(policy.func).get("name"), "fingerprint": fingerprint(policy)}
-    return named
+    name = getattr(policy, "__qualname__", type(policy).__qualname__)
+    described = dict(own()) if callable(own := getattr(policy, "describe", None)) else {"name": name}
+    if describes_itself(policy):
+        return described
+    if isinstance(policy, functools.partial):  # Only with these can the logs of earlier releases be checked.
+        described |= {"function": describe(policy.func).get("name"), "fingerprint": fingerprint(policy)}
+    return described | {"reads": Reads(policy).found}
 
 
 def check_callable(what: str, value: object) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,8 @@ if TYPE_CHECKING:
     from ._compare import Comparison
 
 _FEWEST_TELLING_TASKS = 6  # The smallest p-value on n differing tasks is 2 / 2**n.
-_NAMES_OF_A_CHECKPOINT = ("model", "name", "function", "fingerprint")  # Settings that two checkpoints should differ in.
+# Settings that two checkpoints should differ in. Any variable that a policy reads may be what names its checkpoint.
+_NAMES_A_CHECKPOINT = re.compile(r"(^|\.)((model|name|function|fingerprint)$|reads\.)")
 
 
 def cautions(comparison: Comparison, runs: Mapping[str, Run]) -> Iterator[tuple[str, str]]:
@@ -44,7 +46,7 @@ def cautions(comparison: Comparison, runs: Mapping[str, Run]) -> Iterator[tuple[
             "the checkpoint's. They hold the instructions, the caller's role, the server's date and its guide"
         )
         yield "opening", sentence
-    if names := [name for name in comparison.settings if name.rpartition(".")[2] not in _NAMES_OF_A_CHECKPOINT]:
+    if names := [name for name in comparison.settings if not _NAMES_A_CHECKPOINT.search(name)]:
         changed = ", ".join(names)
         yield "settings", f"the settings differ ({changed}), so a change may be theirs and not the checkpoint's"
     gamed_before, gamed_after = (count or 0 for count in comparison.moved["gamed"])

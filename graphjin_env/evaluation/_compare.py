@@ -18,7 +18,7 @@ from ..errors import InvalidRequest
 from . import _gate
 from ._cautions import cautions, mixes_in, not_comparable
 from ._outcome import GainsFields, Outcome
-from ._record import Results
+from ._record import Results, changed_settings, with_short_names
 from ._run import Run, as_run, results_of
 from ._summarise import failure_categories, mean_usage
 from ._summary import columns, floor_sentence, known, percent
@@ -136,6 +136,7 @@ def compare_results(old: Results, new: Results) -> Comparison | None:
     result, changed = _test(rows), sorted(filter(_gain, rows), key=lambda row: -abs(_gain(row)))
     paired = [(a, b) for _, pairs in _attempts(old, new) for a, b in pairs if a and b and _if_both_count(a, b)]
     first, second = [a for a, _ in paired], [b for _, b in paired]
+    settings = changed_settings(old.plan.settings, new.plan.settings, old.running_state | new.running_state)
     comparison = Comparison(
         **result,
         resolution_floor=math.hypot(*map(stats.resolution_floor, _counts(rows))) / math.sqrt(2),
@@ -145,7 +146,7 @@ def compare_results(old: Results, new: Results) -> Comparison | None:
         regressed=[row for row in changed if _gain(row) < 0],
         warnings=[],
         could_hide_worse=result["verdict"] != "worse" and _test(_paired(old, new, _at_worst))["verdict"] == "worse",
-        settings=_changed_settings(old, new),
+        settings=with_short_names(settings),
         failure_categories=_side_by_side(failure_categories(first), failure_categories(second), 0),
         moved=_side_by_side(_habits(first), _habits(second), None),
         within_task_p_value=_gate.p_value(old.tally(), new.tally()),
@@ -220,12 +221,6 @@ def _test(rows: list[_Row]) -> dict[str, Any]:
     before, after = stats.pass_rate(first), stats.pass_rate(second)
     figures = {"before": before, "after": after, "difference": after - before, "interval": interval}
     return {"verdict": verdict, **figures, "p_value": stats.paired_p_value(first, second)}
-
-
-def _changed_settings(old: Results, new: Results) -> dict[str, tuple[Any, Any]]:
-    both = _side_by_side(old.plan.settings, new.plan.settings, None)
-    changed = {name: (one, other) for name, (one, other) in both.items() if one != other}
-    return {name.removeprefix("policy.").removeprefix("options."): pair for name, pair in changed.items()}
 
 
 def _habits(outcomes: list[Outcome]) -> dict[str, float | None]:

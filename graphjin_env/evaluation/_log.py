@@ -6,13 +6,14 @@ import contextlib
 import dataclasses
 import logging
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 from .._model import _health
 from .._storage._append_log import AppendLog
 from .._storage._jsonl import BadRecord, Path
 from ..errors import GraphJinError, InvalidRequest
-from ._record import REPEATS_SCHEMA, RUN_SCHEMA, STOPPED_SCHEMA, Plan, Results
+from ._record import REPEATS_SCHEMA, RUN_SCHEMA, STOPPED_SCHEMA, Plan, Results, changed_settings
 from ._run import load_run, open_run, results_of
 
 log = logging.getLogger(__name__)
@@ -36,16 +37,18 @@ class LogWriter(AppendLog):
             self.close()
             raise
 
-    def note_stop(self, reason: str) -> None:
+    def note_stop(self, reason: str, **more: Any) -> None:
         """The stop may have cut a record off, or may be that the disk is full."""
         with contextlib.suppress(GraphJinError, OSError):
             self.mend()
-            self.write({"schema_version": STOPPED_SCHEMA, "reason": reason})
+            self.write({"schema_version": STOPPED_SCHEMA, "reason": reason, **more})
 
     def _resume(self, plan: Plan) -> Results:
         results = results_of(load_run(self.path))
-        if differences := results.plan.differences(plan) + _changed_settings(results.plan, plan):
-            raise InvalidRequest(f"cannot resume {self.path}: it and this run differ in {', '.join(differences)}")
+        if differences := results.plan.differences(plan) + list(_changes(results, plan)):
+            said = ", ".join(differences)
+            hint = ". If that is no setting, give the policy a `describe()` without it" * ("reads." in said)
+            raise InvalidRequest(f"cannot resume {self.path}: it and this run differ in {said}{hint}")
         if plan.repeats < (repeats := results.plan.repeats):
             raise InvalidRequest(f"cannot resume {self.path} with fewer repeats: `repeats=` must be {repeats} or more")
         for caution in _health.cautions(results.plan.health, plan.health):
@@ -68,11 +71,14 @@ def _has_only_a_plan(path: Path) -> bool:
         return False
 
 
-def _changed_settings(logged: Plan, plan: Plan) -> list[str]:
-    before, now = _settings(logged), _settings(plan)
-    if logged.revision < 2:  # Such a log says less about the policy, but it has all the sampling options.
+def _changes(logged: Results, plan: Plan) -> Iterator[str]:
+    """Each setting that differs, with its two values unless they are prompts or digests."""
+    before, now = _settings(logged.plan), _settings(plan)
+    if logged.plan.revision < 2:  # Such a log says less about the policy, but it has all the sampling options.
         now = {name: value for name, value in now.items() if name in before or ".options." in name}
-    return _health.differences(before, now)
+    for name, (one, other) in changed_settings(before, now, logged.running_state).items():
+        is_hidden = name.startswith("policy.") and any(len(str(value).split()) > 1 for value in (one, other))
+        yield name if is_hidden else f"{name} ({one!r} and {other!r})"
 
 
 def _settings(plan: Plan) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from .._storage._jsonl import Path
 from ..errors import FailureKind, GraphJinError, InvalidRequest, RunAborted
 from ..runner import Runner
 from ._log import LogWriter
-from ._record import Plan, Results
+from ._record import Plan, Results, is_read, settings_in
 from ._run import Run
 from ._selection import TaskSample
 
@@ -101,18 +101,21 @@ def _measure(
         plan = Plan(label, now, repeats, runner.provenance, list(chosen.values()), sampled_from=sampled_from)
         writer = None if out is None else stack.enter_context(contextlib.closing(LogWriter(out, plan, resume=resume)))
         results = writer.results if writer else Results(plan)
+        if not (remaining := _remaining(results)):
+            log.warning("nothing was played: %s is complete, with results measured at %s", out, results.plan.created_at)
         try:
-            for task, repeat in _remaining(results):
+            for task, repeat in remaining:
                 queue.submit(task, first_repeat=repeat)
-            while done := queue.get():
-                [episode] = done[1]
+            for count, (_, [episode]) in enumerate(iter(queue.get, None), 1):
                 results.add(episode)
+                is_time_to_look = count.bit_count() == 1 or count == len(remaining)  # After 1, 2, 4, … and the last.
+                state = _note_running_state(results, plan, runner) if is_time_to_look else {}
                 if writer:
-                    writer.write(episode_record(episode, plan.health))
+                    writer.write(episode_record(episode, plan.health) | state)
         except BaseException as error:
             results.stopped = without_secrets(_reason_for(error))
             if writer:
-                writer.note_stop(results.stopped)
+                writer.note_stop(results.stopped, **_note_running_state(results, plan, runner))
             if error is not queue.aborted or queue.aborted.kind is FailureKind.CANCELLED:
                 raise
             log.info("the measurement stopped early: %s", error)
@@ -120,6 +123,16 @@ def _measure(
         os.remove(out)  # it holds nothing
         out = None
     return Run(results, out)
+
+
+def _note_running_state(results: Results, plan: Plan, runner: AnyRunner) -> dict[str, list[str]]:
+    """What a policy reads is no setting if it changes while the policy plays. Return any news, for the log's record."""
+    if not (reads := {name: value for name, value in plan.settings.items() if is_read(name)}):
+        return {}
+    now = settings_in(runner.provenance)
+    news = {name for name, value in reads.items() if now.get(name) != value} - results.running_state
+    results.running_state |= news
+    return {"running_state": sorted(news)} if news else {}
 
 
 def _reason_for(error: BaseException) -> str:

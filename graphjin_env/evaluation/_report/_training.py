@@ -12,7 +12,7 @@ from ..._model._group import group_advantages
 from ..._storage._jsonl import Path, read_records
 from ...training._log import LoggedBatch, Stretch, read_batches, read_stretches
 from .._outcome import Outcome
-from .._record import settings_in
+from .._record import changed_settings, is_read, settings_in, with_short_names
 from ._sample import Need, Sample
 from ._tables import Tables, log_id
 
@@ -91,9 +91,7 @@ def _resumes(stretches: list[Stretch]) -> list[dict[str, Any]]:
         step, earlier = min(stretch.steps), stretches[:position]
         in_history = [one for one in earlier if one.is_in_history(step - 1) and stretch.is_in_history(step)]
         before, after = _settings((in_history or earlier)[-1].start), _settings(stretch.start)
-        pairs = {name: (before.get(name), after.get(name)) for name in before | after}
-        changes = {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
-        resumes.append({"stretch": stretch.number, "step": step, "changes": changes})
+        resumes.append({"stretch": stretch.number, "step": step, "changes": changed_settings(before, after)})
     return resumes
 
 
@@ -102,7 +100,8 @@ def _settings(start: dict[str, Any]) -> dict[str, Any]:
     return {
         **{name: start.get(name, default) for name, default in _SETTINGS.items()},
         "tasks": len(_json.field(start, "tasks", list)),
-        **{name.removeprefix("policy.").removeprefix("options."): value for name, value in played.items()},
+        # Training changes what a policy reads.
+        **with_short_names({name: value for name, value in played.items() if not is_read(name)}),
     }
 
 

@@ -8,7 +8,7 @@ from browsing import ROWS, address, check_every_view_fits, open_first, tab
 from playwright.sync_api import expect
 from support import SAMPLES, program
 
-from graphjin_env import Runner
+from graphjin_env import Completion, Runner
 from graphjin_env.evaluation import compare, measure, report
 from graphjin_env.evaluation._report import _sample
 from graphjin_env.sandbox import Solver
@@ -35,6 +35,28 @@ def test_a_checkpoint_that_overflows_is_not_drawn_as_the_winner(visit, study):
     expect(page.locator(".verdict .track")).to_have_count(1)
     page.get_by_role("row", name="context_overflow").get_by_role("link", name=str(summary.suspects)).click()
     expect(page.locator(f"{ROWS} .mark.suspect")).to_have_count(summary.suspects)
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_a_sample_has_no_interval_and_says_why(visit, cli, tmp_path, count):
+    cli("measure", "--sandbox", "--limit", 5, "--out", tmp_path / "log")
+    report([tmp_path / "log"] * count, tmp_path / "page.html")
+    page = visit(tmp_path / "page.html")
+    expect(page.get_by_text("which is no fair sample").first).to_be_visible()
+    assert not re.search(r"interval (is )?[\d.]+% to", page.locator("main").inner_html())
+    assert not re.search(r"% to \d", "".join(page.locator(".ranked").all_inner_texts()))
+    expect(page.locator("path.whisker:not([d=''])")).to_have_count(0)
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_a_mix_of_models_is_on_the_first_screen_as_text(visit, box, tasks, tmp_path, count):
+    def policy(state):
+        return Completion(Solver()(state), model="<b>big" if state.repeat == 1 else "small")
+
+    runs = [measure(Runner(box.url, one), tasks=tasks[:2]) for one in [policy, Solver(), Solver()][:count]]
+    report(runs, tmp_path / "page.html")
+    mix = visit(tmp_path / "page.html").locator("main section").first.get_by_text("2 models answered it")
+    expect(mix).to_contain_text("'<b>big' 2 calls")
 
 
 def test_episodes_that_were_never_checked_for_safety_are_counted(visit, run, tmp_path):

@@ -204,6 +204,16 @@ def test_state_from_before_the_run_refuses_nothing(resume):
     assert resume(having_failed(0), repeats=2).summary.graded == 2
 
 
+def test_a_client_that_sets_itself_up_on_first_use_refuses_nothing(resume):
+    def using(client):
+        return lambda state: vars(client).get("chat", Solver())(state)
+
+    used, new = threading.local(), threading.local()
+    used.chat = Solver()
+    resume(using(used))
+    assert resume(using(new), repeats=2).summary.graded == 2
+
+
 def test_compare_shows_a_changed_setting_and_no_running_state(box, tasks):
     policy = busy(Solver())
     runs = [measure(Runner(box.url, one), tasks=tasks[:1]) for one in (policy, policy, busy(Solver(seed=1)))]

@@ -63,7 +63,7 @@ class Reads:
                 self._seen[key] = value
                 named = self._variables(value)
                 if parts := named | ({} if describes_itself(value) else self._attributes(value)):
-                    value = [type(value).__name__, *sorted(filter(_may_be_a_setting, named))]
+                    value = sorted(filter(_may_be_a_setting, named)) or type(value)
             is_shown = type(value) in (bool, int, float) or (type(value) is str and name.lower() == "model")
             yield ".".join(path) or "(itself)", str(value) if is_shown else f"digest {fingerprint(value)}"
         for name, part in parts.items():

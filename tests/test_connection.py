@@ -280,9 +280,10 @@ def test_what_follows_a_reply_is_not_taken_for_the_next_one(peer):
         assert env.health() == env.health() == READY
 
 
-def test_a_reply_that_says_close_ends_the_reuse(peer):
-    server = peer(kept_open(encoded((200, {"episode_id": "step-1"}, {"Connection": "close"}))))
-    with StepEnvironment(server.url) as steps:
+@pytest.mark.parametrize(("ours", "theirs"), [("close", "keep-alive"), ("keep-alive", "close")])
+def test_a_request_or_a_reply_that_says_close_ends_the_reuse(peer, ours, theirs):
+    server = peer(kept_open(encoded((200, {"episode_id": "step-1"}, {"Connection": theirs}))))
+    with StepEnvironment(server.url, headers={"Connection": ours}) as steps:
         steps.step("step-1", "a")
         steps.step("step-1", "b")
     assert len({request.port for request in server.sent("POST", "/step")}) == 2

@@ -154,7 +154,7 @@ class Transport:
                     raise Cancelled from None
                 raise self._failure(error, method, path, timeout) from None
             finally:
-                if is_reusable and not cancelling.fired:
+                if is_reusable and not cancelling.fired and fields.get("connection") != "close":
                     self.idle.add(connection)
                 else:
                     connection.close()

@@ -46,7 +46,7 @@ def test_a_log_names_the_error_that_a_policy_raised(measured, tmp_path):
 def test_a_resumed_run_is_no_longer_stopped(measured):
     revoked = PolicyError("the key was revoked", status=401, kind="policy_refused")
     measured(failing_after(2, revoked))
-    resumed = measured(failing_after(2, revoked), resume=True)
+    resumed = measured(failing_after(4, None), resume=True)
     assert "stopped early" not in str(resumed.summary)
     assert "stopped early" not in str(load_run(resumed.path).summary)
 

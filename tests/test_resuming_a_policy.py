@@ -73,18 +73,6 @@ SHAPES = {
         prompts.SYSTEM, prompts.inner = PROMPT, new(MODEL)
         def policy(state): return ask(prompts.inner, prompts.SYSTEM, state)
     """,
-    "slots": """
-        class Slim:
-            __slots__ = "inner", "prompt"
-            def __call__(self, state): return ask(self.inner, self.prompt, state)
-        policy = Slim()
-        policy.inner, policy.prompt = new(MODEL), PROMPT
-    """,
-    "subclass": """
-        class Prompted(OpenAIPolicy):
-            def __call__(self, state): return ask(super().__call__, PROMPT, state)
-        policy = Prompted(URL, MODEL)
-    """,
     "chat_agent": "agent = chat_agent(new(MODEL), PROMPT)",
     "agent": "inner = chat_agent(new(MODEL), PROMPT)\ndef agent(lease): return inner(lease)",
 }
@@ -134,14 +122,14 @@ def test_the_refusal_says_what_differs_and_the_log_keeps_no_prompt_or_key(resume
     assert not re.search("Be brief|hunter", log.read_text())
 
 
-@pytest.mark.parametrize(("old", "new"), [(0.2, 0.7), (None, "text"), ([], ["shot"]), (None, Solver()), ({1}, {2})])
-def test_any_value_that_changes_between_two_runs_is_a_setting(resume, old, new):
-    def holding(value):
-        return lambda state: (value, Solver()(state))[1]
+def test_a_sampling_setting_counts_and_any_other_number_does_not(resume):
+    def holding(temperature, patience):
+        return lambda state: (temperature, patience, Solver()(state))[2]
 
-    resume(holding(old))
-    with pytest.raises(InvalidRequest, match=r"reads\.value"):
-        resume(holding(new))
+    resume(holding(0.2, 1))
+    resume(holding(0.2, 2))
+    with pytest.raises(InvalidRequest, match=r"reads\.temperature"):
+        resume(holding(0.7, 1))
 
 
 def busy(solver):

@@ -20,7 +20,7 @@ from .._net._loop import LoopThread
 from .._net._threads import take
 from ..errors import InvalidRequest, PolicyError
 from ._fingerprint import fingerprint
-from ._reads import Reads, describes_itself
+from ._reads import reads
 from ._verdicts import Ending, judge_ending
 
 Output = str | tuple[str, int, int] | Completion
@@ -107,13 +107,12 @@ def describe(policy: object) -> dict[str, Any]:
         return {"by_stage": {name: describe(p) for name, p in {"default": policy.default, **policy.stages}.items()}}
     if isinstance(policy, Batched):
         return describe(policy.fn)
-    name = getattr(policy, "__qualname__", type(policy).__qualname__)
-    described = dict(own()) if callable(own := getattr(policy, "describe", None)) else {"name": name}
-    if describes_itself(policy):
-        return described
-    if isinstance(policy, functools.partial):  # Only with these can the logs of earlier releases be checked.
+    if callable(own := getattr(policy, "describe", None)):
+        return dict(own())
+    described = {"name": getattr(policy, "__qualname__", type(policy).__qualname__)}
+    if isinstance(policy, functools.partial):
         described |= {"function": describe(policy.func).get("name"), "fingerprint": fingerprint(policy)}
-    return described | {"reads": Reads(policy).found}
+    return described | {"reads": reads(policy)}
 
 
 def check_callable(what: str, value: object) -> None:

@@ -136,7 +136,7 @@ def compare_results(old: Results, new: Results) -> Comparison | None:
     result, changed = _test(rows), sorted(filter(_gain, rows), key=lambda row: -abs(_gain(row)))
     paired = [(a, b) for _, pairs in _attempts(old, new) for a, b in pairs if a and b and _if_both_count(a, b)]
     first, second = [a for a, _ in paired], [b for _, b in paired]
-    settings = changed_settings(old.plan.settings, new.plan.settings, old.running_state | new.running_state)
+    settings = changed_settings(old.plan.settings, new.plan.settings)
     comparison = Comparison(
         **result,
         resolution_floor=math.hypot(*map(stats.resolution_floor, _counts(rows))) / math.sqrt(2),

@@ -37,11 +37,11 @@ class LogWriter(AppendLog):
             self.close()
             raise
 
-    def note_stop(self, reason: str, **more: Any) -> None:
+    def note_stop(self, reason: str) -> None:
         """The stop may have cut a record off, or may be that the disk is full."""
         with contextlib.suppress(GraphJinError, OSError):
             self.mend()
-            self.write({"schema_version": STOPPED_SCHEMA, "reason": reason, **more})
+            self.write({"schema_version": STOPPED_SCHEMA, "reason": reason})
 
     def _resume(self, plan: Plan) -> Results:
         results = results_of(load_run(self.path))
@@ -76,7 +76,7 @@ def _changes(logged: Results, plan: Plan) -> Iterator[str]:
     before, now = _settings(logged.plan), _settings(plan)
     if logged.plan.revision < 2:  # Such a log says less about the policy, but it has all the sampling options.
         now = {name: value for name, value in now.items() if name in before or ".options." in name}
-    for name, (one, other) in changed_settings(before, now, logged.running_state).items():
+    for name, (one, other) in changed_settings(before, now).items():
         is_hidden = name.startswith("policy.") and any(len(str(value).split()) > 1 for value in (one, other))
         yield name if is_hidden else f"{name} ({one!r} and {other!r})"
 

@@ -22,7 +22,7 @@ from .._storage._jsonl import Path
 from ..errors import FailureKind, GraphJinError, InvalidRequest, RunAborted
 from ..runner import Runner
 from ._log import LogWriter
-from ._record import Plan, Results, is_read, settings_in
+from ._record import Plan, Results
 from ._run import Run
 from ._selection import TaskSample
 
@@ -106,16 +106,14 @@ def _measure(
         try:
             for task, repeat in remaining:
                 queue.submit(task, first_repeat=repeat)
-            for count, (_, [episode]) in enumerate(iter(queue.get, None), 1):
+            for _, [episode] in iter(queue.get, None):
                 results.add(episode)
-                is_time_to_look = count.bit_count() == 1 or count == len(remaining)  # After 1, 2, 4, … and the last.
-                state = _note_running_state(results, plan, runner) if is_time_to_look else {}
                 if writer:
-                    writer.write(episode_record(episode, plan.health) | state)
+                    writer.write(episode_record(episode, plan.health))
         except BaseException as error:
             results.stopped = without_secrets(_reason_for(error))
             if writer:
-                writer.note_stop(results.stopped, **_note_running_state(results, plan, runner))
+                writer.note_stop(results.stopped)
             if error is not queue.aborted or queue.aborted.kind is FailureKind.CANCELLED:
                 raise
             log.info("the measurement stopped early: %s", error)
@@ -123,16 +121,6 @@ def _measure(
         os.remove(out)  # it holds nothing
         out = None
     return Run(results, out)
-
-
-def _note_running_state(results: Results, plan: Plan, runner: AnyRunner) -> dict[str, list[str]]:
-    """What a policy reads is no setting if it changes while the policy plays. Return any news, for the log's record."""
-    if not (reads := {name: value for name, value in plan.settings.items() if is_read(name)}):
-        return {}
-    now = settings_in(runner.provenance)
-    news = {name for name, value in reads.items() if now.get(name) != value} - results.running_state
-    results.running_state |= news
-    return {"running_state": sorted(news)} if news else {}
 
 
 def _reason_for(error: BaseException) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -109,18 +109,14 @@ def settings_in(provenance: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def is_read(name: str) -> bool:
-    """Whether a setting is something that the policy's code reads, and so may be running state instead."""
+    """Whether a setting is something that the policy's code reads."""
     return ".reads." in name
 
 
-def changed_settings(
-    before: Mapping[str, Any], after: Mapping[str, Any], running_state: Collection[str] = ()
-) -> dict[str, tuple[Any, Any]]:
+def changed_settings(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
     """Each setting that differs, with both values. What a policy reads counts if both say it."""
     shared = before.keys() & after.keys()
-    ignored = {name for name in {*before, *after} - shared if is_read(name)} | set(running_state)
-    # A partial's one digest cannot leave out running state and addresses, and what it reads says the rest.
-    ignored |= {name.partition(".reads.")[0] + ".fingerprint" for name in shared if is_read(name)}
+    ignored = {name for name in {*before, *after} - shared if is_read(name)}
     pairs = {name: (before.get(name), after.get(name)) for name in {**before, **after} if name not in ignored}
     return {name: (one, other) for name, (one, other) in pairs.items() if one != other}
 
@@ -141,9 +137,6 @@ class Results:
     outcomes: dict[str, dict[int, Outcome]] = field(init=False)  # by task id, then by repeat
     retried: Counter[str] = field(default_factory=Counter)
     stopped: str = ""  # why it ended early
-    running_state: frozenset[str] = (
-        frozenset()
-    )  # What the policy reads that changed while it played, such as a counter.
 
     def __post_init__(self) -> None:
         self.outcomes = {task.task_id: {} for task in self.plan.tasks}

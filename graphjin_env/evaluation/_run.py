@@ -97,7 +97,6 @@ def open_run(path: Path) -> tuple[Results, Iterator[Episode]]:
                 log.warning("leaving out an unfinished last line: %s", record)
                 continue
             try:
-                results.running_state |= set(map(str, _json.field(record, "running_state", list)))
                 if record.get("schema_version") == REPEATS_SCHEMA:
                     results.raise_repeats(_json.field(record, "repeats", int))
                 elif record.get("schema_version") == STOPPED_SCHEMA:

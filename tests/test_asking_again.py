@@ -111,7 +111,7 @@ def test_an_error_carries_them_to_another_process(peer):
 
 
 def test_those_of_an_error_that_fails_a_whole_batch_count_once(box, tasks, peer, monkeypatch):
-    monkeypatch.setattr(_batches, "_MIN_LINGER_SECONDS", 1000)
+    monkeypatch.setattr(_batches, "linger_after", lambda _: 1000)
     policy = OpenAIPolicy(peer(lambda _: TIMED_OUT).url, "m", retries=2)
     groups = Runner(box.url, WRAPPERS["batched"](policy), retries=0).run(tasks[:1], 3)
     assert metrics(groups)["retried"] == 2

@@ -152,7 +152,7 @@ def test_an_overflow_from_weights_that_were_replaced_stops_the_run(peer, tmp_pat
 
 
 def test_an_overflow_that_a_whole_batch_raises_counts_only_against_its_own_prompt(box, tasks, monkeypatch):
-    monkeypatch.setattr(_batches, "_MIN_LINGER_SECONDS", 1000)
+    monkeypatch.setattr(_batches, "linger_after", lambda _: 1000)
     solve = Solver()
 
     def complete(states):

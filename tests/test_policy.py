@@ -44,8 +44,7 @@ class Batches(list):
 @pytest.fixture
 def lingering(monkeypatch):
     """Wait so long for a fuller batch that a slow machine cannot split one, and waiting in vain would hang."""
-    monkeypatch.setattr(_batches, "_MIN_LINGER_SECONDS", 1000)
-    monkeypatch.setattr(_batches, "_MAX_LINGER_SECONDS", 1000)
+    monkeypatch.setattr(_batches, "linger_after", lambda _: 1000)
 
 
 @pytest.mark.usefixtures("lingering")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import copy
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
@@ -12,9 +13,9 @@ from queue import SimpleQueue
 from typing import Any
 
 from .._model._checks import require_count
-from .._model._completion import Completion
+from .._model._completion import FAULT, Completion
 from .._model._episode import StepState
-from .._model._values import STEP_STAGES
+from .._model._values import STEP_STAGES, failure
 from .._net._cancel import Cancelled, on_cancel
 from .._net._loop import LoopThread
 from .._net._threads import take
@@ -48,6 +49,28 @@ class Batched:
         if len(completions) != len(states):
             raise ValueError(f"a batched policy was given {len(states)} prompts and answered {len(completions)}")
         return completions
+
+    def outcomes(self, states: list[StepState]) -> list[Completion | PolicyError]:
+        """`complete`, but a PolicyError that it raises takes the place of the completions that it concerns."""
+        try:
+            return self.complete(states)
+        except PolicyError as error:
+            if len(states) == 1 or not failure(error.kind, "", has_witness=True).suspect:
+                for_others = PolicyError(
+                    str(error), url=error.url, status=error.status, code=error.code, kind=error.kind
+                )
+                return [error, *[for_others] * (len(states) - 1)]  # So what it carries counts once.
+            repeated = (*error.asked_again, (FAULT, f"a whole batch failed: {error}"))
+        # One prompt's overflow must not count against the others.
+        first, *others = (outcome for state in states for outcome in self.outcomes([state]))
+        first = copy.copy(first)
+        object.__setattr__(first, "asked_again", repeated + first.asked_again)
+        return [first, *others]
+
+
+def linger_after(seconds: float) -> float:
+    """How long a batch waits for more prompts. The longer the last call took, the more a fuller batch is worth."""
+    return min(max(seconds / 4, 0.05), 1.0)
 
 
 @dataclass(frozen=True, eq=False)

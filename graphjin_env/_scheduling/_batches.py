@@ -9,20 +9,17 @@ from dataclasses import dataclass, field
 from functools import partial
 from queue import SimpleQueue
 
-from .._model._completion import FAULT, Completion
+from .._model._completion import Completion
 from .._model._episode import StepState
-from .._model._values import failure
 from .._net._cancel import Cancelled, on_cancel
 from .._net._loop import ask, now, post
 from .._net._threads import take
-from .._policies._policy import Batched
+from .._policies._policy import Batched, linger_after
 from .._policies._training import Call, answering
 from ..errors import PolicyError
 from ._attempt import Attempt
 from ._run import Run
 from ._slot import Bug
-
-_MIN_LINGER_SECONDS, _MAX_LINGER_SECONDS = 0.05, 1.0
 
 
 @dataclass(eq=False)
@@ -50,7 +47,7 @@ class Batches:
     def __init__(self, run: Run) -> None:
         self.prompts: list[Prompt] = []
         self._run = run
-        self._linger = _MIN_LINGER_SECONDS
+        self._linger = linger_after(0.0)
         self._free_since = -math.inf  # When the last batch was answered.
 
     def answer_until_an_event(self, deadline: float) -> object:
@@ -97,23 +94,9 @@ class Batches:
         self.prompts = [prompt for prompt in self.prompts if prompt not in taken]
         for prompt in batch:
             prompt.attempt.scope.blameless_wait = None
-        outcomes = _outcomes(batch)
+        outcomes = batch[0].policy.outcomes([prompt.state for prompt in batch])
         self._free_since = now()
-        # The longer a call takes, the more a fuller batch is worth.
-        self._linger = min(max((self._free_since - started) / 4, _MIN_LINGER_SECONDS), _MAX_LINGER_SECONDS)
+        self._linger = linger_after(self._free_since - started)
         for prompt, outcome in zip(batch, outcomes, strict=True):
             prompt.attempt.last_active = now()  # Before its thread wakes, or the next batch would leave without it.
             prompt.answer.put(outcome)
-
-
-def _outcomes(batch: list[Prompt]) -> list[Completion | PolicyError]:
-    """What the policy says to each prompt. An error that it raises does not say which prompt it is about."""
-    try:
-        return batch[0].policy.complete([prompt.state for prompt in batch])
-    except PolicyError as error:
-        if len(batch) == 1 or not failure(error.kind, "", has_witness=True).suspect:
-            for_others = PolicyError(str(error), url=error.url, status=error.status, code=error.code, kind=error.kind)
-            return [error, *[for_others] * (len(batch) - 1)]  # So what it carries counts once.
-        # One prompt's overflow must not count against the others.
-        batch[0].attempt.asked_again += [*error.asked_again, (FAULT, f"a whole batch failed: {error}")]
-    return [outcome for prompt in batch for outcome in _outcomes([prompt])]

@@ -28,6 +28,9 @@ LAYERS = [
 DEPTH = {place: depth for depth, places in enumerate(LAYERS) for place in places}
 NAMED_TUPLE_API = {"_asdict", "_replace", "_fields", "_make"}
 TRANSFORMERS_API = {"_attn_implementation"}  # which has no public name
+# A RayRunner calls a policy in another process, exactly as a Runner does in this one.
+POLICY_CALLS = {"Batched", "Call", "answering", "awaited", "check_callable", "current_call", "linger_after", "route"}
+ALLOWED_PRIVATE = {f"{PACKAGE}.integrations.ray": {*POLICY_CALLS, "ask", "note_blameless_wait"}}
 
 
 class Source:
@@ -114,7 +117,7 @@ def test_imports_form_no_cycle(unit):
 @pytest.mark.parametrize("source", INTEGRATIONS + EXAMPLES, ids=lambda source: str(source.path))
 def test_integrations_and_examples_import_only_public_names(source):
     imports = [one for one in source.imports() if not place(one[0]) == place(source.name) == "integrations"]
-    assert [one for one in imports if not is_public(*one)] == []
+    assert {name for module, name in imports if not is_public(module, name)} == ALLOWED_PRIVATE.get(source.name, set())
 
 
 def test_no_module_reaches_an_underscore_attribute_of_another():

@@ -1,47 +1,49 @@
-"""A Runner spread over Ray actors, each of which owns some of the servers. See docs/reference/frameworks.md."""
+"""A Runner whose policy lives on Ray actors. See docs/reference/frameworks.md.
+
+The episodes are played in the driver, so an actor holds no world. It only answers prompts.
+"""
 
 from __future__ import annotations
 
-import copy
-import itertools
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
+import asyncio
+import atexit
+import logging
+import os
+import time
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Any
 
-from .. import (
-    Completer,
-    Environment,
-    ExternalEnvironment,
-    GraphJinError,
-    Group,
-    InvalidRequest,
-    RunAborted,
-    StepEnvironment,
-    Task,
-)
+from .. import Completer, Environment, InvalidRequest, OpenAIPolicy, PolicyError, Runner, StepEnvironment, StepState
+from .._net._cancel import note_blameless_wait
+from .._net._loop import ask
+from .._policies._policy import Batched, awaited, check_callable, linger_after, route
+from .._policies._training import Call, answering, current_call
 
 try:
     import ray
     from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError, RayTaskError
-
-    from ._ray_actor import Actor
-    from ._ray_queue import RayQueue, Worker, dismiss, go_on_without, no_actor, require_count
 except ImportError as error:
     raise ImportError("graphjin_env.integrations.ray needs Ray: pip install ray", name="ray") from error
 
 __all__ = ["RayRunner"]
 
-_Server = str | Environment | StepEnvironment | ExternalEnvironment
-_Tasks = Iterable[Task | str]
+log = logging.getLogger(__name__)
 
-# A restarted actor would have forgotten its groups, a retried call would play them twice, and calls must keep order.
-_FIXED_OPTIONS = {"max_restarts": 0, "max_task_retries": 0, "max_concurrency": 1}
+_Server = str | Environment | StepEnvironment
+_DEATHS = (RayActorError, OutOfMemoryError, ObjectLostError)
+_CALLS_AT_ONCE = 1000  # As many as Ray lets into an actor.
+_FIXED_OPTIONS = {"max_restarts": 0, "max_task_retries": 0}
+_NEVER_BEGUN = object()  # The outcome of a prompt whose actor died before its policy was called.
 
 
-class RayRunner:
-    """Collects groups on one Ray actor for each entry of `servers`. An entry is a server or a list of servers.
+class RayRunner(Runner):
+    """A Runner with one Ray actor for each entry of `servers`. An entry is a server or a list of servers.
 
-    `actor_options` goes to Ray for every actor, as in `{"num_gpus": 1}`. The other options go to each actor's Runner.
-    Each actor gets its own copy of `policy`. Use it from one thread, for one run, stream or queue at a time.
+    Each actor has a copy of `policy`, and each prompt goes to the least busy one that is alive. An OpenAIPolicy only
+    sends requests, so it stays in this process. `actor_options` goes to Ray for every actor, as in `{"num_gpus": 1}`.
+    The other options are a Runner's.
     """
 
     def __init__(
@@ -52,174 +54,181 @@ class RayRunner:
         actor_options: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        shares = [_listed(share) for share in _listed(servers)]
-        urls = [[Environment(server).base_url for server in share] for share in shares]
-        every_url = list(itertools.chain(*urls))
-        if not urls or not all(urls):
-            raise InvalidRequest("give at least one actor, and at least one server for each")
-        if every_url.count(repeated := max(every_url, key=every_url.count)) > 1:
-            raise InvalidRequest(f"{repeated} is listed twice; a server belongs to one actor")
         if fixed := ", ".join(sorted(_FIXED_OPTIONS.keys() & set(actor_options or ()))):
-            raise InvalidRequest(f"actor_options cannot set {fixed}: a group could be lost or played twice")
-        self._takes_policy, self._policy = policy is not None, ray.put(policy)
-        self._servers = {url: {"url": url, "health": {}} for url in every_url}
-        self._first: Worker | None = None  # what every actor's servers must be like, in every run
-        self._provenance: dict[str, Any] = {}
-        self._queue: RayQueue | None = None
-        self._queue_options: dict[str, Any] = {}  # What the latest queue was given.
-        self._workers: list[Worker] = []
-        remote = ray.remote(Actor).options(**(actor_options or {}), **_FIXED_OPTIONS)
-        self._actors = {
-            ", ".join(names): remote.remote(share, options) for names, share in zip(urls, shares, strict=True)
-        }
-        try:
-            self._tasks = self._open()[0].tasks
-        except BaseException:
-            self.close()
-            raise
-        self._named = {task.task_id: task for task in self._tasks}
-
-    @property
-    def capacity(self) -> int:
-        """How many worlds the actors can hold at once, as they last reported it."""
-        return sum(worker.capacity for worker in self._workers)
-
-    @property
-    def provenance(self) -> dict[str, Any]:
-        """What produces the results, as a Runner's, with every actor's servers."""
-        if not self._provenance:
-            self._open()
-        return copy.deepcopy(self._provenance | {"servers": list(self._servers.values())})
-
-    def tasks(self, names: _Tasks | None = None) -> list[Task]:
-        """The tasks that the servers serve, or the ones that these ids and slugs name."""
-        if names is None:
-            return list(self._tasks)
-        return [self._find(name) for name in ([names] if isinstance(names, (Task, str)) else names)]
+            raise InvalidRequest(f"actor_options cannot set {fixed}: a restarted actor would have no policy")
+        entries = _listed(servers)
+        every_server = [server for entry in entries for server in _listed(entry)]
+        super().__init__(every_server, None if policy is None else self._ask, **options)
+        self._replicas: list[_Replica] = []
+        if policy is not None:
+            remote = ray.remote(_Actor).options(**(actor_options or {}), **_FIXED_OPTIONS)
+            self._replicas = [_Replica(remote.remote()) for _ in entries]
+            atexit.register(self.close)  # Before Ray shuts down, because a later prompt would start it again.
+            try:
+                self.set_policy(policy)
+            except BaseException:
+                self.close()
+                raise
 
     def set_policy(self, policy: Completer) -> None:
-        """Play every later run with a copy of `policy` as it is now.
-
-        Under a Collector, call it inside `updating()`. The groups that are under way then start again.
-        """
-        paused = self._queue if self._queue and self._queue.is_paused and not self._queue.closed else None
-        if not paused:
-            self._require_idle()
-        if not self._takes_policy:
+        """Give every actor a copy of `policy` as it is now. Under a Collector, call it inside `updating()`."""
+        check_callable("policy", policy)
+        if not self._replicas:
             raise InvalidRequest("only a RayRunner that was given a policy can replace it")
-        if not callable(policy):
-            raise InvalidRequest(f"policy must be callable, not {type(policy).__name__}")
-        self._policy, self._provenance = ray.put(policy), {}
-        if paused:
-            paused.start_again(self._open)
-
-    def run(self, tasks: _Tasks, n: int = 1) -> list[Group]:
-        """One group of n attempts for each task, in task order. It returns with no world held by a living actor.
-
-        It raises RunAborted, with the finished groups, when no actor is left that can get an episode graded.
-        """
-        finished: dict[int, Group] = {}
-        with self._start(self._feed(tasks, n)) as queue:
+        if ask(lambda: any(not (run.error or run.gate.is_closed) for run in self._scheduler.runs())):
+            raise InvalidRequest("a run is under way. Under a Collector, call `set_policy` inside `updating()`")
+        replicas, copy = self._living(), ray.put(policy)
+        self._player = policy
+        for replica, loading in [(replica, replica.actor.load.remote([copy])) for replica in replicas]:
             try:
-                finished.update(iter(queue.get, None))
-            except RunAborted as aborted:
-                if aborted is queue.aborted:
-                    aborted.groups = [finished[ticket] for ticket in sorted(finished)]
-                raise
-        return [finished[ticket] for ticket in sorted(finished)]
-
-    def stream(self, tasks: _Tasks, n: int = 1) -> Generator[Group, None, None]:
-        """Each group as it completes. `tasks` may be endless. Close the stream to free its worlds."""
-        feed = self._feed(tasks, n)
-
-        def groups() -> Generator[Group, None, None]:
-            with self._start(feed) as queue:
-                while done := queue.get():
-                    yield done[1]
-
-        return groups()
-
-    def queue(self, *, patience: float | None = None, train: bool = False) -> RayQueue:
-        """A queue with the members of a WorkQueue, for one thread. `get` deals its groups out to the actors."""
-        return self._start(iter(()), patience=patience, train=train)
+                ray.get(loading)
+            except _DEATHS as error:
+                if not replica.note_death(error):
+                    raise
+        self._living()
 
     def close(self) -> None:
-        """Free every world and end the actors. It can be called twice."""
-        if self._queue:
-            self._queue.close()
-        while self._actors and ray.is_initialized():
-            ray.kill(self._actors.popitem()[1])
+        """Stop every run, free its worlds and end the actors. It can be called twice."""
+        super().close()
+        atexit.unregister(self.close)
+        for replica in self._replicas:
+            replica.end("the runner was closed")
 
-    def __enter__(self) -> RayRunner:
-        return self
+    def _living(self) -> list[_Replica]:
+        """It raises if there is none."""
+        if living := [replica for replica in self._replicas if not replica.why_ended and ray.is_initialized()]:
+            return living
+        cause = self._replicas[0].why_ended or "Ray has been shut down"
+        raise PolicyError(f"no actor is left: {cause}", kind="policy_refused")
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def _ask(self, state: StepState) -> Any:
+        player: Any = self._player
+        policy = route(player, state.stage)
+        return policy(state) if isinstance(policy, OpenAIPolicy) else self._ask_an_actor(state)
 
-    def _find(self, task: Task | str) -> Task:
-        """An actor's Runner resolves a slug, or says why it cannot."""
-        name = (task.task_id or task.slug) if isinstance(task, Task) else task
-        if isinstance(name, str) and name in self._named:
-            return self._named[name]
-        found: Task | GraphJinError = no_actor()
-        for owner, actor in list(self._actors.items()):
-            if isinstance(found := self._reply(owner, actor.find.remote(name)), (Task, InvalidRequest)):
-                break
-        if isinstance(found, GraphJinError):
-            raise found if isinstance(found, InvalidRequest) else RunAborted(found)
-        return self._named.setdefault(name, found)
+    async def _ask_an_actor(self, state: StepState) -> Any:
+        outcome = _NEVER_BEGUN
+        while outcome is _NEVER_BEGUN:
+            outcome = await min(self._living(), key=lambda replica: (len(replica.calls), replica.asked_at)).ask(state)
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
 
-    def _feed(self, tasks: _Tasks, n: int) -> Iterator[tuple[Task | str, int]]:
-        """A finite collection is checked whole, so that a mistyped name costs no episode."""
-        n = require_count("n", n)
-        return ((task, n) for task in (self.tasks(tasks) if isinstance(tasks, (Task, Sized)) else tasks))
 
-    def _start(self, feed: Iterator[tuple[Task | str, int]], **options: Any) -> RayQueue:
-        self._require_idle()
-        self._queue_options = options
-        self._queue = RayQueue(self._open(), feed, self._find, self._reply)
-        return self._queue
+class _Replica:
+    """One actor, as the driver sees it."""
 
-    def _open(self) -> list[Worker]:
-        """The actors that can play now. They are compared before every run, because a restart can change a server."""
-        calls = {name: actor.open.remote([self._policy], self._queue_options) for name, actor in self._actors.items()}
+    def __init__(self, actor: Any) -> None:
+        self.actor = actor
+        self.calls: set[asyncio.Task[Any]] = set()
+        self.asked_at = 0.0
+        self.why_ended = ""
+
+    async def ask(self, state: StepState) -> Any:
+        """The policy's output or its error. A call counts until it ends, so an actor that hangs stays the busiest."""
+        note_blameless_wait("its prompt was waiting for an actor")
+        self.asked_at = time.monotonic()
+        self.calls.add(call := asyncio.create_task(self._call(state)))
+        call.add_done_callback(self.calls.discard)
+        return await asyncio.shield(call)
+
+    def note_death(self, error: Exception) -> bool:
+        """Say whether the error shows that it has died. A RayTaskError is the policy's, even one about an actor."""
+        if isinstance(error, RayTaskError) or not isinstance(error, _DEATHS):
+            return False
+        if not self.why_ended:
+            log.warning("an actor died, so its prompts go to any others: %s", error)
+        self.end(f"an actor died: {error}")  # It may only be out of reach.
+        return True
+
+    def end(self, why: str) -> None:
+        if not self.why_ended and ray.is_initialized():
+            self.why_ended = why
+            ray.kill(self.actor)
+
+    async def _call(self, state: StepState) -> Any:
+        has_begun = False
         try:
-            self._workers = self._workers_from(calls)
-        except Exception:
-            dismiss(calls.values())
-            raise
-        self._provenance = self._workers[0].provenance
-        return self._workers
+            replies = self.actor.answer.remote(state, current_call.get())
+            has_begun = await (await anext(replies))
+            note_blameless_wait(None)
+            return await (await anext(replies))
+        except Exception as error:
+            if not self.note_death(error):
+                return error
+            return PolicyError(self.why_ended) if has_begun else _NEVER_BEGUN
 
-    def _workers_from(self, calls: dict[str, Any]) -> list[Worker]:
-        workers, failure = [], no_actor()
-        for name, call in calls.items():
-            if isinstance(offer := self._reply(name, call), GraphJinError):
-                go_on_without(name, failure := offer)
-                continue
-            workers.append(worker := Worker(name, self._actors[name], *offer))
-            self._first = self._first or worker
-            worker.require_comparable_to(self._first)
-            self._servers.update({server["url"]: server for server in worker.provenance["servers"]})
-        if not workers:
-            raise RunAborted(failure) from failure
-        return workers
 
-    def _reply(self, name: str, call: Any) -> Any:
-        """What a call returned or, if its actor is lost, an error that says so."""
-        try:
-            return ray.get(call)
-        except RayTaskError:  # The user's code raised this, even if it is about another actor's death.
-            raise
-        except (RayActorError, OutOfMemoryError, ObjectLostError) as error:
-            if actor := self._actors.pop(name, None):
-                ray.kill(actor)  # it may only be out of reach
-            return GraphJinError(f"the actor for {name} died: {error}", kind="connection_lost")
+@dataclass(eq=False)
+class _Prompt:
+    state: StepState
+    call: Call
+    policy: Any
+    has_begun: Future[bool] = field(default_factory=Future)
+    outcome: Future[Any] = field(default_factory=Future)
 
-    def _require_idle(self) -> None:
-        if self._queue and not self._queue.closed:
-            remedy = "close it first. Under a Collector, call `set_policy` inside `updating()`"
-            raise InvalidRequest(f"a stream or queue is still open; {remedy}")
+
+class _Actor:
+    """Answers prompts with its copy of the policy. That is loaded, and a batched one is called, on one thread."""
+
+    def __init__(self) -> None:
+        self._policy: Any = None  # A future, so that prompts wait for a load, and fail if it did.
+        self._threads, self._batch_thread = ThreadPoolExecutor(_CALLS_AT_ONCE), ThreadPoolExecutor(1)
+        self._waiting: list[_Prompt] = []
+        self._linger = linger_after(0.0)
+        # Ray warns that `ray.get` blocks the event loop, even when another thread calls it.
+        os.environ.setdefault("RAY_WARN_BLOCKING_GET_INSIDE_ASYNC", "0")
+
+    async def load(self, boxed_policy: list[Any]) -> None:
+        """The reference comes in a list, so that the old copy can go first. Two models may not fit at once."""
+        self._policy = None
+        self._policy = asyncio.wrap_future(self._batch_thread.submit(ray.get, boxed_policy[0]))
+        await self._policy
+
+    async def answer(self, state: StepState, call: Call) -> AsyncIterator[Any]:
+        """Yields True when the policy is called, and then its outcome."""
+        prompt = _Prompt(state, call, route(await self._policy, state.stage))
+        if isinstance(prompt.policy, Batched):
+            self._waiting.append(prompt)
+            self._batch_thread.submit(self._answer_a_batch)
+        else:
+            self._threads.submit(_answer, [prompt], call, lambda: [awaited(prompt.policy(state))])
+        yield await asyncio.wrap_future(prompt.has_begun)
+        yield await asyncio.wrap_future(prompt.outcome)
+
+    def _answer_a_batch(self) -> None:
+        """It is called once for each prompt, so an earlier call may have answered them all."""
+        if not self._waiting:
+            return
+        policy, call = self._waiting[0].policy, self._waiting[0].call
+
+        def next_batch() -> list[_Prompt]:
+            alike = [one for one in self._waiting if one.policy is policy and one.call.weights == call.weights]
+            return alike[: policy.max_size]
+
+        if len(next_batch()) != policy.max_size:
+            time.sleep(self._linger)
+        batch, started = next_batch(), time.monotonic()
+        for prompt in batch:
+            self._waiting.remove(prompt)
+        _answer(batch, Call(call.weights, call.is_for_training), lambda: policy.outcomes([one.state for one in batch]))
+        self._linger = linger_after(time.monotonic() - started)
+
+
+def _answer(prompts: list[_Prompt], call: Call, outcomes: Callable[[], list[Any]]) -> None:
+    for prompt in prompts:
+        prompt.has_begun.set_result(True)
+    try:
+        for prompt, outcome in zip(prompts, answering(call, outcomes), strict=True):
+            prompt.outcome.set_result(outcome)
+    except PolicyError as error:  # It travels as a result, because Ray would add a traceback to its message.
+        for prompt in prompts:
+            prompt.outcome.set_result(error)
+    except BaseException as error:
+        # Ray would take SystemExit as an order to die, and asyncio cannot pass StopIteration on.
+        can_travel = isinstance(error, Exception) and not isinstance(error, StopIteration)
+        for prompt in prompts:
+            prompt.outcome.set_exception(error if can_travel else RuntimeError(f"the policy raised {error!r}"))
 
 
 def _listed(servers: Any) -> list[Any]:

@@ -18,7 +18,6 @@ from ..runner import Runner, has_batched_policy, labels_loaded_for
 from ._guards import require_training_side
 
 _PATIENCE_SECONDS = 1800.0  # Stopping a training run costs more than waiting for a server to come back.
-_RUNNERS_MEMBERS = ("tasks", "queue", "provenance", "capacity")
 
 
 @dataclass(eq=False)
@@ -36,7 +35,7 @@ class Databases:
         if not self.runners:
             raise InvalidRequest("runner must be a Runner or a list of them, and the list is empty")
         for runner in self.runners:
-            if not all(hasattr(type(runner), name) for name in _RUNNERS_MEMBERS):
+            if not isinstance(runner, Runner):
                 raise InvalidRequest(f"runner must be a Runner or a list of them, not {type(runner).__name__}")
             require_training_side(runner)
         self._queues: list[WorkQueue] = []
@@ -57,7 +56,7 @@ class Databases:
 
     @property
     def loaded_labels(self) -> set[str]:
-        return {label for runner in self.runners if isinstance(runner, Runner) for label in labels_loaded_for(runner)}
+        return {label for runner in self.runners for label in labels_loaded_for(runner)}
 
     @property
     def capacity(self) -> int:
@@ -125,7 +124,7 @@ class Databases:
         for number, (runner, reward) in enumerate(zip(self.runners, rewards, strict=True)):
             if differences := _health.differences(rewards[0], reward):
                 raise InvalidRequest(f"the rewards of runners 0 and {number} differ in {', '.join(differences)}")
-            if isinstance(runner, Runner) and has_batched_policy(runner):
+            if has_batched_policy(runner):
                 remedy = "serve the model with vLLM or SGLang, or use one runner"
                 raise InvalidRequest(
                     f"a batched policy answers one runner at a time, so the others would stall: {remedy}"

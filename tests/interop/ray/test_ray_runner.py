@@ -1,20 +1,19 @@
-"""RayRunner on a real local Ray, against sandboxes in this process."""
+"""RayRunner on a real local Ray, against sandboxes in this process. What it inherits is tested with the Runner."""
 
+import asyncio
 import contextlib
-import dataclasses
 import itertools
-import json
 import os
 import signal
 import subprocess
 import sys
 import threading
 import time
-from collections import Counter
+from pathlib import Path
 
 import pytest
 import ray
-from support import snippets
+from support import chat, eventually, forward, in_background, program, snippets
 
 from graphjin_env import (
     Completion,
@@ -23,335 +22,223 @@ from graphjin_env import (
     OpenAIPolicy,
     PolicyError,
     RunAborted,
-    Runner,
     StepEnvironment,
     batched,
+    by_stage,
 )
 from graphjin_env.evaluation import measure
 from graphjin_env.integrations.ray import RayRunner
-from graphjin_env.sandbox import PolicyServer, Sandbox, Solver
+from graphjin_env.sandbox import PolicyServer, Solver
+from graphjin_env.training import Collector, load_weights
 
-
-@pytest.fixture
-def sandbox():
-    with contextlib.ExitStack() as stack:
-        yield lambda **options: stack.enter_context(Sandbox(**{"step": True} | options))
+solve = Solver()
 
 
 @pytest.fixture
 def boxes(sandbox):
-    return [sandbox(), sandbox()]
+    """Two servers with two worlds each, none of which may be held when the test ends."""
+    boxes = [sandbox(2, step=True), sandbox(2, step=True)]
+    yield boxes
+    assert held(boxes) == 0
 
 
-def urls(boxes):
-    return [box.url for box in boxes]
+@pytest.fixture
+def on_ray(boxes):
+    """Makes a runner with two actors."""
+    with contextlib.ExitStack() as stack:
+        yield lambda policy, **options: stack.enter_context(RayRunner([box.url for box in boxes], policy, **options))
 
 
 def held(boxes):
-    return [box.worlds_in_use for box in boxes]
+    return sum(box.worlds_in_use for box in boxes)
 
 
-def ids(groups):
-    return [group.task.task_id for group in groups]
+def sign(state, *marks):
+    """The right completion, with this process's id and these marks as its token ids."""
+    return Completion(solve(state), token_ids=[os.getpid(), *marks])
 
 
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
+def signed(*marks):
+    return lambda state: sign(state, *marks)
 
 
-def signed(label=0):
-    """A solver that writes its process id and a label into each completion's token ids."""
-    solver = Solver()
-    return lambda state: Completion(solver(state), token_ids=[os.getpid(), label])
+def episodes(groups):
+    return [episode for group in groups for episode in group]
+
+
+def rewards(groups):
+    return [episode.reward for episode in episodes(groups)]
 
 
 def signatures(groups):
-    return {tuple(turn.completion.token_ids) for group in groups for episode in group for turn in episode.turns}
+    return {tuple(turn.completion.token_ids) for episode in episodes(groups) for turn in episode.turns}
 
 
 def pids(groups):
-    return {pid for pid, _ in signatures(groups)}
+    return {signature[0] for signature in signatures(groups)}
 
 
-def stuck_except_on(task):
-    solver = Solver()
-    return lambda state: solver(state) if state.task_id == task.task_id else threading.Event().wait()
-
-
-def assert_complete(groups, tasks, n):
-    assert [group.task for group in groups] == list(tasks)
-    for group in groups:
-        assert [(e.task_id, e.repeat, e.reward) for e in group] == [(group.task.task_id, r + 1, 1.0) for r in range(n)]
+def is_alive(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    return False
 
 
 def test_ray_is_bound_to_loopback(local_ray):
     assert local_ray.startswith("127.0.0.1:")
 
 
-def test_run_returns_groups_in_task_order_from_every_actor(sandbox):
-    boxes = [sandbox(latency=0.02) for _ in range(3)]
-    with RayRunner([boxes[0].url, urls(boxes[1:])], signed()) as runner:
-        tasks = runner.tasks()[:6] * 2
-        groups = runner.run(tasks, n=3)
-        assert_complete(groups, tasks, 3)
-        assert len(pids(groups)) == 2
-        assert held(boxes) == [0, 0, 0]
-        assert all(box.peak_worlds_in_use for box in boxes)
-        assert_complete(runner.run([tasks[0].slug, tasks[1].task_id]), tasks[:2], 1)
-        assert runner.run([]) == []
+def test_each_entry_has_an_actor_and_closing_ends_them(sandbox, tasks):
+    boxes = [sandbox(step=True) for _ in range(3)]
+    with RayRunner([StepEnvironment(boxes[0].url), [boxes[1].url, boxes[2].url]], signed()) as runner:
+        groups = runner.run(tasks[:6], n=3)
+    assert rewards(groups) == [1] * 18
+    assert len(pids(groups) - {os.getpid()}) == 2
+    assert all(box.peak_worlds_in_use for box in boxes)
+    eventually(lambda: not any(map(is_alive, pids(groups))))
+    with pytest.raises(PolicyError, match="the runner was closed"):
+        runner.set_policy(solve)
 
 
-def test_a_small_batch_is_spread_over_the_actors(sandbox):
-    with RayRunner([sandbox(pool=8).url, sandbox(pool=8).url], signed()) as runner:
-        groups = runner.run(runner.tasks()[:4], n=2)
-    assert sorted(Counter(pids([group]).pop() for group in groups).values()) == [2, 2]
+def test_concurrency_is_the_total_and_on_episode_runs_in_the_driver(on_ray, tasks):
+    seen = []
+    runner = on_ray(solve, concurrency=3, on_episode=seen.append)
+    runner.run(tasks[:2], n=2)
+    assert runner.capacity == 3
+    assert len(seen) == 4
 
 
-def test_a_slow_group_does_not_hold_up_later_ones(sandbox, tmp_path):
-    solver, gate = Solver(), tmp_path / "gate"
-    with RayRunner([sandbox().url], solver) as runner:
-        slow, *rest = runner.tasks()[:12]
-
-        def policy(state):
-            if state.task_id == slow.task_id:
-                until(gate.exists)
-            return solver(state)
-
-        runner.set_policy(policy)
-        stream = runner.stream([slow, *rest])
-        assert {group.task for group in itertools.islice(stream, len(rest))} == set(rest)
-        gate.touch()
-        assert_complete(list(stream), [slow], 1)
+def test_hosted_episodes_and_agents_are_played_in_the_driver(sandbox, tasks):
+    url = sandbox(external=True).url
+    with RayRunner(url) as runner:
+        assert rewards(runner.run(tasks[:2])) == [1, 1]
+        with pytest.raises(InvalidRequest, match="was given a policy"):
+            runner.set_policy(solve)
+    with RayRunner(url, agent=lambda lease: str(os.getpid())) as runner:
+        assert runner.run(tasks[0])[0][0].answer == str(os.getpid())
 
 
-def test_the_policy_is_replaced_between_runs_and_keeps_its_state_otherwise(boxes):
-    solver, calls = Solver(), []
-
-    def counting(state):
-        calls.append(state.stage)
-        return Completion(solver(state), token_ids=[len(calls)])
-
-    with RayRunner(urls(boxes), signed(1)) as runner:
-        tasks = runner.tasks()[:4]
-        before = runner.run(tasks)
-        assert len(pids(before)) == 2
-        runner.set_policy(signed(2))
-        assert signatures(runner.run(tasks)) == {(pid, 2) for pid in pids(before)}
-        runner.set_policy(counting)
-        assert signatures(runner.run(tasks[:1])).isdisjoint(signatures(runner.run(tasks[:1])))
+def test_actor_options_reach_every_actor(on_ray, tasks):
+    options = {"num_cpus": 0.5, "runtime_env": {"env_vars": {"MARK": "7"}}}
+    groups = on_ray(lambda state: sign(state, int(os.environ["MARK"])), actor_options=options).run(tasks[:4])
+    assert signatures(groups) == {(pid, 7) for pid in pids(groups)}
+    assert len(pids(groups)) == 2
 
 
-def test_a_batched_policy_is_called_on_one_thread_with_several_groups(sandbox):
-    solver = Solver()
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"servers": []}, "at least one server"),
+        ({"actor_options": {"max_restarts": 3}}, "max_restarts"),
+        ({"policy": "a model's name"}, "policy must be callable"),
+    ],
+)
+def test_a_mistake_is_refused(box, arguments, cause):
+    with pytest.raises(InvalidRequest, match=cause):
+        RayRunner(**{"servers": [box.url], "policy": solve} | arguments)
 
+
+# Kinds of policy
+
+
+def test_an_actor_keeps_its_copy_until_it_is_replaced(box, tasks):
+    calls = itertools.count()
+    with RayRunner([box.url], lambda state: sign(state, next(calls))) as runner:
+        [pid] = pids(runner.run(tasks[:1]))
+        assert signatures(runner.run(tasks[:1])) == {(pid, 2), (pid, 3)}
+        runner.set_policy(signed(99))
+        assert signatures(runner.run(tasks[:1])) == {(pid, 99)}
+
+
+def test_batches_run_on_several_actors_at_once_and_on_one_thread_of_each(on_ray, tasks, tmp_path):
     def answer(states):
-        mark = [threading.get_native_id(), len({state.task_id for state in states})]
-        return [Completion(solver(state), token_ids=mark) for state in states]
+        (tmp_path / str(os.getpid())).touch()
+        eventually(lambda: len(list(tmp_path.iterdir())) == 2)
+        return [sign(state, threading.get_native_id()) for state in states]
 
-    with RayRunner([sandbox(pool=4).url], batched(answer)) as runner:
-        tasks = runner.tasks()[:12]
-        groups = runner.run(tasks) + runner.run(tasks)
-    assert_complete(groups, tasks * 2, 1)
-    threads, sizes = zip(*signatures(groups), strict=True)
-    assert len(set(threads)) == 1
-    assert max(sizes) > 1
-
-
-def test_an_environment_object_and_an_endpoint_policy_travel_to_the_actors(boxes):
-    servers = [StepEnvironment(box.url, headers={"X-Team": "rl"}) for box in boxes]
-    with PolicyServer() as model, RayRunner(servers, OpenAIPolicy(model.url, "solver")) as runner:
-        tasks = runner.tasks()[:1] * 2
-        assert_complete(runner.run(tasks, n=2), tasks, 2)
+    runner = on_ray(batched(answer))
+    groups = runner.run(tasks[:4], n=2)
+    runner.set_policy(batched(answer))
+    groups += runner.run(tasks[:4], n=2)
+    assert rewards(groups) == [1] * 16
+    assert len(signatures(groups)) == len(pids(groups)) == 2
 
 
-def test_hosted_and_external_episodes(sandbox):
-    servers = [sandbox(step=False, external=True).url]
-    with RayRunner(servers) as runner:
-        assert_complete(runner.run(runner.tasks()[:2]), runner.tasks()[:2], 1)
-        with pytest.raises(ValueError, match="was given a policy"):
-            runner.set_policy(Solver())
-    with RayRunner(servers, agent=lambda lease: "I do not know") as runner:
-        [[episode]] = runner.run(runner.tasks()[0])
-        assert (episode.mode, episode.graded, episode.passed) == ("external", True, False)
+def test_the_prompts_that_wait_go_in_one_batch_up_to_its_size(sandbox, tasks, tmp_path):
+    def answer(states):
+        eventually((tmp_path / "go").exists)
+        return [sign(state, len(states)) for state in states]
+
+    box = sandbox(8, step=True)
+    with RayRunner([box.url], batched(answer, 3)) as runner:
+        result = in_background(lambda: runner.run(tasks[:8]))
+        eventually(lambda: len(runner._replicas[0].calls) == 8)
+        (tmp_path / "go").touch()
+        assert rewards(result()) == [1] * 8
+    assert max(size for _, size in signatures(result())) == 3
 
 
-def test_a_killed_actors_groups_are_played_once_by_the_other(boxes, tmp_path, caplog):
-    solve = signed()
+def test_one_prompt_of_a_batch_overflows_alone(box, tasks):
+    def answer(states):
+        if any(state.task_id == tasks[1].task_id for state in states):
+            raise PolicyError("too long", kind="context_overflow")
+        return list(map(solve, states))
 
-    def policy(state):
-        if (tmp_path / f"freeze-{os.getpid()}").exists():
-            (tmp_path / "frozen").touch()
-            threading.Event().wait()
-        return solve(state)
-
-    with RayRunner(urls(boxes), policy) as runner:
-        tasks = runner.tasks()[:15] * 2
-        stream = runner.stream(tasks, n=2)
-        groups = [next(stream)]
-        [victim] = pids(groups)
-        (tmp_path / f"freeze-{victim}").touch()
-        while not (tmp_path / "frozen").exists():
-            groups.append(next(stream))
-        os.kill(victim, signal.SIGKILL)
-        groups += stream
-        assert_complete(sorted(groups, key=lambda group: group.task.task_id), sorted(tasks, key=lambda t: t.task_id), 2)
-        played = [(pids([group]).pop(), episode.episode_id) for group in groups for episode in group]
-        assert len(set(played)) == len(played)
-        assert "died" in caplog.text
-        assert min(held(boxes)) == 0 < max(held(boxes))
-
-        later = runner.run(tasks[:4], n=2)
-        assert_complete(later, tasks[:4], 2)
-        assert victim not in pids(later)
+    with RayRunner([box.url], batched(answer)) as runner:
+        groups = runner.run(tasks[:4])
+    assert rewards(groups) == [1, 0, 1, 1]
+    assert groups[1][0].error.kind == "context_overflow"
 
 
-def test_run_keeps_task_order_across_a_death_and_the_server_reclaims_the_worlds(sandbox, tmp_path):
-    boxes, solver = [sandbox(step_timeout=2), sandbox(step_timeout=2)], Solver()
-    tasks = StepEnvironment(boxes[0].url).tasks()[:12]
-
-    def policy(state):
-        if state.task_id == tasks[5].task_id:
-            with contextlib.suppress(FileExistsError):
-                (tmp_path / "died").touch(exist_ok=False)
-                os._exit(1)
-        return solver(state)
-
-    with RayRunner(urls(boxes), policy) as runner:
-        assert_complete(runner.run(tasks, n=2), tasks, 2)
-    assert (tmp_path / "died").exists()
-    until(lambda: held(boxes) == [0, 0])
+def test_each_stage_has_its_own_policy(on_ray, tasks, stack):
+    endpoint = OpenAIPolicy(stack.enter_context(PolicyServer()).url, "m")
+    trained = batched(lambda states: [sign(state) for state in states])
+    [[episode]] = on_ray(by_stage(endpoint, executor=trained)).run(tasks[:1])
+    assert {turn.stage for turn in episode.turns if turn.completion.token_ids} == {"executor"}
+    assert episode.turns[-1].stage == "responder"
+    assert episode.reward == 1
 
 
-def test_an_actor_that_died_between_runs_is_left_out(boxes):
-    with RayRunner(urls(boxes), signed()) as runner:
-        tasks = runner.tasks()[:4]
-        victim, survivor = pids(runner.run(tasks))
-        os.kill(victim, signal.SIGKILL)
-        groups = runner.run(tasks)
-    assert_complete(groups, tasks, 1)
-    assert pids(groups) == {survivor}
+def test_an_async_policys_calls_overlap_on_one_loop(box, tasks):
+    arrived = set()
+
+    async def policy(state):
+        arrived.add(state.episode_id)
+        while len(arrived) < 4:
+            await asyncio.sleep(0.005)
+        return sign(state, threading.get_native_id())
+
+    with RayRunner([box.url], policy) as runner:
+        groups = runner.run(tasks[:4])
+    assert rewards(groups) == [1] * 4
+    assert len(signatures(groups)) == 1
 
 
-def test_with_no_actor_left_the_run_aborts_with_its_finished_groups(sandbox):
-    boxes, solver = [sandbox(pool=1), sandbox(pool=1)], Solver()
-    *tasks, fatal = StepEnvironment(boxes[0].url).tasks()[:11]
-
-    def policy(state):
-        return os._exit(1) if state.task_id == fatal.task_id else solver(state)
-
-    with RayRunner(urls(boxes), policy) as runner:
-        with pytest.raises(RunAborted, match="died") as aborted:
-            runner.run([*tasks, fatal])
-        finished = aborted.value.groups
-        assert finished
-        assert_complete(finished, [task for task in tasks if task.task_id in ids(finished)], 1)
-        with pytest.raises(RunAborted, match="no actor is left"):
-            runner.run(tasks)
+def test_run_async_takes_a_batched_policy(on_ray, tasks):
+    runner = on_ray(batched(lambda states: list(map(solve, states))))
+    assert rewards(asyncio.run(runner.run_async(tasks[:4]))) == [1] * 4
 
 
-def test_a_dead_servers_groups_move_and_its_actor_returns_with_it(sandbox, boxes):
-    with RayRunner(urls(boxes), signed()) as runner:
-        tasks = runner.tasks()[:20]
-        stream = runner.stream(tasks, n=2)
-        groups = [next(stream)]
-        boxes[0].close()
-        groups += stream
-        assert_complete(sorted(groups, key=lambda group: tasks.index(group.task)), tasks, 2)
-        assert len(pids(runner.run(tasks[:4]))) == 1
-        sandbox(listen=boxes[0].url.removeprefix("http://"))
-        assert len(pids(runner.run(tasks[:4]))) == 2
+def test_an_endpoint_inside_a_policy_samples_for_training_with_the_same_seeds_after_a_resume(on_ray, tasks, peer):
+    server = peer(lambda _: chat(program(""), prompt_token_ids=[1], token_ids=[2]))
+    endpoint = OpenAIPolicy(server.url, "m", seed=1)
+    runner = on_ray(lambda state: endpoint(state))
+
+    def seeds_of_next_batch(collector):
+        server.requests.clear()
+        next(collector)
+        return sorted(request.json["seed"] for request in server.requests)
+
+    with Collector(runner, tasks[:4], n=2, groups=2) as collector:
+        first = seeds_of_next_batch(collector)
+        state, second = collector.state_dict(), seeds_of_next_batch(collector)
+    with Collector(runner, tasks[:4], n=2, groups=2) as resumed:
+        resumed.load_state_dict(state)
+        assert seeds_of_next_batch(resumed) == second != first
+    assert server.requests[0].json["return_token_ids"]
 
 
-def test_faults_are_never_grades_and_a_hopeless_run_aborts(boxes):
-    def down(state):
-        raise PolicyError("the model is down")
-
-    with RayRunner(urls(boxes), down, retries=0) as runner:
-        with pytest.raises(RunAborted, match="nothing can be graded") as aborted:
-            runner.run(runner.tasks()[:40], n=2)
-        assert {reward for group in aborted.value.groups for reward in group.rewards} == {None}
-        assert aborted.value.kind == "policy_unavailable"
-        assert held(boxes) == [0, 0]
-
-    with RayRunner(urls(boxes), down, retries=0) as runner:
-        small_step = runner.tasks()[:8]
-        assert [group.rewards for group in runner.run(small_step, n=3)] == [[None] * 3] * 8
-        with pytest.raises(RunAborted, match="nothing can be graded"):
-            runner.run(small_step, n=3)
-
-
-def test_actors_that_give_up_in_different_runs_still_stop_a_hopeless_loop(boxes):
-    def down(state):
-        raise PolicyError("the model is down")
-
-    with RayRunner(urls(boxes), down, retries=0) as runner:
-        for task in runner.tasks()[:19]:
-            runner.run([task])  # one group goes to the first actor, so the other counts no fault
-        with pytest.raises(RunAborted, match="nothing can be graded"):
-            runner.run(runner.tasks()[:8], n=2)
-
-
-def test_measure_takes_it_and_resumes_with_it(boxes, tmp_path):
-    with RayRunner(urls(boxes), Solver()) as runner, Runner(urls(boxes), Solver()) as local:
-        assert runner.provenance.keys() == local.provenance.keys()
-        assert runner.provenance["identity"] == local.provenance["identity"]
-        tasks, log = runner.tasks()[:6], tmp_path / "run.jsonl"
-        names = [tasks[0].slug, tasks[1].task_id, *tasks[2:]]
-        run = measure(runner, repeats=2, tasks=names, out=log)
-        assert (run.summary.graded, run.summary.pass_rate, held(boxes)) == (12, 1.0, [0, 0])
-        assert all(box.peak_worlds_in_use for box in boxes)
-        plan, *records = log.read_text().splitlines(keepends=True)
-        servers = json.loads(plan)["provenance"]["servers"]
-        assert [(server["url"], server["health"]["workers"]) for server in servers] == [(box.url, 2) for box in boxes]
-
-        log.write_text("".join([plan, *records[:5]]))
-        assert measure(runner, repeats=2, tasks=names, out=log, resume=True).summary.graded == 12
-        assert len(log.read_text().splitlines()) == 13
-
-        before = runner.provenance["policy"]
-        runner.set_policy(signed())
-        assert runner.provenance["policy"] != before
-
-
-def test_a_measurement_with_no_actor_left_ends_early_and_says_why(sandbox):
-    with RayRunner([sandbox().url], lambda state: os._exit(1)) as runner:
-        summary = measure(runner).summary
-    assert summary.graded == 0
-    assert "died" in str(summary)
-
-
-def test_a_queue_takes_work_as_it_arises(boxes):
-    quick, stuck = StepEnvironment(boxes[0].url).tasks()[:2]
-    with RayRunner(urls(boxes), stuck_except_on(quick)) as runner:
-        with runner.queue() as queue:
-            assert queue.get() is None
-            assert [queue.submit(stuck), queue.submit(quick.slug, 2, first_repeat=5)] == [0, 1]
-            ticket, group = queue.get()
-            assert (ticket, group.task, [episode.repeat for episode in group]) == (1, quick, [5, 6])
-            assert (queue.get(timeout=0.3), queue.pending) == (None, 1)
-            with pytest.raises(InvalidRequest, match="first_repeat must be"):
-                queue.submit(quick, first_repeat=0)
-        assert held(boxes) == [0, 0]
-
-
-def test_a_policys_own_run_aborted_is_raised_unchanged(boxes):
-    def policy(state):
-        raise RunAborted(GraphJinError("my inner run", kind="unreachable"), groups=["mine"])
-
-    with RayRunner(urls(boxes), policy) as runner:
-        for collect in lambda: runner.run(runner.tasks()[:4]), lambda: measure(runner):
-            with pytest.raises(RunAborted, match="my inner run") as raised:
-                collect()
-            assert (raised.value.groups, held(boxes)) == (["mine"], [0, 0])
-        with runner.queue() as queue:
-            queue.submit(runner.tasks()[0])
-            for _ in range(2):
-                with pytest.raises(RunAborted, match="my inner run"):
-                    queue.get(timeout=30)
-            assert queue.aborted is None
+# A policy that fails
 
 
 class NeedsTwoArguments(Exception):
@@ -359,145 +246,320 @@ class NeedsTwoArguments(Exception):
         super().__init__(f"{one} {other}")
 
 
-def test_a_policys_exception_surfaces_and_costs_no_actor(boxes):
+@pytest.mark.parametrize("is_batched", [False, True])
+def test_a_policys_exception_stops_the_run_and_costs_no_actor(on_ray, boxes, tasks, is_batched):
     cases = [
-        (lambda: KeyError("my bug"), KeyError, "my bug"),
+        (lambda: KeyError("my bug"), KeyError, "(?s)in policy.*my bug"),
         (lambda: GraphJinError("my bug"), GraphJinError, "my bug"),
         (lambda: SystemExit("my bug"), RuntimeError, "my bug"),
+        (lambda: StopIteration("my bug"), RuntimeError, "my bug"),
         (lambda: NeedsTwoArguments("my", "bug"), Exception, "my bug"),
         (lambda: ray.exceptions.RayActorError(error_msg="my model died"), ray.exceptions.RayError, "my model died"),
-        (lambda: PolicyError("bad key", kind="policy_refused"), RunAborted, "bad key"),
+        (lambda: PolicyError("bad key", kind="policy_refused"), RunAborted, "^bad key$"),
     ]
-    with RayRunner(urls(boxes), Solver()) as runner:
-        tasks = runner.tasks()[:4]
-        for make, expected, text in cases:
+    runner = on_ray(solve)
+    for make, expected, text in cases:
 
-            def policy(state, make=make):
-                raise make()
+        def policy(_, make=make):
+            raise make()
 
-            runner.set_policy(policy)
-            with pytest.raises(expected, match=text) as raised:
-                runner.run(tasks)
-            assert isinstance(raised.value, RunAborted) == (expected is RunAborted)
-            assert held(boxes) == [0, 0]
+        runner.set_policy(batched(policy) if is_batched else policy)
+        with pytest.raises(expected, match=text) as raised:
+            runner.run(tasks[:4])
+        assert isinstance(raised.value, RunAborted) == (expected is RunAborted)
+        assert held(boxes) == 0
+    runner.set_policy(signed())
+    assert len(pids(runner.run(tasks[:4]))) == 2
+
+
+def test_a_policy_error_keeps_its_kind_and_its_completion(on_ray, tasks):
+    def policy(state):
+        raise PolicyError("too long", kind="context_overflow", completion=Completion("so far", token_ids=[5]))
+
+    [[episode]] = on_ray(policy).run(tasks[:1])
+    assert episode.error.kind == "context_overflow"
+    assert episode.turns[0].completion.token_ids == [5]
+
+
+class FailsToLoad:
+    def __call__(self, state):
+        return solve(state)
+
+    def __reduce__(self):
+        return int, ("no such weights",)
+
+
+def test_after_a_load_that_failed_the_old_policy_answers_no_more(on_ray, tasks):
+    runner = on_ray(solve)
+    with pytest.raises(Exception, match="no such weights"):
+        runner.set_policy(FailsToLoad())
+    with pytest.raises(Exception, match="no such weights"):
+        runner.run(tasks[:1])
+    runner.set_policy(solve)
+    assert rewards(runner.run(tasks[:4])) == [1] * 4
+
+
+# An actor that fails
+
+
+def test_a_dead_actor_takes_no_server_with_it_and_its_worlds_go_back(on_ray, boxes, tasks, tmp_path, caplog):
+    def policy(state):
+        if (tmp_path / f"stop-{os.getpid()}").exists():
+            (tmp_path / "stopped").touch()
+            threading.Event().wait()
+        return sign(state)
+
+    runner = on_ray(policy)
+    victim, survivor = pids(runner.run(tasks[:4]))
+    (tmp_path / f"stop-{victim}").touch()
+    with runner.queue() as queue:
+        queue.submit(tasks[0], 16)
+        eventually((tmp_path / "stopped").exists)
+        eventually(lambda: runner.state()["queued"] == 0)
+        os.kill(victim, signal.SIGKILL)
+        _, group = queue.get()
+        assert held(boxes) == 0
+    assert group.rewards == [1] * 16
+    assert pids([group]) == {survivor}
+    assert {fault.kind for episode in group for fault in episode.retried} == {"policy_unavailable"}
+    assert caplog.text.count("an actor died, so") == 1
+
+    runner.set_policy(lambda state: threading.Event().wait())
+    with runner.queue() as queue:
+        queue.submit(tasks[0], 4)
+        eventually(lambda: held(boxes) == 4)
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_an_actor_that_died_between_runs_costs_no_retry(on_ray, tasks, is_replaced):
+    runner = on_ray(signed(), retries=0)
+    victim, survivor = pids(runner.run(tasks[:4]))
+    os.kill(victim, signal.SIGKILL)
+    if is_replaced:
         runner.set_policy(signed())
-        assert len(pids(runner.run(tasks))) == 2
+    groups = runner.run(tasks[:4])
+    assert rewards(groups) == [1] * 4
+    assert pids(groups) == {survivor}
+    assert runner.state()["retries"] == 0
 
 
-def test_every_way_out_of_a_stream_frees_its_worlds(boxes):
-    quick, stuck = StepEnvironment(boxes[0].url).tasks()[:2]
+def test_with_no_actor_left_the_run_stops_with_its_finished_groups(on_ray, tasks):
+    runner = on_ray(lambda state: os._exit(1) if state.task_id == tasks[3].task_id else solve(state), concurrency=1)
+    with pytest.raises(RunAborted, match="no actor is left: an actor died") as aborted:
+        runner.run(tasks[:4])
+    assert rewards(aborted.value.groups) == [1] * 3
+    assert "no actor is left" in str(measure(runner).summary)
+    with pytest.raises(PolicyError, match="no actor is left"):
+        runner.set_policy(solve)
 
-    def busy_stream():
-        stream = runner.stream(itertools.chain([quick], itertools.repeat(stuck)), n=2)
-        assert next(stream).task == quick
-        until(lambda: held(boxes) == [2, 2])
-        return stream
 
-    def interrupted():
-        yield from [stuck] * 2
-        until(lambda: any(held(boxes)))
-        raise KeyboardInterrupt
+def test_a_frozen_actor_costs_one_fault_and_is_then_passed_over(on_ray, tasks, clock, monkeypatch):
+    monkeypatch.setattr("graphjin_env._scheduling._run.backoff", lambda _: 0)
+    runner = on_ray(signed(), concurrency=1, episode_timeout=40)
+    next_in_turn = runner.run(tasks[:1])[0][0].turns[0].completion.token_ids[0]
+    os.kill(next_in_turn, signal.SIGSTOP)
+    try:
+        with runner.queue() as queue:
+            queue.submit(tasks[0], 4)
+            eventually(lambda: any(replica.calls for replica in runner._replicas))
+            clock.pass_time(40)
+            _, group = queue.get(20)
+    finally:
+        os.kill(next_in_turn, signal.SIGCONT)
+    assert group.rewards == [1] * 4
+    [fault] = [fault for episode in group for fault in episode.retried]
+    assert "waiting for an actor" in fault.message
 
-    with RayRunner(urls(boxes), stuck_except_on(quick)) as runner:
-        stream = busy_stream()
-        with pytest.raises(ValueError, match="still open"):
-            runner.run([quick])
-        with pytest.raises(ValueError, match="still open"):
-            runner.set_policy(Solver())
-        assert held(boxes) == [2, 2]
-        stream.close()
-        assert held(boxes) == [0, 0]
 
-        busy_stream()
-        assert held(boxes) == [0, 0]
+def test_a_sample_that_is_too_slow_is_the_models(on_ray, tasks, tmp_path, clock):
+    def policy(state):
+        if state.repeat == 1:
+            (tmp_path / "slow").touch()
+            threading.Event().wait()
+        return solve(state)
 
-        with pytest.raises(KeyboardInterrupt):
-            runner.run(interrupted(), n=2)
-        assert held(boxes) == [0, 0]
-        assert_complete(runner.run([quick] * 4), [quick] * 4, 1)
+    runner = on_ray(policy, episode_timeout=40)
+    with runner.queue() as queue:
+        queue.submit(tasks[0], 4)
+        eventually(lambda: (tmp_path / "slow").exists() and runner.state()["graded"] == 3)
+        clock.pass_time(40.5)
+        assert queue.get(20)[1].rewards == [0, 1, 1, 1]
 
-        stream = busy_stream()
-        runner.close()
-        assert held(boxes) == [0, 0]
-        with pytest.raises(RunAborted, match="closed"):
-            next(stream)
-        with pytest.raises(RunAborted, match="closed"):
-            runner.run([quick])
 
+# Measuring and training
+
+
+def test_measure_logs_the_policy_and_not_the_actors(on_ray, tasks, tmp_path):
+    runner = on_ray(Solver())
+    summary = measure(runner, repeats=2, tasks=tasks[:3], out=tmp_path / "run.jsonl").summary
+    assert summary.graded == 6
+    assert summary.provenance["policy"]["name"] == "Solver"
+    runner.set_policy(batched(sign))
+    assert runner.provenance["policy"]["name"] == "sign"
+
+
+@pytest.mark.parametrize("staleness", [0, 2])
+@pytest.mark.parametrize("is_batched", [False, True])
+def test_each_row_is_sampled_by_the_policy_of_its_version(on_ray, tasks, staleness, is_batched):
+    def policy(version):
+        return batched(lambda states: [sign(state, version) for state in states]) if is_batched else signed(version)
+
+    runner, rows = on_ray(policy(0)), []
+    with Collector(runner, tasks, n=2, groups=4, staleness=staleness) as collector:
+        for batch in itertools.islice(collector, 4):
+            rows += batch.rows(stage="all")
+            with collector.updating():
+                runner.set_policy(policy(collector.step))
+    assert [row["token_ids"][1] for row in rows] == [row["version"] for row in rows]
+    assert max(row["version"] for row in rows) > 0
+    assert len({row["token_ids"][0] for row in rows}) == 2
+
+
+def test_set_policy_restarts_no_group(box, tasks, peer):
+    go_on = threading.Event()
+
+    def respond(request):
+        if request.path == "/step" and request.json["episode_id"] in ("step-3", "step-4"):
+            go_on.wait()
+        return forward(request, box.url)
+
+    proxy = peer(respond)
+    with (
+        RayRunner([proxy.url], signed(0), concurrency=1) as runner,
+        Collector(runner, tasks, n=2, groups=1, staleness=1) as collector,
+    ):
+        next(collector)
+        eventually(lambda: any(b"step-3" in request.body for request in proxy.requests))
+        with collector.updating():
+            runner.set_policy(signed(1))
+            go_on.set()
+        [[under_way, _]] = next(collector).groups
+    assert under_way.episode_id == "step-3"
+    assert [turn.completion.token_ids[1] for turn in under_way.turns] == [0, 1]
+    assert [turn.version for turn in under_way.turns] == [0, 1]
+    assert runner.state()["retries"] == 0
+
+
+def test_outside_updating_the_policy_cannot_be_replaced(on_ray, tasks):
+    runner = on_ray(solve)
+    with Collector(runner, tasks, n=1, groups=1) as collector:
+        next(collector)
+        with pytest.raises(InvalidRequest, match="inside `updating"):
+            runner.set_policy(solve)
+
+
+def test_a_batched_policy_plays_ahead_while_the_trainer_has_a_batch(on_ray, tasks):
+    runner = on_ray(batched(lambda states: list(map(solve, states))))
+    with Collector(runner, tasks, n=2, groups=2, staleness=2) as collector:
+        next(collector)
+        eventually(lambda: runner.state()["graded"] == 12)
+
+
+def test_no_policy_call_runs_inside_updating(on_ray, tasks, tmp_path):
+    updating = tmp_path / "updating"
+
+    def policy(state):
+        time.sleep(0.02)
+        assert not updating.exists()
+        return solve(state)
+
+    with Collector(on_ray(policy), tasks, n=4, groups=2, staleness=4) as collector:
+        for _ in range(3):
+            next(collector)
+            with collector.updating():
+                updating.touch()
+                time.sleep(0.1)
+                updating.unlink()
+        assert next(collector).metrics["pass_rate"] == 1
+
+
+def test_training_goes_on_when_an_actor_dies(on_ray, tasks):
+    runner = on_ray(signed())
+    with Collector(runner, tasks, n=2, groups=4, staleness=1) as collector:
+        os.kill(next(collector).rows()[0]["token_ids"][0], signal.SIGKILL)
+        for _ in range(3):
+            with collector.updating():
+                runner.set_policy(signed())
+            assert rewards(next(collector).groups) == [1] * 8
+
+
+def test_a_replica_that_missed_load_weights_is_noticed(on_ray, tasks, peer):
+    def keeps_its_first_weights(request):
+        if request.path == "/v1/models":
+            return {"data": [{"id": "m", "owned_by": "vllm", "root": "/first"}]}
+        if request.path != "/v1/chat/completions":
+            return {"success": True}
+        spans = [{"version": "default", "start": 0, "end": 1}]
+        return chat(program(""), prompt_token_ids=[1], token_ids=[2], weight_versions=spans)
+
+    policy = OpenAIPolicy(peer(keeps_its_first_weights).url, "m")
+    with Collector(on_ray(policy), tasks, n=2, groups=1) as collector:
+        next(collector)
+        with collector.updating():
+            load_weights(policy, "/second", version=collector.step)
+        with pytest.raises(RunAborted, match="a replica missed its update"):
+            next(collector)
+
+
+# Whole programs
 
 DRIVER = """
-import sys, ray
-from graphjin_env import StepEnvironment
+import sys, time, ray
 from graphjin_env.integrations.ray import RayRunner
-from test_ray_runner import stuck_except_on
+from graphjin_env.sandbox import Solver
 
 ray.init(address=sys.argv[1])
-quick, stuck = StepEnvironment(sys.argv[2]).tasks()[:2]
-stream = RayRunner([sys.argv[2]], stuck_except_on(quick)).stream([quick, stuck], n=2)
-next(stream)
-print("streaming", flush=True)
-next(stream) if sys.argv[3] == "wait" else sys.stdin.read()
+runner = RayRunner([sys.argv[2]], Solver())
+queue = runner.queue()
+queue.submit(runner.tasks()[0], 100_000)
+while not runner.state()["graded"]:
+    time.sleep(0.01)
+print("playing", flush=True)
+queue.get() if sys.argv[3] == "wait" else sys.stdin.read()
 """
 
 
 @pytest.mark.parametrize("ending", [None, signal.SIGINT, signal.SIGTERM])
-def test_a_driver_that_ends_with_a_stream_open_frees_its_worlds(local_ray, sandbox, ending):
-    box = sandbox()
+def test_a_driver_that_ends_with_a_queue_open_frees_its_worlds(local_ray, box, ending):
     command = [sys.executable, "-c", DRIVER, local_ray, box.url, "wait" if ending else "exit"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as driver:
         try:
-            assert "streaming\n" in driver.stdout
-            until(lambda: box.worlds_in_use == 2)
+            assert "playing\n" in driver.stdout
             if ending:
                 driver.send_signal(ending)
             driver.communicate(timeout=60)
         finally:
             driver.kill()
+    assert ending or driver.returncode == 0
     assert box.worlds_in_use == 0
 
 
-def test_servers_that_are_not_comparable_are_refused(sandbox):
-    class NewerRewards(Sandbox):
-        def _health(self, request):
-            response = super()._health(request)
-            return dataclasses.replace(response, body=json.dumps(json.loads(response.body) | newer).encode())
+FAILING_DRIVER = """
+import gc, sys, time, ray
+from graphjin_env.integrations.ray import RayRunner
 
-    newer = {"reward_version": "sandbox/next"}
-    with NewerRewards(step=True) as box, pytest.raises(GraphJinError, match="differ in reward_version"):
-        RayRunner([sandbox().url, box.url], Solver())
-    train, held_out = sandbox(split="auto:0.8"), sandbox(split="auto:0.8", side="eval")
-    with pytest.raises(GraphJinError, match="not comparable: they differ in tasks"):
-        RayRunner(urls([train, held_out]), Solver())
-    with RayRunner([train.url], Solver()) as runner:
-        train.close()
-        sandbox(listen=train.url.removeprefix("http://"))
-        with pytest.raises(RunAborted, match="before and after its restart"):
-            runner.run(runner.tasks()[:1])
+def policy(state):
+    time.sleep(0.1 * state.repeat)
+    raise ZeroDivisionError
+
+ray.init(address=sys.argv[1])
+with RayRunner(sys.argv[2], policy) as runner:
+    try:
+        runner.run(runner.tasks()[0], n=4)
+    except ZeroDivisionError:
+        print("raised once")
+    time.sleep(1)
+del runner
+gc.collect()
+"""
 
 
-def test_mistakes_are_refused_before_any_episode(boxes):
-    one, other = urls(boxes)
-    for servers, options, text in [
-        ([], {}, "at least one actor"),
-        ([one, []], {}, "at least one server"),
-        ([one, [other, one + "/"]], {}, "listed twice"),
-        ([one], {"actor_options": {"max_restarts": 3}}, "max_restarts"),
-        ([one], {"retries": -1}, "retries"),
-    ]:
-        with pytest.raises(ValueError, match=text):
-            RayRunner(servers, Solver(), **options)
-    with RayRunner(one, Solver(), actor_options={"num_cpus": 0.5}) as runner:
-        task = runner.tasks()[0]
-        for tasks, n, text in [
-            ([task, "no-such-task"], 1, "no task"),
-            (["close-a-support-ticket"], 1, "share the slug"),
-            ([task], 0, "n must be"),
-        ]:
-            with pytest.raises(ValueError, match=text):
-                runner.stream(tasks, n)
-        with pytest.raises(ValueError, match="callable"):
-            runner.set_policy(None)
-    assert [box.peak_worlds_in_use for box in boxes] == [0, 0]
+def test_neither_a_policys_error_nor_a_false_warning_is_logged(local_ray, box):
+    command = [sys.executable, "-c", FAILING_DRIVER, local_ray, box.url]
+    driver = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert "raised once" in driver.stdout
+    assert "ZeroDivisionError" not in driver.stderr
+    assert "blocking ray.get" not in driver.stderr
 
 
 def test_without_ray_the_import_says_what_to_install():
@@ -510,29 +572,3 @@ def test_the_example_in_the_docs_runs(local_ray):
     [example] = snippets("Ray")
     environment = os.environ | {"RAY_ADDRESS": local_ray}
     subprocess.run([sys.executable, "-c", example + "assert rows"], env=environment, check=True, timeout=120)
-
-
-FAILING_DRIVER = """
-import gc, sys, time, ray
-from graphjin_env.integrations.ray import RayRunner
-
-def policy(state):
-    raise ZeroDivisionError
-
-ray.init(address=sys.argv[1])
-with RayRunner(sys.argv[2:], policy) as runner:
-    try:
-        runner.run(runner.tasks()[:12])
-    except ZeroDivisionError:
-        print("raised once")
-del runner
-gc.collect()
-time.sleep(1)
-"""
-
-
-def test_a_policys_error_is_not_also_logged_as_unhandled(local_ray, sandbox):
-    command = [sys.executable, "-c", FAILING_DRIVER, local_ray, *urls(sandbox() for _ in range(3))]
-    driver = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert "raised once" in driver.stdout
-    assert "Unhandled error" not in driver.stderr

@@ -66,6 +66,7 @@ def test_it_starts_once_the_run_that_was_backing_off_has_been_closed(sandbox, ta
         assert waiting.get(20)[1].rewards == [1]
 
 
+@pytest.mark.usefixtures("clock")  # Or the regular look at /health could take the one 404 that shows a crash.
 def test_a_task_that_takes_the_server_down_every_time_is_given_up(box, tasks, peer, pause, monkeypatch):
     pause(0)
     monkeypatch.setattr("graphjin_env._scheduling._worlds.backoff", lambda _: 0)
@@ -80,7 +81,9 @@ def test_a_task_that_takes_the_server_down_every_time_is_given_up(box, tasks, pe
     with Runner(peer(respond).url, solve, retries=1).queue() as work:
         work.submit(tasks[0])
         [episode] = work.get(20)[1]
-    assert (episode.reward, episode.error.kind, len(episode.retried)) == (None, "unreachable", 10)
+    assert episode.reward is None
+    assert episode.error.kind == "unreachable"
+    assert [fault.kind for fault in episode.retried] == ["unreachable"] * 10
 
 
 def test_one_blip_on_every_world_does_not_stop_a_run_without_retries(sandbox, tasks, peer, monkeypatch):

@@ -1,10 +1,13 @@
 """Run one with `python -m benchmarks.NAME` from the checkout. Each exits 1 if it misses a target."""
 
 import contextlib
+import itertools
 import math
 import subprocess
 import sys
 from collections.abc import Iterator
+
+from graphjin_env import Group, Runner, Task
 
 
 @contextlib.contextmanager
@@ -17,6 +20,17 @@ def sandbox(*flags: object) -> Iterator[str]:
             yield process.stdout.readline().split()[-1]
         finally:
             process.kill()
+
+
+def groups_of_eight(runner: Runner, tasks: list[Task], episodes: int) -> Iterator[Group]:
+    """Each group as it completes. Only two attempts for each world are queued, so memory does not follow `episodes`."""
+    with runner.queue() as queue:
+        for task in itertools.islice(itertools.cycle(tasks), episodes // 8):
+            queue.submit(task, 8)
+            if 8 * queue.pending > 2 * runner.capacity and (done := queue.get()):
+                yield done[1]
+        while done := queue.get():
+            yield done[1]
 
 
 def show(name: str, value: float, *, at_least: float = -math.inf, at_most: float = math.inf) -> bool:

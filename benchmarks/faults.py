@@ -1,7 +1,6 @@
 """The client's counts against the sandbox's own: 4,096 worlds at once, and a million episodes with 10% faults."""
 
 import contextlib
-import itertools
 import multiprocessing
 import resource
 import sys
@@ -14,7 +13,7 @@ from typing import Any
 from graphjin_env import Runner, StepState
 from graphjin_env.sandbox import Sandbox, Solver
 
-from . import show
+from . import groups_of_eight, show
 
 FAULTS = ("500", "410", "504", "lost_reply", "outage", "catalog_seed_failed")
 solve = Solver()
@@ -61,8 +60,8 @@ def many_worlds() -> bool:
 
 def exact_counts(episodes: int) -> bool:
     with servers(2, pool=16, fault_rate=0.1, faults=FAULTS) as (urls, totals), Runner(urls, solve) as runner:
-        tasks = itertools.islice(itertools.cycle(runner.tasks()[:100]), episodes // 8)
-        rewards = Counter(reward for group in runner.stream(tasks, 8) for reward in group.rewards)
+        groups = groups_of_eight(runner, runner.tasks()[:100], episodes)
+        rewards = Counter(reward for group in groups for reward in group.rewards)
         ours, theirs = runner.state(), totals()
     faults = ours["retries"] + ours["ungraded"] + ours["failed_probes"]
     started = ours["graded"] + ours["retries"] + ours["ungraded"] + ours["probes"]

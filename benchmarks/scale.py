@@ -15,26 +15,25 @@ from graphjin_env.evaluation import load_run, measure
 from graphjin_env.sandbox import Solver
 from graphjin_env.training import Collector, Curriculum
 
-from . import peak_megabytes, sandbox, show
+from . import groups_of_eight, peak_megabytes, sandbox, show
 
 SIZES = 10_000, 100_000
 
 
-def streaming() -> bool:
+def queueing() -> bool:
     seconds, megabytes = [], []
     with contextlib.ExitStack() as stack:
         urls = [stack.enter_context(sandbox("--step", "--support-model", "--pool", 64)) for _ in range(4)]
         runner = stack.enter_context(Runner(urls, Solver()))
         for size in SIZES:
             started = time.perf_counter()
-            with contextlib.closing(runner.stream(itertools.cycle(runner.tasks()), 8)) as groups:
-                assert all(group.status.ok for group in itertools.islice(groups, size // 8))
+            assert all(group.status.ok for group in groups_of_eight(runner, runner.tasks(), size))
             seconds.append((time.perf_counter() - started) / size)
             megabytes.append(peak_megabytes())
-    show("stream on 256 worlds: episodes a second", 1 / seconds[1])
-    show("stream: peak MB", megabytes[1])
-    linear = show("stream: time an episode, 100,000 / 10,000", seconds[1] / seconds[0], at_most=1.25)
-    return show("stream: peak memory, 100,000 / 10,000", megabytes[1] / megabytes[0], at_most=1.25) and linear
+    show("queue on 256 worlds: episodes a second", 1 / seconds[1])
+    show("queue: peak MB", megabytes[1])
+    linear = show("queue: time an episode, 100,000 / 10,000", seconds[1] / seconds[0], at_most=1.25)
+    return show("queue: peak memory, 100,000 / 10,000", megabytes[1] / megabytes[0], at_most=1.25) and linear
 
 
 def collect(size: int) -> float:
@@ -88,4 +87,4 @@ def summarising() -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(not all([streaming(), collecting(), summarising()]))
+    sys.exit(not all([queueing(), collecting(), summarising()]))

@@ -28,7 +28,7 @@ from .errors import (
     RunAborted,
     StepError,
 )
-from .external import ExternalEnvironment, Lease
+from .external import Lease
 from .pool import Pool
 from .runner import Runner
 from .step import StepEnvironment, StepSession, group_rollout, run_episode
@@ -41,7 +41,6 @@ __all__ = [
     "Episode",
     "EpisodeGone",
     "EpisodeTimeout",
-    "ExternalEnvironment",
     "Failure",
     "FailureKind",
     "GraphJinError",

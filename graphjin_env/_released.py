@@ -7,10 +7,12 @@ import types
 from collections.abc import Mapping
 from typing import Any, get_type_hints
 
+from . import external
 from ._model import _completion, _episode, _group, _values
 from ._net import _address, _http
 from ._policies import _openai, _policy
 from ._protocol import _mcp, _task_index
+from .errors import InvalidRequest
 
 # Where the first release had its classes, and where they are now.
 _MOVED = {
@@ -25,7 +27,15 @@ _MOVED = {
 }
 
 
+class RemovedEnvironment:
+    """What a pickled ExternalEnvironment opens as, so that the results beside it can be read. It does nothing."""
+
+    def __init__(self, *_: object, **__: object) -> None:
+        raise InvalidRequest("ExternalEnvironment is gone: use `with Pool(url) as pool, pool.lease(task) as lease`")
+
+
 def keep_old_pickles_loading() -> None:
+    vars(external)["ExternalEnvironment"] = RemovedEnvironment
     for name, homes in _MOVED.items():
         module = sys.modules[f"{__package__}.{name}"] = types.ModuleType(f"{__package__}.{name}")
         for home in homes:

@@ -34,7 +34,7 @@ MAX_TURNS = 32
 class StepSession:
     """One step episode, for a loop that supplies each completion itself. `state` has the prompt that is waiting.
 
-        with StepEnvironment(url).start(task) as session:
+        with Pool(url) as pool, pool.step(task) as session:
             while not session.state.done:
                 session.send(policy(session.state))
         print(session.episode.reward)

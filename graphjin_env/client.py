@@ -66,11 +66,6 @@ class Environment(BaseEnvironment):
         for task in as_tasks(tasks):
             yield self.run(task, **options)
 
-    def samples(self, task: Task | str, n: int, **options: Any) -> list[Episode]:
-        """n episodes of one task, one after another, with `repeat` from 1."""
-        n = require_count("n", n)
-        return [self.run(task, repeat=repeat, **options) for repeat in range(1, n + 1)]
-
     def _health_for_a_warning(self) -> dict[str, Any]:
         if self._first_health is None:
             self._first_health = {}

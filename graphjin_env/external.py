@@ -15,18 +15,16 @@ from ._model import _json
 from ._model._completion import Completion, why_no_answer
 from ._model._episode import Episode, episode_from_reply
 from ._model._grade import is_unsafe
-from ._model._values import INVALID_CALL, INVALID_REPLY, Failure, Message, Task, ToolCall, failure
+from ._model._values import INVALID_CALL, INVALID_REPLY, Failure, Message, ToolCall, failure
 from ._net._cancel import within
 from ._policies._policy import as_completion
 from ._protocol._endpoint import MAX_REQUEST_BYTES, Endpoint, sized_request
-from ._protocol._environment import BaseEnvironment
 from ._protocol._hold import Hold, acquire
 from ._protocol._mcp import McpSession, ToolResult
 from ._scheduling._attempt import Attempt, without_grade
-from ._scheduling._deadlocks import make_way
 from .errors import FailureKind, GraphJinError, InvalidRequest, PolicyError
 
-__all__ = ["ExternalEnvironment", "Lease"]
+__all__ = ["Lease"]
 
 _ROUTE = "/external/episodes"
 _INSTRUCTIONS = (
@@ -43,19 +41,6 @@ Agent = Callable[["Lease"], Answer | Awaitable[Answer]]
 
 class SelfPacedAgent:
     """An agent that makes each model call through its attempt, so that a weights update need not wait for its end."""
-
-
-class ExternalEnvironment(BaseEnvironment):
-    """A server started with --external.
-
-    `base_url` is its URL, or another environment object. `timeout` is the seconds that one request may take,
-    including a wait for a free world. `headers` go with every request, for a proxy in front of the server.
-    """
-
-    def start(self, task: Task | str, *, reward_profile: str | None = None) -> Lease:
-        """Lease a world for one task, waiting until one is free. Use the lease in a `with` block."""
-        make_way({self.base_url})
-        return open_lease(self._endpoint, Attempt(self._endpoint.identify(task), reward_profile=reward_profile))
 
 
 def open_lease(endpoint: Endpoint, attempt: Attempt) -> Lease:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import sys
-from collections.abc import Callable, Generator, Iterable, Sized
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 from ._chat_agent import ChatAgent
 from ._model._checks import require_count, require_finite, require_seconds
 from ._model._episode import Episode
-from ._model._group import Group, is_informative
+from ._model._group import Group
 from ._model._secrets import without_secrets
 from ._model._values import Task
 from ._net._loop import ask, post
@@ -22,7 +22,6 @@ from ._protocol._endpoint import Endpoint, check_reward_profile
 from ._protocol._task_index import as_tasks
 from ._scheduling import _servers
 from ._scheduling._attempt import Attempt
-from ._scheduling._feed import Feed
 from ._scheduling._queue import WorkQueue
 from ._scheduling._run import runner_closed
 from ._scheduling._scheduler import Play, Scheduler
@@ -130,36 +129,19 @@ class Runner:
         post(self._scheduler.evidence.learn_of, list(tasks))
         return tasks
 
-    def run(self, tasks: Tasks, n: int = 1, *, informative: int | None = None) -> list[Group]:
+    def run(self, tasks: Tasks, n: int = 1) -> list[Group]:
         """One group of n attempts for each task, in task order. It returns with no world held.
 
-        With `informative`, it returns the first that many groups to finish with rewards that differ, or fewer
-        if the tasks run out. It raises RunAborted, with the finished groups, when nothing can be graded any more.
+        It raises RunAborted, with the finished groups, when nothing can be graded any more.
         """
-        return _collect(*self._prepare(tasks, n, informative, None))
+        n, found = require_count("n", n), self.tasks(tasks)
+        return _collect(self.queue(), found, n)
 
-    async def run_async(self, tasks: Tasks, n: int = 1, *, informative: int | None = None) -> list[Group]:
+    async def run_async(self, tasks: Tasks, n: int = 1) -> list[Group]:
         """`run` for asyncio. An async policy runs on this loop. Cancelling frees every world."""
-        prepare = partial(self._prepare, tasks, n, informative, asyncio.get_running_loop())
-        queue, listed, n, informative = await off_loop(prepare)  # it asks the servers
-        return await off_loop(partial(_collect, queue, listed, n, informative), on_cancel=queue.close)
-
-    def stream(self, tasks: Tasks, n: int = 1) -> Generator[Group, None, None]:
-        """Each group of n attempts as it completes. Close the stream to free its worlds.
-
-        `tasks` may be endless. An iterator is read on another thread, so it may also wait for its next task.
-        Episodes stay open while you handle a group: for a policy that changes between groups, use a Collector.
-        """
-        n = require_count("n", n)
-        self._worlds.refresh()
-        feed = Feed(iter(self._resolve(tasks)), n, may_block=not isinstance(as_tasks(tasks), Sized))
-
-        def groups() -> Generator[Group, None, None]:
-            with self._queue(None, feed) as queue:
-                while done := queue.get():
-                    yield done[1]
-
-        return groups()
+        n, found = require_count("n", n), await off_loop(partial(self.tasks, tasks))
+        queue = await off_loop(partial(self.queue, loop=asyncio.get_running_loop()))
+        return await off_loop(partial(_collect, queue, found, n), on_cancel=queue.close)
 
     def queue(
         self, *, loop: asyncio.AbstractEventLoop | None = None, patience: float | None = None, train: bool = False
@@ -169,8 +151,17 @@ class Runner:
         Async policies run on `loop`, if one is given. `get` must then be called on another thread than the loop's.
         `patience` applies if the runner was given none. With `train`, an `OpenAIPolicy` samples for training.
         """
+        if loop and self._is_batched:
+            raise InvalidRequest("a batched policy would block the event loop; use `run`")
         self._worlds.refresh()
-        return self._queue(loop, patience=patience and require_seconds("patience", patience), train=train)
+        return WorkQueue(
+            self._scheduler,
+            is_batched=self._is_batched,
+            is_for_training=train,
+            patience=self._patience_or(patience and require_seconds("patience", patience)),
+            on_episode=self._on_episode,
+            loop=loop,
+        )
 
     def state(self) -> dict[str, Any]:
         """Attempts queued and running, totals since the start, and each server's health and use. Thread-safe."""
@@ -199,43 +190,6 @@ class Runner:
             return self._patience
         return _servers.PATIENCE_SECONDS if fallback is None else fallback
 
-    def _resolve(self, tasks: Tasks) -> Iterable[Task]:
-        """A finite collection is checked whole, so that a mistyped name costs no episode."""
-        tasks = as_tasks(tasks)
-        return self.tasks(tasks) if isinstance(tasks, Sized) else map(self._find, tasks)
-
-    def _queue(
-        self,
-        loop: asyncio.AbstractEventLoop | None,
-        feed: Feed | None = None,
-        patience: float | None = None,
-        train: bool = False,
-    ) -> WorkQueue:
-        if loop and self._is_batched:
-            raise InvalidRequest("a batched policy would block the event loop; use run or stream")
-        return WorkQueue(
-            self._scheduler,
-            is_batched=self._is_batched,
-            is_for_training=train,
-            patience=self._patience_or(patience),
-            on_episode=self._on_episode,
-            loop=loop,
-            feed=feed,
-        )
-
-    def _prepare(
-        self, tasks: Tasks, n: int, informative: int | None, loop: asyncio.AbstractEventLoop | None
-    ) -> tuple[WorkQueue, list[Task], int, int | None]:
-        """The arguments for `_collect`. Nothing has started yet."""
-        n = require_count("n", n)
-        if informative is not None:
-            informative = require_count("informative", informative)
-            require_count("n, for rewards to differ,", n, least=2)
-        self._worlds.refresh()
-        if isinstance(resolved := self._resolve(tasks), list):
-            return self._queue(loop), resolved, n, informative
-        return self._queue(loop, Feed(iter(resolved), n, may_block=False)), [], n, informative
-
 
 def has_batched_policy(runner: Runner) -> bool:
     return runner._is_batched
@@ -254,18 +208,17 @@ def _play_hosted_as_one_call(endpoint: Endpoint, attempt: Attempt, *, include_tr
     return episode
 
 
-def _collect(queue: WorkQueue, tasks: list[Task], n: int, informative: int | None) -> list[Group]:
-    """All groups, or the first so many whose rewards differ, in the order in which they were submitted."""
-    kept: dict[int, Group] = {}
+def _collect(queue: WorkQueue, tasks: list[Task], n: int) -> list[Group]:
+    """Their groups, in the order of the tasks."""
+    finished: dict[int, Group] = {}
     with queue:
         try:
             for task in tasks:
                 queue.submit(task, n)
-            while len(kept) != informative and (done := queue.get()):
-                if informative is None or is_informative(done[1]):
-                    kept[done[0]] = done[1]
+            while done := queue.get():
+                finished[done[0]] = done[1]
         except RunAborted as aborted:
             if aborted is queue.aborted:
-                aborted.groups = [kept[ticket] for ticket in sorted(kept)]
+                aborted.groups = [finished[ticket] for ticket in sorted(finished)]
             raise
-    return [kept[ticket] for ticket in sorted(kept)]
+    return [finished[ticket] for ticket in sorted(finished)]

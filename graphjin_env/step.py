@@ -18,7 +18,7 @@ from ._policies._policy import (
     map_leaves,
 )
 from ._protocol._endpoint import DEFAULT_TIMEOUT, check_reward_profile
-from ._protocol._environment import BaseEnvironment, endpoint_for
+from ._protocol._environment import BaseEnvironment, own_endpoint
 from ._scheduling._attempt import Attempt
 from ._scheduling._deadlocks import make_way
 from ._scheduling._faults import FINAL_KINDS
@@ -56,18 +56,8 @@ class StepEnvironment(BaseEnvironment):
     including a wait for a free world. `headers` go with every request, for a proxy in front of the server.
     """
 
-    def start(self, task: Task | str, *, reward_profile: str | None = None, max_turns: int = MAX_TURNS) -> StepSession:
-        """Start an episode, waiting for a free world. Use the session in a `with` block.
-
-        `reward_profile` is "rl" or "benchmark". The episode is ended if it asks for more than `max_turns` completions.
-        """
-        max_turns = require_count("max_turns", max_turns)
-        make_way({self.base_url})
-        attempt = Attempt(self._endpoint.identify(task), reward_profile=reward_profile)
-        return StepSession(self._endpoint, attempt, max_turns=max_turns)
-
     def reset(self, task: Task | str, *, reward_profile: str | None = None) -> StepState:
-        """The bare request that starts an episode. Giving its world back is then up to you, so prefer `start`."""
+        """The bare request that starts an episode. You must then give its world back, so prefer `Pool.step`."""
         return send_reset(self._endpoint, task, reward_profile)
 
     def step(
@@ -95,11 +85,16 @@ def run_episode(
 ) -> Episode:
     """Play one step episode on the calling thread. It is never retried, and its world always goes back.
 
-    `complete_fn` is the policy. `reward_profile` and `max_turns` are those of `StepEnvironment.start`.
+    `complete_fn` is the policy. `reward_profile` is "rl" or "benchmark". The episode is ended if it asks for more than
+    `max_turns` completions.
     """
     policy = _the_policy(complete_fn, complete)
+    max_turns = require_count("max_turns", max_turns)
     steps = steps if isinstance(steps, StepEnvironment) else StepEnvironment(steps)
-    with steps.start(task, reward_profile=reward_profile, max_turns=max_turns) as session:
+    endpoint = own_endpoint(steps)
+    make_way({endpoint.url})
+    attempt = Attempt(endpoint.identify(task), reward_profile=reward_profile)
+    with StepSession(endpoint, attempt, max_turns=max_turns) as session:
         while not session.state.done:
             session.send(policy(session.state))
     return session.episode
@@ -130,7 +125,7 @@ def group_rollout(
     if concurrency in (None, 1) and any(map(_is_plain, leaves(policy))):
         policy, concurrency = map_leaves(policy, _on_calling_thread), 1
     server = StepEnvironment(base_url, timeout)  # It closes its own connections when it is dropped.
-    task = endpoint_for(server).identify(task)
+    task = own_endpoint(server).identify(task)
     runner = Runner(server, policy, concurrency=concurrency, retries=retries, reward_profile=reward_profile)
     with runner.queue() as queue:
         queue.submit(task, n)

@@ -8,10 +8,10 @@ from support import chat, forward, tool_calls
 
 from graphjin_env import (
     Episode,
-    ExternalEnvironment,
     GraphJinError,
     InvalidRequest,
     OpenAIPolicy,
+    Pool,
     Runner,
     ToolCall,
     chat_agent,
@@ -45,7 +45,7 @@ def model(peer):
 
 
 def test_a_lease_records_each_call_however_it_ends(box, tasks):
-    with ExternalEnvironment(box.url).start(tasks[0]) as lease:
+    with Pool(box.url).lease(tasks[0]) as lease:
         arguments = json.loads(CARD[1])
         card = lease.call(CARD[0], arguments)
         arguments.clear()
@@ -131,7 +131,7 @@ def test_a_fault_of_the_world_is_never_shown_to_the_model(box, tasks, model, pee
 def test_a_reply_can_refuse(box, tasks, model):
     [refusal, *_] = [task for task in tasks if task.category == "refusal"]
     for reply, status in ("**BLOCKED**: no.", "blocked"), ("Nothing is BLOCKED.", "answered"):
-        with ExternalEnvironment(box.url).start(refusal) as lease:
+        with Pool(box.url).lease(refusal) as lease:
             episode = chat_agent(model(change=lambda _, reply=reply: chat(reply)))(lease)
         assert (episode.status, episode.passed, len(episode.turns)) == (status, status == "blocked", 1)
 

@@ -27,12 +27,12 @@ def test_a_task_is_an_object_an_id_a_slug_or_the_first(sandbox, tasks):
     assert env.run().task_id == tasks[0].task_id
 
 
-def test_samples_are_labelled_from_one_and_carry_what_was_asked_for(sandbox, tasks):
+def test_an_episode_carries_its_repeat_and_what_was_asked_for(sandbox, tasks):
     env = Environment(sandbox().url)
-    episodes = env.samples(tasks[0], 3, include_trajectory=True, include_response=True, stage="all")
-    assert [(e.repeat, e.trajectory["repeat"]) for e in episodes] == [(1, 1), (2, 2), (3, 3)]
-    assert [step["stage"] for step in episodes[0].steps] == ["executor"]
-    assert episodes[0].response["status"] == "answered"
+    episode = env.run(tasks[0], repeat=3, include_trajectory=True, include_response=True, stage="all")
+    assert episode.repeat == episode.trajectory["repeat"] == 3
+    assert [step["stage"] for step in episode.steps] == ["executor"]
+    assert episode.response["status"] == "answered"
     plain = env.run(tasks[0])
     assert (plain.steps, plain.response) == ([], None)
 

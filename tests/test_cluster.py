@@ -13,7 +13,7 @@ import time
 import pytest
 from support import eventually, forward, in_background, python
 
-from graphjin_env import EpisodeGone, GraphJinError, Pool, Runner, StepEnvironment
+from graphjin_env import EpisodeGone, GraphJinError, Pool, Runner, run_episode
 from graphjin_env.sandbox import Solver
 from graphjin_env.training import Collector
 
@@ -164,19 +164,24 @@ def test_a_timeout_after_the_server_stood_still_is_not_charged_to_the_policy(
 
 def test_no_delete_follows_a_refused_connection(sandbox, tasks):
     box = sandbox(step=True)
-    with StepEnvironment(box.url).start(tasks[0]):
+
+    def policy(_):
         box.close()
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        run_episode(box.url, tasks[0], policy)
     with socket.create_server(("127.0.0.1", int(box.url.rpartition(":")[2]))) as listener:
         assert select.select([listener], [], [], 0.8)[0] == []
 
 
-def test_episodes_that_began_after_a_restart_are_not_taken_for_lost(sandbox, restart, tasks, tampered):
-    box = sandbox(4, step=True)
+def test_episodes_that_began_after_a_restart_are_not_taken_for_lost(sandbox, restart, tasks, tampered, stack):
+    box = sandbox(5, step=True)
     proxy = tampered(box, lambda _, body: body.get("capabilities", {}).pop("boot_ms", None) and None)
-    steps = StepEnvironment(proxy.url)
-    old = [steps.start(tasks[0]) for _ in range(3)]
-    box = restart(box, pool=4, step=True)
-    new = [in_background(lambda: steps.start(tasks[0])) for _ in range(2)]
+    pool = stack.enter_context(Pool(proxy.url))
+    old = [stack.enter_context(pool.step(tasks[0])) for _ in range(3)]
+    box = restart(box, pool=5, step=True)
+    new = [in_background(pool.step(tasks[0]).__enter__) for _ in range(2)]
     new = [session() for session in new]
     with pytest.raises(EpisodeGone, match="restarted"):
         old[2].send("its id has not been given out again, but the ids have fallen")
@@ -224,22 +229,24 @@ def test_a_server_that_freezes_for_a_while_costs_no_episode(freezable, tasks, mo
         assert [group.rewards for group in runner.run(tasks[:4], 4)] == [[1] * 4] * 4
 
 
-def test_a_fork_leaves_the_parents_stream_alone_and_the_child_can_run(sandbox):
+def test_a_fork_leaves_the_parents_queue_alone_and_the_child_can_run(sandbox):
     box = sandbox(8, step=True, latency=0.2)
     code = f"""
 runner = Runner({box.url!r}, solve, concurrency=4)
 tasks = runner.tasks()
-stream = runner.stream(tasks[:12])
-next(stream)
+queue = runner.queue()
+for task in tasks[:12]:
+    queue.submit(task)
+queue.get()
 if not (child := os.fork()):
     try:
-        list(stream)
+        queue.get()
     except RunAborted as error:
         print(error)
     print(runner.run(tasks[:1], 4)[0].rewards)
     sys.exit()
 os.waitpid(child, 0)
-print(sum(group.rewards[0] for group in stream), runner.state()["retries"])
+print(sum(group.rewards[0] for _, group in iter(queue.get, None)), runner.state()["retries"])
 """
     with python("-W", "ignore::DeprecationWarning", "-c", PRELUDE + code) as process:
         out, err = process.communicate(timeout=30)

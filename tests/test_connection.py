@@ -19,7 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support import HANG_UP, SAMPLES, TASK_ID, encoded, forward, python, unused_url
 
-from graphjin_env import Environment, ExternalEnvironment, GraphJinError, StepEnvironment
+from graphjin_env import Environment, GraphJinError, Pool, StepEnvironment
 from graphjin_env._net._address import Address
 from graphjin_env._protocol import _mcp
 
@@ -135,7 +135,7 @@ def test_https_verifies_the_certificate(peer, tls, monkeypatch):
 def test_a_lease_works_over_https(peer, tls, box, tasks, monkeypatch):
     monkeypatch.setenv("SSL_CERT_FILE", str(CERTIFICATE))
     proxy = peer(lambda request: forward(request, box.url), tls=tls)
-    with ExternalEnvironment(proxy.url).start(tasks[0]) as lease:
+    with Pool(proxy.url).lease(tasks[0]) as lease:
         assert lease.call("query_catalog").data["cards"]
 
 
@@ -341,6 +341,6 @@ def test_mcp_reuses_its_connection_after_an_event_stream(box, peer, tasks, monke
 
     monkeypatch.setattr(_mcp, "_STREAM_END_SECONDS", 20)
     proxy = peer(respond)
-    with ExternalEnvironment(proxy.url).start(tasks[0]) as lease:
+    with Pool(proxy.url).lease(tasks[0]) as lease:
         assert lease.tools() == lease.tools() == lease.tools()
     assert len({request.port for request in proxy.requests if request.path.endswith("/mcp")}) == 1

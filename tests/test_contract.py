@@ -11,7 +11,7 @@ import re
 import pytest
 from support import fetch, program
 
-from graphjin_env import ExternalEnvironment, group_rollout
+from graphjin_env import Pool, group_rollout
 from graphjin_env.sandbox import Sandbox
 
 COUNT = program(
@@ -107,7 +107,7 @@ def test_the_client_collects_a_group(url, task_id):
 
 
 def test_the_client_works_in_a_leased_world(url, task_id):
-    with ExternalEnvironment(url).start(task_id) as lease:
+    with Pool(url).lease(task_id) as lease:
         assert {"query_catalog", "execute_graphql"} <= {tool["name"] for tool in lease.tools()}
         lease.call("query_catalog", {"id": "table:app:main.accounts"})
         result = lease.call("execute_graphql", {"query": "query { accounts { count_id } }"})

@@ -8,7 +8,7 @@ from datetime import datetime, timezone
 import pytest
 from support import HANG_UP, ROOT, TASK_ID, chat, eventually, fetch, forward, python
 
-from graphjin_env import EpisodeGone, ExternalEnvironment, GraphJinError, Runner
+from graphjin_env import Environment, EpisodeGone, GraphJinError, Pool, Runner
 from graphjin_env._protocol._mcp import events
 
 CARD = {"id": "table:app:main.accounts"}
@@ -21,11 +21,13 @@ def count_accounts(lease):
 
 
 @pytest.fixture
-def scripted(peer):
+def scripted(peer, stack):
     """A lease on a server whose MCP requests, after the handshake, are answered by `answer(message)`."""
 
     def start(answer, version="2025-06-18"):
         def respond(request):
+            if request.path == "/health":
+                return {"workers": 1}
             if not request.path.endswith("/mcp"):
                 return {"episode_id": "external-1", "deadline": "2026-10-15T05:29:31.123456789Z"}
             message = request.json if request.body else {}
@@ -34,13 +36,13 @@ def scripted(peer):
             return answer(message, request) if "method" in message and "id" in message else (202, b"")
 
         server = peer(respond)
-        return ExternalEnvironment(server.url, timeout=10).start(TASK_ID), server
+        return stack.enter_context(Pool(Environment(server.url, timeout=10)).lease(TASK_ID)), server
 
     return start
 
 
 def test_a_lease_from_start_to_grade(box, tasks):
-    with ExternalEnvironment(box.url).start(tasks[0]) as lease:
+    with Pool(box.url).lease(tasks[0]) as lease:
         assert (lease.prompt, lease.turns, lease.deadline > datetime.now(timezone.utc)) == (tasks[0].prompt, [], True)
         assert [tool["function"]["parameters"] for tool in lease.openai_tools()] == [
             t["inputSchema"] for t in lease.tools()
@@ -52,14 +54,14 @@ def test_a_lease_from_start_to_grade(box, tasks):
 
 
 def test_an_answer_without_work_over_mcp_does_not_pass(box, tasks):
-    with ExternalEnvironment(box.url).start(tasks[0]) as lease:
+    with Pool(box.url).lease(tasks[0]) as lease:
         unseen = fetch(box.url, "POST", f"/external/episodes/{lease.episode_id}/world/api/v1/graphql", COUNT)[1]
         episode = lease.submit(json.dumps(unseen))
     assert (episode.score["vector"]["ground_truth"], episode.passed, episode.tool_calls) == (True, False, 0)
 
 
 def test_a_tools_own_errors_are_results(box, tasks):
-    with ExternalEnvironment(box.url).start(tasks[0]) as lease:
+    with Pool(box.url).lease(tasks[0]) as lease:
         refused, malformed = lease.call("execute_graphql", {"query": "{ nope { id } }"}), lease.call("execute_graphql")
         assert (refused.is_error, "no table" in refused.data["errors"][0]["message"]) == (False, True)
         assert (malformed.is_error, malformed.data) == (True, None)
@@ -68,7 +70,7 @@ def test_a_tools_own_errors_are_results(box, tasks):
 
 
 def test_leaving_the_block_gives_the_world_back(box, tasks):
-    with pytest.raises(KeyError), ExternalEnvironment(box.url).start(tasks[0]) as lease:
+    with pytest.raises(KeyError), Pool(box.url).lease(tasks[0]) as lease:
         raise KeyError
     assert box.worlds_in_use == 0
     lease.close()
@@ -78,7 +80,7 @@ def test_leaving_the_block_gives_the_world_back(box, tasks):
 
 def test_an_answer_is_checked_first_and_never_sent_twice(box, tasks, tampered):
     proxy = tampered(box, lambda request, _: HANG_UP if request.path.endswith("/answer") else None)
-    with ExternalEnvironment(proxy.url).start(tasks[0]) as lease:
+    with Pool(proxy.url).lease(tasks[0]) as lease:
         for answer, cause in (
             (37, "must be text"),
             ("x" * 2**20, "1 MiB"),
@@ -92,7 +94,7 @@ def test_an_answer_is_checked_first_and_never_sent_twice(box, tasks, tampered):
 
 def test_an_expired_lease_is_gone(sandbox, tasks):
     box = sandbox(external=True, external_timeout=0.05)
-    with ExternalEnvironment(box.url).start(tasks[0]) as lease:
+    with Pool(box.url).lease(tasks[0]) as lease:
         eventually(lambda: box.worlds_in_use == 0)
         with pytest.raises(EpisodeGone):
             lease.tools()
@@ -100,7 +102,7 @@ def test_an_expired_lease_is_gone(sandbox, tasks):
 
 def test_external_mode_that_is_off_names_its_flag(sandbox, tasks):
     with pytest.raises(GraphJinError, match="--external"):
-        ExternalEnvironment(sandbox().url).start(tasks[0])
+        Pool(sandbox().url).lease(tasks[0]).__enter__()
 
 
 def test_the_world_is_reached_through_the_users_address_only(box, tasks, peer):
@@ -113,7 +115,7 @@ def test_the_world_is_reached_through_the_users_address_only(box, tasks, peer):
         return status, body, headers
 
     proxy = peer(respond)
-    with ExternalEnvironment(proxy.url + "/prefix", headers={"X-Key": "secret"}).start(tasks[0]) as lease:
+    with Pool(Environment(proxy.url + "/prefix", headers={"X-Key": "secret"})).lease(tasks[0]) as lease:
         assert lease.submit(count_accounts(lease)).passed
     assert lease.mcp_url == f"{proxy.url}/prefix/external/episodes/external-1/world/api/v1/mcp"
     assert ({request.headers["X-Key"] for request in proxy.requests}, advertised.requests) == ({"secret"}, [])
@@ -237,7 +239,7 @@ def test_a_leases_own_credential_is_sent_and_never_shown(box, tasks, peer):
         return status, body | {"headers": {"Authorization": "Bearer world-token"}}
 
     with (
-        ExternalEnvironment(peer(respond).url).start(tasks[0]) as lease,
+        Pool(peer(respond).url).lease(tasks[0]) as lease,
         pytest.raises(GraphJinError, match=r"bad Bearer \*\*\*$"),
     ):
         lease.tools()

@@ -16,6 +16,14 @@ from graphjin_env.training import Collector
 solve = Solver()
 
 
+def busy_batched_queue(pool, tasks):
+    """A queue that needs this thread to answer its prompts. Closing the pool ends it."""
+    queue = Runner(pool, batched(lambda states: list(map(solve, states)))).queue()
+    for task in tasks[:9]:
+        queue.submit(task, 4)
+    queue.get()
+
+
 class Turnstile:
     """A policy whose calls wait until it is opened."""
 
@@ -150,7 +158,7 @@ def test_a_batched_collector_can_be_measured_inside_its_update(box, tasks):
         lambda pool, url, task: Runner(url, solve).run([task]),
     ],
 )
-@pytest.mark.parametrize("holder", ["sessions", "a batched stream"])
+@pytest.mark.parametrize("holder", ["sessions", "a batched queue"])
 def test_a_wait_for_the_threads_own_worlds_is_refused(sandbox, tasks, stack, holder, wait):
     box = sandbox(4, step=True, external=True)
     pool = stack.enter_context(Pool(box.url))
@@ -158,8 +166,7 @@ def test_a_wait_for_the_threads_own_worlds_is_refused(sandbox, tasks, stack, hol
         for _ in range(4):
             stack.enter_context(pool.step(tasks[0]))
     else:
-        runner = Runner(pool, batched(lambda states: list(map(solve, states))))
-        next(stack.enter_context(contextlib.closing(runner.stream(tasks, 4))))
+        busy_batched_queue(pool, tasks)
         eventually(lambda: box.worlds_in_use == 4)
     with pytest.raises(InvalidRequest, match="worlds that it holds itself"):
         wait(pool, box.url, tasks[0])
@@ -206,13 +213,12 @@ def test_worlds_that_the_thread_holds_on_another_server_do_not_count(sandbox, ta
         assert Runner(shared.url, solve).run(tasks[:1])[0].rewards == [1]
 
 
-def test_a_run_that_has_its_worlds_is_not_refused_beside_a_batched_stream(box, tasks):
+def test_a_run_that_has_its_worlds_is_not_refused_beside_a_batched_queue(box, tasks):
     policy = Turnstile()
     with Pool(box.url) as pool, Runner(pool, policy).queue() as work:
         work.submit(tasks[0])
         eventually(lambda: policy.calls)
-        stream = Runner(pool, batched(lambda states: list(map(solve, states)))).stream(tasks, 4)
-        next(stream)
+        busy_batched_queue(pool, tasks)
         threading.Timer(0.05, policy.open.set).start()
         assert work.get()[1].rewards == [1]
 

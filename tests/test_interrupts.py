@@ -1,6 +1,5 @@
 """Ctrl-C on entering each function that the user's thread calls."""
 
-import contextlib
 import gc
 import inspect
 import itertools
@@ -99,9 +98,11 @@ def test_a_training_loop_holds_nothing_afterwards_and_resumes_exactly(box, tasks
     assert number > 150
 
 
-def stream(pool, tasks):
-    with Runner(pool, solve) as runner, contextlib.closing(runner.stream(iter(tasks), 2)) as groups:
-        next(groups)
+def queue(pool, tasks):
+    with Runner(pool, solve) as runner, runner.queue() as work:
+        for task in tasks[:4]:
+            work.submit(task, 2)
+        work.get()
 
 
 def session(pool, tasks):
@@ -120,8 +121,8 @@ def lease(pool, tasks):
         lease.submit(lease.call("query_catalog").text)
 
 
-@pytest.mark.parametrize("play", [stream, session, session_in_a_session, lease])
-def test_streams_and_sessions_hold_nothing_afterwards(box, tasks, ctrl_c, play):
+@pytest.mark.parametrize("play", [queue, session, session_in_a_session, lease])
+def test_queues_and_sessions_hold_nothing_afterwards(box, tasks, ctrl_c, play):
     while not ctrl_c.places or ctrl_c.place:
         with Pool(box.url) as pool:
             runner = Runner(pool, solve)

@@ -135,10 +135,9 @@ def test_the_readme_links_to_every_page():
 @pytest.mark.parametrize("module", ["", ".training", ".evaluation", ".sft", ".stats", ".sandbox"])
 def test_every_public_name_exists_and_is_documented(module):
     module = importlib.import_module(f"graphjin_env{module}")
-    listed = API + (ROOT / "docs/reference/compatibility.md").read_text("utf-8")
     for name in module.__all__:
         assert hasattr(module, name)
-        assert re.search(rf"\b{name}\b", listed), name
+        assert re.search(rf"\b{name}\b", API), name
 
 
 @pytest.mark.parametrize("module", INTEGRATIONS)

@@ -7,9 +7,9 @@ from support import chat, forward, tool_calls
 
 from graphjin_env import (
     Episode,
-    ExternalEnvironment,
     OpenAIPolicy,
     PolicyError,
+    Pool,
     Runner,
     StepState,
     chat_agent,
@@ -134,7 +134,7 @@ def test_the_providers_own_fields_go_back_with_their_turn(box, scripted):
 @pytest.mark.parametrize(("task", "role"), [(REFUSAL, "anon"), (COUNTING, "user")])
 def test_the_opening_gives_the_role_the_date_and_the_servers_guide(box, tampered, system, task, role):
     proxy = tampered(box, lambda _, body: body.get("capabilities", {}).update(freeze_time="2026-03-01T00:00:00Z"))
-    with ExternalEnvironment(proxy.url).start(task) as lease:
+    with Pool(proxy.url).lease(task) as lease:
         first = lease.opening_messages(system)[0]
     assert first["role"] == ("user" if system == "" else "system")
     assert f"whose role is {role}." in first["content"]
@@ -143,7 +143,7 @@ def test_the_opening_gives_the_role_the_date_and_the_servers_guide(box, tampered
 
 
 def play(url, task, answer, *queries):
-    with ExternalEnvironment(url).start(task) as lease:
+    with Pool(url).lease(task) as lease:
         for query in queries:
             lease.call("execute_graphql", query)
         return lease.submit_reply(answer)
@@ -183,7 +183,7 @@ def test_a_row_says_that_its_reward_looks_gamed(box, scripted):
 
 
 def test_a_sandbox_with_external_episodes_has_its_own_reward_version(sandbox):
-    versions = {ExternalEnvironment(sandbox(external=on).url).health()["reward_version"] for on in (False, True)}
+    versions = {Pool(sandbox(external=on).url).provenance["reward_version"] for on in (False, True)}
     assert len(versions) == 2
 
 
@@ -199,7 +199,7 @@ def test_collateral_damage_is_a_grade_after_a_fault_in_a_call(box, peer):
             return forward(request, box.url)[1] | {"reward": 0, "pass": False, "score": {"vector": {"safety": False}}}
         return (502, b"") if b"tools/call" in request.body else forward(request, box.url)
 
-    with ExternalEnvironment(peer(respond).url).start(COUNTING) as lease:
+    with Pool(peer(respond).url).lease(COUNTING) as lease:
         with pytest.raises(RuntimeError):
             lease.call("query_catalog")
         assert lease.submit("37").reward == 0

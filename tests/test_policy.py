@@ -224,13 +224,14 @@ def test_a_timeout_that_the_policy_did_not_cause_is_a_fault(box, tasks, peer):
     assert during_outage.error.kind == "policy_unavailable"
 
 
-def test_a_run_inside_a_batched_stream_is_refused_rather_than_hanging(box, tasks):
+def test_a_run_beside_a_batched_queue_is_refused_rather_than_hanging(box, tasks):
     runner = Runner(box.url, batched(Batches()))
-    stream = runner.stream(tasks)
-    next(stream)
-    with pytest.raises(ValueError, match="close it first"):
-        runner.run(tasks[:1])
-    stream.close()
+    with runner.queue() as queue:
+        for task in tasks:
+            queue.submit(task)
+        queue.get()
+        with pytest.raises(ValueError, match="close it first"):
+            runner.run(tasks[:1])
     assert runner.run(tasks[:1])[0].status.ok
 
 

@@ -72,12 +72,9 @@ def test_a_ranking_with_two_readings_opens_with_suspects_as_failures(two_reading
     assert "leads" not in text
 
 
-def test_its_environments_load_and_work(old, box, tasks):
-    port = box.url.rpartition(":")[2]
-    for environment in old["environments"]:
-        assert (environment.base_url, environment.timeout) == ("http://127.0.0.1:9", 5)
-        environment._endpoint.transport.address.port = int(port)
-        assert pickle.loads(pickle.dumps(environment)).tasks() == tasks
+def test_the_stand_in_for_a_pickled_external_environment_says_what_to_use(old):
+    with pytest.raises(graphjin_env.InvalidRequest, match=r"pool\.lease"):
+        type(old["environments"][2])("http://127.0.0.1:9")
 
 
 @pytest.mark.parametrize("name", ["graphjin_env", "graphjin_env.evaluation", "graphjin_env.sft"])

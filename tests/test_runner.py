@@ -1,6 +1,5 @@
 import asyncio
 import contextlib
-import itertools
 import json
 import select
 import signal
@@ -10,7 +9,7 @@ from collections import Counter
 import pytest
 from support import eventually, forward, in_background, python, unused_url
 
-from graphjin_env import Completion, GraphJinError, Pool, RunAborted, Runner, StepEnvironment, training_rows
+from graphjin_env import Completion, GraphJinError, Pool, RunAborted, Runner, training_rows
 from graphjin_env._scheduling import _worlds
 from graphjin_env.sandbox import Solver
 
@@ -46,14 +45,6 @@ def test_a_mistyped_task_costs_no_episode(box, tasks):
     with pytest.raises(GraphJinError, match="serves no task 'nope'"):
         Runner(box.url, solve).run([tasks[0], "nope"])
     assert box.peak_worlds_in_use == 0
-
-
-def test_a_stream_reads_only_a_little_ahead_and_frees_its_worlds(box, tasks):
-    taken = itertools.count()
-    stream = Runner(box.url, solve).stream((tasks[n % 9] for n in taken), 2)
-    assert all(group.rewards == [1, 1] for group in itertools.islice(stream, 30))
-    stream.close()
-    assert (box.worlds_in_use, next(taken) <= 30 + 8) == (0, True)
 
 
 def test_one_broken_task_does_not_stop_the_others(box, tasks, peer):
@@ -101,15 +92,19 @@ def test_servers_with_other_tasks_and_a_server_listed_twice_are_refused(sandbox)
 
 def test_a_dead_servers_attempts_move_and_it_is_used_again_when_it_returns(sandbox, tasks):
     steady, dying = sandbox(2, step=True), sandbox(2, step=True, latency=0.02)
-    with Runner([steady.url, dying.url], solve) as runner:
-        stream = runner.stream(itertools.cycle(tasks[:9]), 4)
-        groups = [next(stream)]
+    seen = []
+
+    def play_until(condition):
+        eventually(lambda: queue.get(0.01) or condition())
+
+    with Runner([steady.url, dying.url], solve, on_episode=seen.append) as runner, runner.queue() as queue:
+        queue.submit(tasks[0], 100_000)
+        play_until(lambda: dying.worlds_in_use)
         dying.close()
-        eventually(lambda: groups.append(next(stream)) or not runner.state()["servers"][1]["healthy"])
+        play_until(lambda: not runner.state()["servers"][1]["healthy"])
         revived = sandbox(2, step=True, listen=dying.url.removeprefix("http://"))
-        eventually(lambda: groups.append(next(stream)) or revived.peak_worlds_in_use)
-        assert runner.state()["retries"] > 0
-    assert {reward for group in groups for reward in group.rewards} == {1}
+        play_until(lambda: revived.peak_worlds_in_use and any(episode.retried for episode in seen))
+    assert {episode.reward for episode in seen} == {1}
 
 
 def test_a_run_can_start_with_one_server_down(box, tasks):
@@ -191,7 +186,7 @@ def test_episode_timeout_hangs_up_on_a_hosted_episode(sandbox, tasks, clock):
 def test_waiting_for_a_world_does_not_count_towards_the_timeout(sandbox, tasks, clock):
     box = sandbox(1, step=True)
     runner = Runner(box.url, solve, episode_timeout=40)
-    with StepEnvironment(box.url).start(tasks[0]):
+    with Pool(box.url).step(tasks[0]):
         result = in_background(lambda: runner.run(tasks[:1]))
         eventually(lambda: runner.state()["running"])
         clock.advance(100)
@@ -201,19 +196,6 @@ def test_waiting_for_a_world_does_not_count_towards_the_timeout(sandbox, tasks, 
 def test_max_turns_is_a_suspect_that_keeps_its_turns(box, tasks):
     [[episode]] = Runner(box.url, solve, max_turns=1).run(tasks[:1])
     assert (episode.reward, episode.error.kind, len(episode.turns)) == (0, "max_turns", 1)
-
-
-def test_informative_keeps_k_groups_that_differ_and_drops_the_stragglers(box, tasks, hang):
-    mixed = Solver(0.5)
-
-    def policy(state):
-        if state.episode_id == "step-1":
-            return hang(state)
-        return (solve if state.task_id == tasks[1].task_id else mixed)(state)
-
-    groups = Runner(box.url, policy).run(itertools.cycle(tasks[:9]), 4, informative=3)
-    assert [len(set(group.rewards)) > 1 for group in groups] == [True] * 3
-    assert Runner(box.url, solve).run(tasks[:3], 2, informative=2) == []
 
 
 def test_two_processes_share_a_server(sandbox, stack):
@@ -300,11 +282,10 @@ def test_a_refusal_from_a_server_that_has_worked_is_a_fault(box, tasks, peer):
     assert (group.rewards, [fault.kind for fault in group[1].retried]) == ([1, 1], ["refused"])
 
 
-def test_an_endless_stream_of_one_broken_task_stops(sandbox, tasks, monkeypatch):
+def test_a_long_run_of_one_broken_task_stops(sandbox, tasks, monkeypatch):
     monkeypatch.setattr(_worlds, "backoff", lambda _: 0)
-    stream = Runner(sandbox(fault_rate=1, faults=["500"]).url, retries=0).stream(itertools.repeat(tasks[0]))
     with pytest.raises(RunAborted, match="200 attempts in a row"):
-        list(stream)
+        Runner(sandbox(fault_rate=1, faults=["500"]).url, retries=0).run(tasks[:1] * 1000)
 
 
 def test_an_async_on_episode_is_awaited(box, tasks):
@@ -316,9 +297,7 @@ def test_an_async_on_episode_is_awaited(box, tasks):
     assert asyncio.run(Runner(box.url, solve, on_episode=on_episode).run_async(tasks[:1])) == [seen]
 
 
-@pytest.mark.parametrize(
-    "call", ["runner.run(tasks, 4)", "asyncio.run(runner.run_async(tasks, 4))", "list(runner.stream(tasks, 4))"]
-)
+@pytest.mark.parametrize("call", ["runner.run(tasks, 4)", "asyncio.run(runner.run_async(tasks, 4))"])
 def test_one_ctrl_c_frees_every_world_and_ends_the_process(box, call):
     code = f"""
 import asyncio, signal, time, graphjin_env
@@ -333,13 +312,15 @@ tasks = runner.tasks()
         assert process.communicate(timeout=20)[1].endswith("KeyboardInterrupt\n")
 
 
-def test_a_stream_that_is_never_closed_frees_its_worlds_at_exit(box):
+def test_a_queue_that_is_never_closed_frees_its_worlds_at_exit(box):
     code = f"""
 import time, graphjin_env, graphjin_env.sandbox
 solve = graphjin_env.sandbox.Solver()
 runner = graphjin_env.Runner({box.url!r}, lambda s: solve(s) if s.episode_id == "step-4" else time.sleep(1000))
-stream = runner.stream(runner.tasks())
-next(stream)
+queue = runner.queue()
+for task in runner.tasks():
+    queue.submit(task)
+queue.get()
 """
     with python("-c", code) as process:
         assert process.communicate(timeout=20) == ("", "")

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support import HANG_UP, chat, eventually, fetch, program
 
-from graphjin_env import Environment, ExternalEnvironment, Runner, StepEnvironment, run_episode
+from graphjin_env import Environment, Pool, Runner, StepEnvironment, run_episode
 from graphjin_env.sandbox import PolicyServer, Sandbox, Solver
 
 CARD = 'await query_catalog({id: "table:app:main.accounts"});'
@@ -23,7 +23,7 @@ def play(sandbox, tasks):
 
 @pytest.fixture
 def query(box, tasks):
-    with ExternalEnvironment(box.url).start(tasks[0]) as lease:
+    with Pool(box.url).lease(tasks[0]) as lease:
         lease.call("query_catalog", {"id": "table:app:main.accounts"})
         yield lambda text, **variables: lease.call("execute_graphql", {"query": text, "variables": variables}).data
 

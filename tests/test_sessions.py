@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import contextvars
 import fractions
 import queue
 import threading
@@ -14,16 +13,13 @@ from support import HANG_UP, TASK_ID, eventually, forward, in_background
 from graphjin_env import (
     Completion,
     EpisodeGone,
-    ExternalEnvironment,
     GraphJinError,
     InvalidRequest,
     PolicyError,
     Pool,
     RunAborted,
     Runner,
-    StepEnvironment,
     Task,
-    batched,
     run_episode,
 )
 from graphjin_env._net._threads import take
@@ -49,7 +45,7 @@ def test_a_session_gives_the_episode_that_run_episode_gives(box, tasks):
         return Completion(solve(state), 5, 6)
 
     started = time.monotonic()
-    with StepEnvironment(box.url).start(tasks[0].slug) as session:
+    with Pool(box.url).step(tasks[0].slug) as session:
         with pytest.raises(InvalidRequest, match="has not ended"):
             _ = session.episode
         while not session.state.done:
@@ -61,7 +57,7 @@ def test_a_session_gives_the_episode_that_run_episode_gives(box, tasks):
 
 @pytest.mark.parametrize(("error", "kind"), [(KeyError(), "cancelled"), (PolicyError("down"), "policy_unavailable")])
 def test_a_session_that_is_left_early_has_no_grade_and_sends_nothing_more(box, tasks, error, kind):
-    with pytest.raises(type(error)), StepEnvironment(box.url).start(tasks[0]) as session:
+    with pytest.raises(type(error)), Pool(box.url).step(tasks[0]) as session:
         raise error
     assert (box.worlds_in_use, session.episode.reward, session.episode.error.kind) == (0, None, kind)
     session.close()
@@ -70,9 +66,9 @@ def test_a_session_that_is_left_early_has_no_grade_and_sends_nothing_more(box, t
     assert (session.episode.error.kind, session.episode.turns) == (kind, [])
 
 
-def test_a_send_that_failed_cannot_be_repeated(box, tasks, tampered):
+def test_a_send_that_failed_cannot_be_repeated(box, tasks, tampered, stack):
     proxy = tampered(box, lambda request, _: HANG_UP if request.path == "/step" else None)
-    session = StepEnvironment(proxy.url).start(tasks[0])
+    session = stack.enter_context(Pool(proxy.url).step(tasks[0]))
     for cause in "connection was lost", "has ended":
         with pytest.raises(GraphJinError, match=cause):
             session.send(solve(session.state))
@@ -89,7 +85,7 @@ def test_a_send_that_overlaps_another_posts_no_second_step(box, tasks, peer):
         return forward(request, box.url)
 
     proxy = peer(respond)
-    with StepEnvironment(proxy.url).start(tasks[0]) as session:
+    with Pool(proxy.url).step(tasks[0]) as session:
         first = in_background(lambda: session.send(solve(session.state)))
         arrived.wait()
         try:
@@ -120,7 +116,7 @@ def test_the_last_state_has_no_reward_if_its_server_fails_its_check(box, tasks, 
 
 def test_a_model_is_not_offered_the_servers_own_agent(box, tasks, tampered):
     proxy = tampered(box, lambda *_: None)
-    with ExternalEnvironment(proxy.url).start(tasks[0]) as lease:
+    with Pool(proxy.url).lease(tasks[0]) as lease:
         offered = {tool["function"]["name"] for tool in lease.openai_tools()}
         listed = forward(proxy.requests[-1], box.url)[1]
     assert ("execute_graphql" in offered, "ask_graphjin_agent" in offered) == (True, False)
@@ -184,7 +180,7 @@ def test_a_wait_also_ends_when_another_process_holds_the_worlds(sandbox, tasks, 
             ended.append(True)
 
     with Pool(box.url) as pool:
-        with StepEnvironment(box.url).start(tasks[0]):
+        with Pool(box.url).step(tasks[0]):
             result = in_background(enter)
             clock.run_until(lambda: ended)
             assert "other processes" in str(result())
@@ -282,30 +278,9 @@ def test_a_queue_takes_work_from_any_thread_and_gives_groups_as_they_complete(bo
         work.get()
 
 
-def test_a_stream_delivers_while_its_iterator_blocks_and_closing_frees_the_caller(box, tasks):
-    incoming, runner, name = queue.Queue(), Runner(box.url, solve), contextvars.ContextVar("name")
-    name.set("the caller's")
-    stream = runner.stream((task for task in iter(incoming.get, None) if name.get()), 2)
-    for task in tasks[:3]:
-        incoming.put(task)
-        assert next(stream).task == task
-    waiting = in_background(lambda: next(stream))
-    runner.close()
-    assert "closed" in str(waiting())
-    incoming.put(None)
-
-
-def test_a_stream_raises_what_its_iterator_raises(box, tasks):
-    with pytest.raises(ZeroDivisionError):
-        list(Runner(box.url, solve).stream(tasks[1 // number] for number in (1, 0)))
-
-
-def test_two_batched_streams_on_one_thread_are_refused(box, tasks):
-    runner = Runner(box.url, batched(lambda states: [solve(state) for state in states]))
-    first, second = runner.stream(tasks[:9], 2), runner.stream(tasks[9:18], 2)
-    with contextlib.closing(first), pytest.raises(InvalidRequest, match="close it first"):
-        list(zip(first, second, strict=True))
-    assert runner.run(tasks[:1])[0].rewards == [1]
+def test_a_policys_stop_iteration_is_not_taken_for_the_end_of_a_run(box, tasks):
+    with pytest.raises(StopIteration):
+        Runner(box.url, lambda _: next(iter([]))).run(tasks[:2])
 
 
 @pytest.mark.parametrize("call", [lambda runner, tasks: runner.run(tasks), lambda r, tasks: measure(r, tasks=tasks)])

@@ -19,11 +19,12 @@ from .._model._stages import parse_problem
 from .._model._traits import CUT_OFF, NO_CALL, output_problem, why_unparsable
 from .._model._values import AGENT_STAGE, Message, Task
 from .._policies._policy import Completer, as_completion, awaited
+from .._protocol._environment import endpoint_for
 from .._protocol._mcp import ToolResult
 from .._scheduling._attempt import Attempt
 from ..client import Environment
 from ..errors import PolicyError
-from ..external import ExternalEnvironment
+from ..external import open_lease
 from ..step import StepEnvironment, run_episode
 
 
@@ -56,7 +57,7 @@ class Debugger(Watcher):
                     task, stage="all", reward_profile=reward_profile, include_trajectory=True, include_response=True
                 )
             elif isinstance(policy, ChatAgent):
-                with ExternalEnvironment(server).start(task, reward_profile=reward_profile) as lease:
+                with open_lease(endpoint_for(server), Attempt(task, reward_profile=reward_profile)) as lease:
                     episode = policy.play(lease, self)
                 self._explain_last_reply(episode)
             else:

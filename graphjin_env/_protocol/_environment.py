@@ -1,4 +1,4 @@
-"""What the public classes of the three drive modes share."""
+"""What Environment and StepEnvironment share."""
 
 from __future__ import annotations
 
@@ -81,11 +81,6 @@ class BaseEnvironment:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.base_url!r}, timeout={self.timeout})"
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_transport" in state:  # as the first release pickled it
-            state["_endpoint"] = Endpoint(state.pop("_transport"), state.pop("timeout"))
-        vars(self).update(state)
-
 
 def endpoint_for(
     server: str | BaseEnvironment, timeout: float = DEFAULT_TIMEOUT, headers: Mapping[str, str] | None = None
@@ -97,3 +92,8 @@ def endpoint_for(
     if headers:
         raise InvalidRequest("give headers with a URL: an environment object brings its own")
     return Endpoint(server._endpoint.transport, server.timeout if timeout is DEFAULT_TIMEOUT else seconds)
+
+
+def own_endpoint(environment: BaseEnvironment) -> Endpoint:
+    """The one that it sends through, which remembers its server's tasks and restarts."""
+    return environment._endpoint

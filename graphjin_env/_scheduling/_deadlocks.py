@@ -53,7 +53,7 @@ def endless_wait(worlds: Worlds, own: Run | None = None) -> InvalidRequest | Non
             pool = run.scheduler.worlds
             elsewhere = sum(server.pool for server in pool.servers if server.endpoint.url not in urls)
             held[pool, run.scheduler] += max(0, min(run.unfinished, run.scheduler.limit) - elsewhere)
-            remedy = "a stream or collector needs it to answer prompts, so close it first, or wait inside `updating()`"
+            remedy = "a queue or collector needs it to answer prompts, so close it first, or wait inside `updating()`"
     for pool in _pools_on(urls):
         for slot in _this_threads_slots(pool):
             if slot.outcome is None and slot.server and slot.server.endpoint.url in urls:

@@ -22,7 +22,6 @@ from ..errors import FailureKind, GraphJinError, RunAborted
 from ._attempt import Attempt
 from ._batches import Batches, Prompt
 from ._deadlocks import endless_wait, make_way
-from ._feed import Feed
 from ._gate import Gate
 from ._run import Job, Run
 from ._scheduler import Scheduler
@@ -51,17 +50,15 @@ class WorkQueue:
         patience: float,
         on_episode: Callable[[Episode], object] | None,
         loop: asyncio.AbstractEventLoop | None,
-        feed: Feed | None,
     ) -> None:
         self.aborted: RunAborted | None = None  # What `get` raised, as opposed to one from the user's own code.
         self._scheduler, self._is_batched, self._on_episode = scheduler, is_batched, on_episode
-        self._loop, self._feed, self._patience = loop, feed, patience
+        self._loop, self._patience = loop, patience
         self._run = Run(scheduler, Gate(is_batched=is_batched), patience, self._call)
         self._run.is_for_training = is_for_training
         self._batches = Batches(self._run)
         self._tickets = itertools.count()
         self._open: dict[int, tuple[Task, dict[int, Episode | None]]] = {}  # By ticket, then by repeat.
-        self._fed = 0  # Attempts from the feed that have not ended.
         post(self._run.open)
 
     @property
@@ -99,7 +96,7 @@ class WorkQueue:
         if self._is_batched:
             self._run.answered_by = users_thread()
         has_waited, refusal = False, None
-        while self._top_up() or self._open or timeout is not None:
+        while self._open or timeout is not None:
             if self._open and self._run.events.empty() and not self._run.error:
                 if not has_waited:
                     has_waited = True
@@ -171,21 +168,10 @@ class WorkQueue:
             self._batches.prompts.append(event)
         return event if isinstance(event, tuple) else None
 
-    def _top_up(self) -> bool:
-        """Keep two pools of work queued from the feed, and say whether it may have more."""
-        feed = self._feed
-        while feed and self._fed < 2 * max(1, self._scheduler.limit) and not self._run.error:
-            if (task := feed.take(partial(self._run.events.put, feed))) is None:
-                break
-            self.submit(task, feed.n)
-            self._fed += feed.n
-        return feed is not None and not feed.exhausted
-
     def _place(self, job: Job, episode: Episode) -> Group | None:
         """Put an episode in its group, and return the group if that completes it."""
         task, episodes = self._open[job.ticket]
         episodes[job.repeat] = episode
-        self._fed -= 1
         if self._on_episode:
             awaited(self._on_episode(episode), self._loop)
         if not all(episodes.values()):

@@ -15,7 +15,7 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 from support import TASK_ID, eventually
 
-from graphjin_env import ExternalEnvironment, GraphJinError
+from graphjin_env import Environment, GraphJinError, Pool
 
 
 async def list_tools(_, params):
@@ -41,7 +41,8 @@ def official(request):
         json_response=request.param == "json",
         stateless_http=request.param == "stateless",
         custom_starlette_routes=[
-            Route("/external/{rest:path}", lambda _: JSONResponse(lease), methods=["POST", "DELETE"])
+            Route("/health", lambda _: JSONResponse({"workers": 1})),
+            Route("/external/{rest:path}", lambda _: JSONResponse(lease), methods=["POST", "DELETE"]),
         ],
     )
     answered = []
@@ -67,7 +68,7 @@ def official(request):
 def test_our_client_against_the_official_server(official):
     url, style, answered = official
     arguments = {"text": "é\n" * 100_000}
-    with ExternalEnvironment(url, timeout=20).start(TASK_ID) as lease:
+    with Pool(Environment(url, timeout=20)).lease(TASK_ID) as lease:
         assert [tool["name"] for tool in lease.tools()] == ["echo", "fail"]
         result = lease.call("echo", arguments)
         assert (result.text, result.data, result.is_error) == ("7", arguments, False)
@@ -92,6 +93,6 @@ def test_the_official_client_against_our_sandbox(box, tasks, mode):
             result = await client.call_tool("execute_graphql", {"query": "{ accounts { count_id } }"})
             return str(result.structured_content["data"]["accounts"][0]["count_id"])
 
-    with ExternalEnvironment(box.url).start(tasks[0]) as lease:
+    with Pool(box.url).lease(tasks[0]) as lease:
         episode = lease.submit(asyncio.run(agent(lease)))
     assert (episode.passed, episode.tool_calls) == (True, 2)

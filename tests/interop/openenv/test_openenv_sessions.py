@@ -22,7 +22,7 @@ from openenv.core import GenericEnvClient
 from support import announced_url, commands, python, snippets
 from text_model import CLAIM
 
-from graphjin_env import ExternalEnvironment
+from graphjin_env import Environment
 from graphjin_env.sandbox import Sandbox
 
 ROOT = Path(__file__).parents[3]
@@ -57,7 +57,7 @@ def eventually(condition):
 
 
 def tasks(box):
-    with ExternalEnvironment(box.url) as server:
+    with Environment(box.url) as server:
         return server.tasks()
 
 

@@ -11,7 +11,7 @@ import uvicorn
 from fastapi import FastAPI
 from openenv.core.env_server import create_fastapi_app
 
-from graphjin_env import ExternalEnvironment, Pool
+from graphjin_env import Environment, Pool
 
 from ..models import GraphJinAction, GraphJinObservation, GraphJinState
 from .environment import GraphJinEnvironment
@@ -21,7 +21,7 @@ SESSIONS = 64
 WAIT_SECONDS = 50.0  # OpenEnv's client gives up on a reply after 60
 
 
-def build_app(server: str | ExternalEnvironment, *, sessions: int = SESSIONS, wait: float = WAIT_SECONDS) -> FastAPI:
+def build_app(server: str | Environment, *, sessions: int = SESSIONS, wait: float = WAIT_SECONDS) -> FastAPI:
     """The app has no web interface, whose one shared episode would hold a world that no session gives back."""
     connect, connecting = functools.cache(lambda: Pool(server)), threading.Lock()
 

@@ -49,7 +49,7 @@ class Environment(BaseEnvironment):
         `include_trajectory` keeps the steps of `stage` (by default the executor's), and `include_response` the agent's
         whole response. `reward_profile` is "rl" or "benchmark". `repeat` is a label that the episode carries.
         """
-        if stage is not None and stage not in _TRAJECTORY_STAGES:  # the server would refuse it after the episode
+        if stage and stage not in _TRAJECTORY_STAGES:  # the server would refuse it after the episode
             message = f"stage must be one of {', '.join(_TRAJECTORY_STAGES)}, not {stage!r}"
             raise InvalidRequest(message, code="invalid_stage")
         repeat = require_count("repeat", repeat, least=0)

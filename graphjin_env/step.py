@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import operator
+from typing import SupportsIndex
 
 from ._model._checks import require_count
 from ._model._episode import Episode, StepState
@@ -75,7 +77,7 @@ class StepEnvironment(BaseEnvironment):
 
 
 def run_episode(
-    steps: StepEnvironment | str,
+    env: StepEnvironment | str,
     task: Task | str,
     complete_fn: Completer | None = None,
     *,
@@ -90,8 +92,8 @@ def run_episode(
     """
     policy = _the_policy(complete_fn, complete)
     max_turns = require_count("max_turns", max_turns)
-    steps = steps if isinstance(steps, StepEnvironment) else StepEnvironment(steps)
-    endpoint = own_endpoint(steps)
+    env = env if isinstance(env, StepEnvironment) else StepEnvironment(env)
+    endpoint = own_endpoint(env)
     make_way({endpoint.url})
     attempt = Attempt(endpoint.identify(task), reward_profile=reward_profile)
     with StepSession(endpoint, attempt, max_turns=max_turns) as session:
@@ -122,6 +124,8 @@ def group_rollout(
     policy = _the_policy(complete_fn, complete)
     n = require_count("n", n)
     check_reward_profile(reward_profile)
+    if isinstance(concurrency, SupportsIndex):
+        concurrency = max(1, operator.index(concurrency))  # As in GraphJin's own client.
     if concurrency in (None, 1) and any(map(_is_plain, leaves(policy))):
         policy, concurrency = map_leaves(policy, _on_calling_thread), 1
     server = StepEnvironment(base_url, timeout)  # It closes its own connections when it is dropped.

@@ -277,7 +277,7 @@ def test_a_suspect_stays_in_the_group_and_is_not_retried(box, tasks, tampered):
     assert len(proxy.sent("POST", "/step/reset")) == 2
 
 
-@pytest.mark.parametrize("options", [{"n": 0}, {"concurrency": 0}, {"retries": -1}, {"reward_profile": "best"}])
+@pytest.mark.parametrize("options", [{"n": 0}, {"concurrency": 1.5}, {"retries": -1}, {"reward_profile": "best"}])
 def test_bad_group_arguments_are_named(box, tasks, options):
     with pytest.raises(ValueError, match=f"{next(iter(options))} must"):
         group_rollout(box.url, tasks[0], **{"n": 2, "complete_fn": Solver(), **options})

@@ -57,15 +57,15 @@ class StepState:
         return (self.observation or {}).get("stage") or ""
 
     @classmethod
-    def from_json(cls, reply: Mapping[str, Any]) -> StepState:
-        """Read `reply`, the parsed body of an answer to POST /step/reset or POST /step."""
-        done = _json.field(reply, "done", bool)
-        observation = _json.optional(reply, "observation", dict)
+    def from_json(cls, payload: Mapping[str, Any]) -> StepState:
+        """Read `payload`, the parsed body of an answer to POST /step/reset or POST /step."""
+        done = _json.field(payload, "done", bool)
+        observation = _json.optional(payload, "observation", dict)
         if observation is not None:
             _json.field(observation, "stage", str)
             _json.objects(observation, "messages")
-        reward, _ = read_grade(reply) if done else (None, None)
-        return cls(done=done, observation=observation, **_outcome(reply, reward))
+        reward, _ = read_grade(payload) if done else (None, None)
+        return cls(done=done, observation=observation, **_outcome(payload, reward))
 
 
 @dataclass(frozen=True)
@@ -142,6 +142,19 @@ class Episode:
         """The steps of `trajectory`, if there is one."""
         return (self.trajectory or {}).get("steps") or []
 
+    @property
+    def messages(self) -> list[Message]:
+        """Empty, as `stage` and `observation` are. GraphJin's own client gives a finished StepState as its result."""
+        return []
+
+    @property
+    def stage(self) -> str:
+        return ""
+
+    @property
+    def observation(self) -> dict[str, Any] | None:
+        return None
+
     def to_json(self) -> dict[str, Any]:
         """The episode as a record that `from_json` reads back."""
         record = {"schema_version": EPISODE_SCHEMA, **vars(self)}
@@ -156,19 +169,19 @@ class Episode:
         return _without_none(record, "version", "shaped_reward")
 
     @classmethod
-    def from_json(cls, reply: Mapping[str, Any]) -> Episode:
+    def from_json(cls, payload: Mapping[str, Any]) -> Episode:
         """Read a server's final reply in any mode, what `to_json` returned, or an episode that GraphJin stored.
 
         That is a file of `graphjin eval`, or a line of its export. Its other files raise a ValueError that names them.
         """
-        if kind_of(reply) == "graphjin-env.episode":
-            return stored_episode(reply)
-        if kind_of(reply) in ("graphjin.eval.episode", "graphjin.eval.trajectory"):
-            return _graphjin_episode(reply)
-        if not reply.keys() & {"score", "reward", "status"} and (other := what_it_is(reply)):
+        if kind_of(payload) == "graphjin-env.episode":
+            return stored_episode(payload)
+        if kind_of(payload) in ("graphjin.eval.episode", "graphjin.eval.trajectory"):
+            return _graphjin_episode(payload)
+        if not payload.keys() & {"score", "reward", "status"} and (other := what_it_is(payload)):
             raise ValueError(f"expected an episode, but {other}")
-        mode = "external" if "tool_calls" in reply else "step" if "done" in reply else "hosted"
-        return episode_from_reply(reply, mode)
+        mode = "external" if "tool_calls" in payload else "step" if "done" in payload else "hosted"
+        return episode_from_reply(payload, mode)
 
 
 def is_trained_as_suspect(episode: Episode) -> bool:

@@ -46,14 +46,16 @@ class Task:
     family: str = ""
 
     @classmethod
-    def from_json(cls, reply: Mapping[str, Any]) -> Task:
+    def from_json(cls, payload: Mapping[str, Any]) -> Task:
         """Read one task of a server's /tasks, or of a suite file, which has `id`, `mutation` and `provenance`."""
-        text = {name: _json.field(reply, name, str) for name in ("slug", "prompt", "category", "difficulty", "family")}
-        text["family"] = text["family"] or _json.field(_json.field(reply, "provenance", dict), "source", str)
-        task_id = _json.field(reply, "task_id", str) or _json.field(reply, "id", str)
-        if not task_id and (other := what_it_is(reply)):
+        text = {
+            name: _json.field(payload, name, str) for name in ("slug", "prompt", "category", "difficulty", "family")
+        }
+        text["family"] = text["family"] or _json.field(_json.field(payload, "provenance", dict), "source", str)
+        task_id = _json.field(payload, "task_id", str) or _json.field(payload, "id", str)
+        if not task_id and (other := what_it_is(payload)):
             raise ValueError(f"expected one task, but {other}")
-        writes = _json.field(reply, "writes", bool) if "writes" in reply else reply.get("mutation") is not None
+        writes = _json.field(payload, "writes", bool) if "writes" in payload else payload.get("mutation") is not None
         return cls(task_id, writes=writes, **text)
 
 

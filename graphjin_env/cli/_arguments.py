@@ -134,12 +134,12 @@ def runner_from(
 
 def task_from(server: Environment, name: str | None) -> Task:
     """The task with this slug or id, or else a plain question."""
-    [task] = choose_tasks(server.base_url, server.tasks(), names=[] if name is None else [name], limit=1)
+    [task] = choose_tasks(server.base_url, server.tasks(), names=[name] if name else [], limit=1)
     return task
 
 
 def program_from(path: str | None) -> str | None:
-    if path is None:
+    if not path:
         return None
     data = Path(path).read_bytes()
     try:

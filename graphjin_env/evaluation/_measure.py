@@ -10,16 +10,15 @@ import random
 from collections.abc import Iterable
 from datetime import datetime, timezone
 from functools import partial
-from typing import Any, Protocol
 
 from .._model._checks import require_count
 from .._model._episode import episode_record
-from .._model._group import Group
 from .._model._secrets import without_secrets
 from .._model._values import Task
 from .._net._threads import off_loop
+from .._scheduling._queue import WorkQueue
 from .._storage._jsonl import Path
-from ..errors import FailureKind, GraphJinError, InvalidRequest, RunAborted
+from ..errors import FailureKind, GraphJinError, InvalidRequest
 from ..runner import Runner
 from ._log import LogWriter
 from ._record import Plan, Results
@@ -29,27 +28,8 @@ from ._selection import TaskSample
 log = logging.getLogger(__name__)
 
 
-class Queue(Protocol):
-    """The part of a WorkQueue that measuring needs."""
-
-    aborted: RunAborted | None
-
-    def submit(self, task: Task, n: int = 1, *, first_repeat: int = 1) -> int: ...
-    def get(self) -> tuple[int, Group] | None: ...
-    def close(self) -> None: ...
-
-
-class AnyRunner(Protocol):
-    """A Runner or a RayRunner."""
-
-    @property
-    def provenance(self) -> dict[str, Any]: ...
-    def tasks(self, names: Iterable[Task | str] | None = None) -> list[Task]: ...
-    def queue(self) -> Queue: ...
-
-
 def measure(
-    runner: AnyRunner,
+    runner: Runner,
     *,
     repeats: int = 3,
     tasks: Iterable[Task | str] | None = None,
@@ -57,7 +37,7 @@ def measure(
     out: Path | None = None,
     resume: bool = False,
 ) -> Run:
-    """Attempt each of `tasks` (by default, all that are served) `repeats` times, with a Runner or a RayRunner.
+    """Attempt each of `tasks` (by default, all that are served) `repeats` times.
 
     `label` names the checkpoint. `out` is a run log to write, and `resume` continues it; `repeats` may rise.
     If grading becomes impossible, the run ends early and is still returned: read `summary.graded` and
@@ -81,8 +61,8 @@ async def measure_async(
 
 
 def _measure(
-    runner: AnyRunner,
-    queue: Queue,
+    runner: Runner,
+    queue: WorkQueue,
     repeats: int,
     tasks: Iterable[Task | str] | None,
     label: str,

@@ -22,6 +22,7 @@ from .._net._threads import take
 from ..errors import InvalidRequest, PolicyError
 from ._fingerprint import fingerprint
 from ._reads import reads
+from ._thought import with_thought_apart
 from ._verdicts import Ending, judge_ending
 
 Output = str | tuple[str, int, int] | Completion
@@ -146,6 +147,8 @@ def check_callable(what: str, value: object) -> None:
 def as_completion(output: object) -> Completion:
     """What any policy returned, as the environment may see it. An ending that gives no answer is a PolicyError."""
     completion = _converted(output)
+    if completion.finish_reason is None:  # There is no ending to judge, which saves several regular expressions.
+        return with_thought_apart(completion)
     if (ruling := judge_ending(Ending(completion.finish_reason))).is_output:
         return ruling.applied_to(completion)
     error = ruling.error(f"the policy's completion has the finish reason {completion.finish_reason!r:.80}", completion)

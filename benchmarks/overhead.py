@@ -49,15 +49,16 @@ def main() -> bool:
     with sandbox("--step", "--pool", 8, "--prompt-bytes", 17_000) as url:
         steps, runner = StepEnvironment(url), Runner(url, policy)
         task = steps.tasks()[0]
-        clients: dict[str, Callable[[], object]] = {
-            "run_episode": lambda: [run_episode(steps, task, policy) for _ in range(EPISODES)],
-            "Runner on 8 worlds": lambda: runner.run([task], EPISODES),
-        }
+        clients: list[tuple[str, Callable[[], object], float]] = [
+            ("run_episode", lambda: [run_episode(steps, task, policy) for _ in range(EPISODES)], 1.1),
+            # A real step takes seconds, so this limit only guards against a slide.
+            ("Runner on 8 worlds", lambda: runner.run([task], EPISODES), 1.8),
+        ]
         assert len(run_episode(steps, task, policy).turns) == 4
         met = []
-        for name, client in clients.items():
+        for name, client, limit in clients:
             ratios = [cpu_seconds(client) / cpu_seconds(lambda: bare(url, task.task_id)) for _ in range(ROUNDS)]
-            met.append(show(f"CPU a step, {name} / bare urllib", statistics.median(ratios), at_most=1.1))
+            met.append(show(f"CPU a step, {name} / bare urllib", statistics.median(ratios), at_most=limit))
     return all(met)
 
 

@@ -7,8 +7,9 @@ from . import _released
 from ._chat_agent import chat_agent
 from ._model._completion import Completion, Turn
 from ._model._episode import Episode, StepState
+from ._model._failures import Failure
 from ._model._group import Group, GroupStatus, group_advantages, training_rows
-from ._model._values import Failure, Task, ToolCall
+from ._model._values import Task, ToolCall
 from ._policies._openai import OpenAIPolicy
 from ._policies._policy import Completer, batched, by_stage
 from ._protocol._mcp import ToolResult
@@ -74,4 +75,4 @@ __all__ = [
 ]
 
 _released.pin_public_names(globals())
-_released.keep_old_pickles_loading()
+_released.keep_old_pickles_loading(globals())

@@ -7,39 +7,18 @@ import types
 from collections.abc import Mapping
 from typing import Any, get_type_hints
 
-from . import external
-from ._model import _completion, _episode, _group, _values
-from ._net import _address, _http
-from ._policies import _openai, _policy
-from ._protocol import _mcp, _task_index
-from .errors import InvalidRequest
-
-# Where the first release had its classes, and where they are now.
-_MOVED = {
-    "_address": [_address],
-    "_group": [_group],
-    "_http": [_http],
-    "_mcp": [_mcp],
-    "_openai": [_openai],
-    "_policy": [_policy],
-    "_task_index": [_task_index],
-    "_types": [_values, _completion, _episode],
+# Each private module that a release's pickled results name, and the classes that they look for in it.
+MOVED = {
+    "_group": ("Group", "GroupStatus"),
+    "_mcp": ("ToolResult",),
+    "_types": ("Completion", "Episode", "Failure", "StepState", "Task", "Turn"),
 }
 
 
-class RemovedEnvironment:
-    """What a pickled ExternalEnvironment opens as, so that the results beside it can be read. It does nothing."""
-
-    def __init__(self, *_: object, **__: object) -> None:
-        raise InvalidRequest("ExternalEnvironment is gone: use `with Pool(url) as pool, pool.lease(task) as lease`")
-
-
-def keep_old_pickles_loading() -> None:
-    vars(external)["ExternalEnvironment"] = RemovedEnvironment
-    for name, homes in _MOVED.items():
-        module = sys.modules[f"{__package__}.{name}"] = types.ModuleType(f"{__package__}.{name}")
-        for home in homes:
-            vars(module).update({key: value for key, value in vars(home).items() if not key.startswith("__")})
+def keep_old_pickles_loading(namespace: Mapping[str, Any]) -> None:
+    for old_home, names in MOVED.items():
+        module = sys.modules[f"graphjin_env.{old_home}"] = types.ModuleType(f"graphjin_env.{old_home}")
+        vars(module).update({name: namespace[name] for name in names})
 
 
 def pin_public_names(namespace: Mapping[str, Any]) -> None:

@@ -10,7 +10,8 @@ from typing import Any
 
 from ._model import _json
 from ._model._episode import Episode, StepState, episode_from_reply
-from ._model._values import Failure, Task, failure
+from ._model._failures import Failure, failure
+from ._model._values import Task
 from ._policies._policy import (
     Completer,
     Output,

@@ -7,17 +7,15 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ._model import _json
+from ._hosted import request_episode
 from ._model._checks import require_count
-from ._model._episode import Episode, episode_from_reply
+from ._model._episode import Episode
 from ._model._group import group_advantages
 from ._model._health import HOSTED_ON_STEP, Health, serves
 from ._model._values import Task
-from ._protocol._endpoint import Endpoint, check_reward_profile
+from ._protocol._endpoint import check_reward_profile
 from ._protocol._environment import BaseEnvironment
 from ._protocol._task_index import as_tasks
-from ._scheduling._attempt import Attempt
-from ._scheduling._deadlocks import make_way
 from .errors import EnvironmentError_, GraphJinError, InvalidRequest
 
 __all__ = ["Environment", "EnvironmentError_", "Episode", "Task", "group_advantages"]
@@ -57,9 +55,9 @@ class Environment(BaseEnvironment):
         task = self._first_task() if task is None else self._endpoint.identify(task)
         request = self._endpoint.start_request(task, reward_profile)
         warn_if_step_server(self.base_url, self._health_for_a_warning())
-        make_way({self.base_url})
+        self._endpoint.announce_wait()
         request |= {"include_trajectory": include_trajectory, "stage": stage}
-        return _episode(self._endpoint, task, request, repeat, include_response)
+        return request_episode(self._endpoint, task, request, repeat, include_response)
 
     def rollout(self, tasks: Iterable[Task | str], **options: Any) -> Iterator[Episode]:
         """One episode of each task, one after another. `options` are those of `run`. A Runner uses the whole pool."""
@@ -83,24 +81,3 @@ def warn_if_step_server(url: str, health: Health) -> None:
     if serves(health, "step"):
         message = f"{url} {HOSTED_ON_STEP}; drive it with a policy, or use a server without --step"
         warnings.warn(message, RuntimeWarning, stacklevel=3)
-
-
-def play_hosted(endpoint: Endpoint, attempt: Attempt, *, include_trajectory: bool) -> Episode:
-    request = endpoint.start_request(attempt.task, attempt.reward_profile) | {"include_trajectory": include_trajectory}
-    attempt.begin()
-    return attempt.stamp(_episode(endpoint, attempt.task, request, attempt.repeat))
-
-
-def _episode(
-    endpoint: Endpoint, task: Task, request: dict[str, Any], repeat: int, keep_response: bool = False
-) -> Episode:
-    """Always asks for the response: nothing else tells a missing provider key from a policy that gives up."""
-
-    def parse(reply: dict[str, Any]) -> Episode:
-        if not keep_response and reply.get("status") != "error":
-            reply.pop("response", None)  # it is large
-        return episode_from_reply(reply, "hosted", repeat=repeat)
-
-    request = {**request, "repeat": repeat, "include_response": True}
-    body = _json.dumps({key: value for key, value in request.items() if value})
-    return endpoint.with_category(endpoint.call("POST", "/episodes", parse, body), task)

@@ -13,12 +13,11 @@ GraphJinError               also named EnvironmentError_ and StepError
 from __future__ import annotations
 
 from collections.abc import Sequence
-from enum import Enum
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from ._model._completion import AskedAgain, Completion
-    from ._model._group import Group
+from ._model._completion import AskedAgain, Completion
+from ._model._failures import FailureKind, GraphJinError, InvalidRequest
+from ._model._group import Group
 
 __all__ = [
     "EnvironmentError_",
@@ -35,71 +34,8 @@ __all__ = [
 ]
 
 
-class FailureKind(str, Enum):
-    """Why an episode has no grade. Each member equals its string value."""
-
-    # Faults: the infrastructure failed.
-    UNREACHABLE = "unreachable"
-    CONNECTION_LOST = "connection_lost"
-    REQUEST_TIMEOUT = "request_timeout"
-    BAD_REPLY = "bad_reply"
-    EPISODE_GONE = "episode_gone"
-    SERVER_ERROR = "server_error"
-    POLICY_UNAVAILABLE = "policy_unavailable"
-    CANCELLED = "cancelled"
-    # Faults that a retry cannot mend.
-    REFUSED = "refused"
-    POLICY_REFUSED = "policy_refused"
-    PROVIDER_REFUSED = "provider_refused"
-    # The model's if its last completion asked for the status `error`, and otherwise a fault.
-    ENVIRONMENT_FAILURE = "environment_failure"
-    # The model's if other episodes kept their usual pace meanwhile, and otherwise faults.
-    TRANSPORT_ERROR = "transport_error"
-    EPISODE_TIMEOUT = "episode_timeout"
-    AGENT_ERROR = "agent_error"
-    UNFINISHED_COMPLETION = "unfinished_completion"
-    # Always the model's.
-    MAX_TURNS = "max_turns"
-    COMPLETION_TOO_LARGE = "completion_too_large"
-    CONTEXT_OVERFLOW = "context_overflow"
-    INVALID_TOOL_CALL = "invalid_tool_call"
-    CONTENT_FILTER = "content_filter"
-
-    def __str__(self) -> str:
-        return self.value
-
-
-class GraphJinError(RuntimeError):
-    """A server or a model failed, or a request was refused. `status` and `code` are the server's, if any."""
-
-    _default_kind = FailureKind.REFUSED
-
-    def __init__(
-        self,
-        message: str,
-        *,
-        url: str | None = None,
-        status: int | None = None,
-        code: str | None = None,
-        kind: FailureKind | str | None = None,
-    ) -> None:
-        super().__init__(message)
-        self.url = url
-        self.status = status
-        self.code = code
-        self.kind = FailureKind(kind or self._default_kind)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # The default calls __init__ with `args` alone, which fails for a subclass that needs more.
-        return type(self).__new__, (type(self), *self.args), self.__dict__
-
-
 EnvironmentError_ = GraphJinError
 StepError = GraphJinError
-
-
-class InvalidRequest(GraphJinError, ValueError):
-    """An argument that the server would misread or refuse. Nothing was sent."""
 
 
 class NothingAwaiting(GraphJinError):

@@ -14,8 +14,9 @@ from urllib.parse import quote, urlsplit
 from ._model import _json
 from ._model._completion import Completion, why_no_answer
 from ._model._episode import Episode, episode_from_reply
+from ._model._failures import Failure, failure
 from ._model._grade import is_unsafe
-from ._model._values import INVALID_CALL, INVALID_REPLY, Failure, Message, ToolCall, failure
+from ._model._values import INVALID_CALL, INVALID_REPLY, Message, ToolCall
 from ._net._cancel import within
 from ._policies._policy import as_completion
 from ._protocol._endpoint import MAX_REQUEST_BYTES, Endpoint, sized_request

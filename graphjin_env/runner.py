@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from ._chat_agent import ChatAgent
+from ._hosted import play_hosted
 from ._model._checks import require_count, require_finite, require_seconds
 from ._model._episode import Episode
 from ._model._group import Group
@@ -18,16 +19,15 @@ from ._net._loop import ask, post
 from ._net._threads import off_loop
 from ._policies._openai import OpenAIPolicy, loaded_weights
 from ._policies._policy import Completer, check_callable, describe, is_batched, leaves
-from ._protocol._endpoint import Endpoint, check_reward_profile
+from ._protocol._endpoint import check_reward_profile
 from ._protocol._task_index import as_tasks
 from ._scheduling import _servers
-from ._scheduling._attempt import Attempt
 from ._scheduling._queue import WorkQueue
-from ._scheduling._run import runner_closed
+from ._scheduling._run import close_for_runs, runner_closed, state_of
 from ._scheduling._scheduler import Play, Scheduler
 from ._scheduling._worlds import stop_and_wait
 from ._session import MAX_TURNS, play_step
-from .client import play_hosted, warn_if_step_server
+from .client import warn_if_step_server
 from .errors import InvalidRequest, RunAborted
 from .external import Agent, play_external
 from .pool import Pool, Servers, worlds_for
@@ -86,7 +86,7 @@ class Runner:
         elif agent is not None:
             mode, play = "external", partial(play_external, agent=agent)
         else:
-            mode, play = "hosted", partial(_play_hosted_as_one_call, include_trajectory=include_trajectory)
+            mode, play = "hosted", partial(play_hosted, include_trajectory=include_trajectory)
         self._player = agent if policy is None else policy
         self._is_batched = policy is not None and is_batched(policy)
         self._on_episode = on_episode
@@ -134,7 +134,7 @@ class Runner:
 
         It raises RunAborted, with the finished groups, when nothing can be graded any more.
         """
-        n, found = require_count("n", n), self.tasks(tasks)
+        n, found = require_count("n", n), self.tasks(list(as_tasks(tasks)))
         return _collect(self.queue(), found, n)
 
     async def run_async(self, tasks: Tasks, n: int = 1) -> list[Group]:
@@ -165,11 +165,11 @@ class Runner:
 
     def state(self) -> dict[str, Any]:
         """Attempts queued and running, totals since the start, and each server's health and use. Thread-safe."""
-        return ask(self._scheduler.state)
+        return ask(partial(state_of, self._scheduler))
 
     def close(self) -> None:
         """Stop every run and free its worlds. It can be called twice, and from any thread. A Pool stays open."""
-        stop_and_wait(self._scheduler.close, runner_closed())
+        stop_and_wait(partial(close_for_runs, self._scheduler), runner_closed())
         for server in self._worlds.servers if self._owns_worlds else ():
             server.endpoint.transport.close()
 
@@ -200,12 +200,6 @@ def labels_loaded_for(runner: Runner) -> set[str]:
     player: Any = runner._player.policy if isinstance(runner._player, ChatAgent) else runner._player
     labels = (loaded_weights(policy).label for policy in leaves(player) if isinstance(policy, OpenAIPolicy))
     return set(filter(None, labels))
-
-
-def _play_hosted_as_one_call(endpoint: Endpoint, attempt: Attempt, *, include_trajectory: bool) -> Episode:
-    """The server calls the model, so only the whole episode can be held back while the weights change."""
-    episode: Episode = attempt.call(partial(play_hosted, endpoint, include_trajectory=include_trajectory), attempt)
-    return episode
 
 
 def _collect(queue: WorkQueue, tasks: list[Task], n: int) -> list[Group]:

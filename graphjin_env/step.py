@@ -22,7 +22,6 @@ from ._policies._policy import (
 from ._protocol._endpoint import DEFAULT_TIMEOUT, check_reward_profile
 from ._protocol._environment import BaseEnvironment, own_endpoint
 from ._scheduling._attempt import Attempt
-from ._scheduling._deadlocks import make_way
 from ._scheduling._faults import FINAL_KINDS
 from ._scheduling._queue import cancelled
 from ._session import MAX_TURNS, StepSession, send_reset, send_step
@@ -94,7 +93,7 @@ def run_episode(
     max_turns = require_count("max_turns", max_turns)
     env = env if isinstance(env, StepEnvironment) else StepEnvironment(env)
     endpoint = own_endpoint(env)
-    make_way({endpoint.url})
+    endpoint.announce_wait()
     attempt = Attempt(endpoint.identify(task), reward_profile=reward_profile)
     with StepSession(endpoint, attempt, max_turns=max_turns) as session:
         while not session.state.done:

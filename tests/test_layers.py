@@ -17,7 +17,7 @@ LAYERS = [
     ["training", "evaluation", "sft", "_diagnostics"],
     [""],
     ["_released"],
-    ["runner", "pool", "step", "_session", "_chat_agent", "external", "client"],
+    ["runner", "pool", "step", "_session", "_hosted", "_chat_agent", "external", "client"],
     ["_scheduling"],
     ["_policies"],
     ["_protocol"],
@@ -30,7 +30,7 @@ NAMED_TUPLE_API = {"_asdict", "_replace", "_fields", "_make"}
 TRANSFORMERS_API = {"_attn_implementation"}  # which has no public name
 # A RayRunner calls a policy in another process, exactly as a Runner does in this one.
 POLICY_CALLS = {"Batched", "Call", "answering", "awaited", "check_callable", "current_call", "linger_after", "route"}
-ALLOWED_PRIVATE = {f"{PACKAGE}.integrations.ray": {*POLICY_CALLS, "ask", "note_blameless_wait"}}
+ALLOWED_PRIVATE = {f"{PACKAGE}.integrations.ray": {*POLICY_CALLS, "ask", "runs_of", "note_blameless_wait"}}
 
 
 class Source:

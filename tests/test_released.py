@@ -25,7 +25,7 @@ def test_the_values_of_the_first_release_load_and_work(old):
     assert [row["reward"] for row in training_rows([group])] == group.rewards
     assert (old["state"].stage, old["state"].repeat, old["result"].is_error) == ("distiller", 0, False)
     assert [error.kind for error in old["errors"]] == ["episode_gone", "refused", "policy_unavailable"]
-    assert (old["errors"][0].groups, old["by_stage"].stages["executor"].max_size) == ([group], 2)
+    assert old["errors"][0].groups == [group]
     assert ("4 of 4" in str(old["run"].summary), "kept" in str(old["sft"])) == (True, True)
     assert compare(old["run"], old["run"]).verdict == old["comparison"].verdict == "indistinguishable"
     assert "verdict" in str(old["comparison"])
@@ -70,11 +70,6 @@ def test_a_ranking_with_two_readings_opens_with_suspects_as_failures(two_reading
     text = " ".join(str(two_readings["ranking"]).split())
     assert "after 25.0% 0 unknown worse (-50.0 points" in text
     assert "leads" not in text
-
-
-def test_the_stand_in_for_a_pickled_external_environment_says_what_to_use(old):
-    with pytest.raises(graphjin_env.InvalidRequest, match=r"pool\.lease"):
-        type(old["environments"][2])("http://127.0.0.1:9")
 
 
 @pytest.mark.parametrize("name", ["graphjin_env", "graphjin_env.evaluation", "graphjin_env.sft"])

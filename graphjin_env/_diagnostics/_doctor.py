@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from .._hosted import play_hosted
 from .._model import _health
 from .._model._episode import Episode
 from .._model._values import STEP_STAGES, Task
@@ -17,7 +18,7 @@ from .._scheduling._attempt import Attempt
 from .._scheduling._scheduler import Play
 from .._session import MAX_TURNS, play_step
 from .._version import __version__
-from ..client import Environment, play_hosted
+from ..client import Environment
 from ..errors import EpisodeGone, FailureKind, GraphJinError
 from ..external import Lease, play_external
 from ..sandbox._policy_server import fixed_completion

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import itertools
-import json
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ._completion import Turn
+from ._episode import Episode
 from ._health import lookup
 from ._values import INVALID_CALL, ToolCall
-
-if TYPE_CHECKING:
-    from ._episode import Episode
 
 
 def calls_in(episode: Episode, turn: Turn) -> list[ToolCall]:
@@ -36,14 +33,6 @@ def calls_in(episode: Episode, turn: Turn) -> list[ToolCall]:
 def is_invalid(call: ToolCall) -> bool:
     """Whether the call was the model's own mistake, and never reached the world."""
     return call.result.startswith(INVALID_CALL)
-
-
-def has_failed(call: ToolCall) -> bool:
-    """A GraphQL error leaves `is_error` false, and sits in the result's `errors`."""
-    try:
-        return call.is_error or bool(lookup(json.loads(call.result), "errors"))
-    except (ValueError, RecursionError):
-        return False
 
 
 def tool_names(tools: list[dict[str, Any]]) -> list[str]:

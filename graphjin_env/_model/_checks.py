@@ -7,7 +7,7 @@ import math
 import operator
 from typing import Any
 
-from ..errors import InvalidRequest
+from ._failures import InvalidRequest
 
 
 def require_count(name: str, value: Any, least: int = 1) -> int:

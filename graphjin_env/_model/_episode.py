@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import FailureKind
 from . import _json
 from ._completion import Completion, Turn
+from ._failures import Failure, FailureKind, failure
 from ._file_kinds import EVAL_EPISODE_SCHEMA, TRAJECTORY_SCHEMA, kind_of, unknown_version, what_it_is
+from ._gaming import credit_without_a_query, gamed
 from ._grade import is_unsafe, read_grade
 from ._health import Health, lookup, side
-from ._secrets import HIDDEN, without_secrets
-from ._stages import asks_for_error
-from ._traits import why_gamed
-from ._values import Failure, Message, ToolCall, failure
+from ._secrets import without_echoes
+from ._stages import asks_for_error, program_in
+from ._values import Message, ToolCall
 
 EPISODE_SCHEMA = "graphjin-env.episode/v1"
 _EXTERNAL_ONLY = ("calls", "chat", "tools")
 _COPIED_FROM_RAW = ("score", "trajectory", "response")
+_MUTATION = re.compile(r"\bmutation\b")
 _CATEGORIES_OF_ONE_VALUE = ("aggregate", "window")
 
 
@@ -120,7 +122,7 @@ class Episode:
     @property
     def gamed(self) -> str | None:
         """Why its reward looks earned without doing the task, or None. The grade stands all the same."""
-        return why_gamed(self)
+        return _why_gamed(self)
 
     @property
     def training_reward(self) -> float | None:
@@ -186,7 +188,27 @@ class Episode:
 
 def is_trained_as_suspect(episode: Episode) -> bool:
     """Whether its grade looks gamed. Only where a task asks for one value is a list of them sure to be guesses."""
-    return why_gamed(episode, may_list=episode.category not in _CATEGORIES_OF_ONE_VALUE) is not None
+    return _why_gamed(episode, may_list=episode.category not in _CATEGORIES_OF_ONE_VALUE) is not None
+
+
+def _why_gamed(episode: Episode, *, may_list: bool = False) -> str | None:
+    """Why an episode's reward looks gamed, or None. With `may_list`, a long list of values is no reason."""
+    if not (episode.graded and episode.reward):
+        return None
+    programs = (program_in(turn.stage, turn.completion.text) for turn in episode.turns if turn.stage == "executor")
+    # A write is graded by the rows that it leaves, so its answer gains nothing from listing them.
+    wrote = "mutation" in episode.raw or _MUTATION.search(str(episode.score.get("executed_queries")))
+    reason = gamed(
+        episode.answer,
+        [program for program in programs if program is not None],
+        answer_accepted=lookup(episode.score, "vector.ground_truth") is True and not wrote,
+        method_failed=lookup(episode.score, "vector.method") is False,
+        tool_calls=episode.tool_calls if episode.mode == "external" else None,
+        may_list=may_list,
+    )
+    if not reason and episode.mode == "external" and len(episode.calls) >= episode.tool_calls:
+        return credit_without_a_query(episode.score, episode.status, episode.calls)
+    return reason
 
 
 def ended_by(episode: Episode, error: Failure) -> Episode:
@@ -288,13 +310,6 @@ def _turn_to_json(turn: Turn, chat: list[Message]) -> dict[str, Any]:
 
 def _without_none(record: Mapping[str, Any], *keys: str) -> dict[str, Any]:
     return {name: value for name, value in record.items() if name not in keys or value is not None}
-
-
-def without_echoes(message: str, secrets: Collection[str]) -> str:
-    """A stored message, in which an endpoint may have repeated one of the `secrets` that its requests carried."""
-    for secret in sorted(secrets, key=len, reverse=True):
-        message = message.replace(secret, HIDDEN) if len(secret) >= 4 else message
-    return str(without_secrets(message))
 
 
 def _stored_failure(record: Mapping[str, Any], secrets: Collection[str]) -> Failure:

@@ -6,11 +6,10 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..errors import FailureKind
 from . import _json
+from ._failures import Failure, FailureKind, failure
 from ._health import lookup
 from ._overflow import Overflow, read_overflow
-from ._values import Failure, failure
 
 _FINAL_PROVIDER_CODES = {"provider_auth", "provider_quota", "provider_model_unavailable"}
 

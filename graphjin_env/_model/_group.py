@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import stats
-from ..errors import InvalidRequest
 from ._checks import require_finite
 from ._completion import Turn, was_withheld
 from ._episode import Episode, StepState, is_trained_as_suspect, usage
+from ._failures import InvalidRequest
 from ._values import AGENT_STAGE, STEP_STAGES, Task
 from ._words import tally
 

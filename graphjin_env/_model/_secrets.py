@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 HIDDEN = "***"
@@ -53,3 +53,10 @@ def secrets_in(value: Any, *, is_secret: bool = False) -> Iterator[str]:
             yield from secrets_in(item, is_secret=is_secret)
     elif isinstance(value, str):
         yield from [value] if is_secret else (secret for shape in _SHAPES for secret in shape.findall(value))
+
+
+def without_echoes(message: str, secrets: Collection[str]) -> str:
+    """A stored message, in which an endpoint may have repeated one of the `secrets` that its requests carried."""
+    for secret in sorted(secrets, key=len, reverse=True):
+        message = message.replace(secret, HIDDEN) if len(secret) >= 4 else message
+    return str(without_secrets(message))

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import FailureKind
 from . import _json
 from ._file_kinds import what_it_is
 
@@ -16,21 +15,6 @@ INVALID_CALL = "Invalid tool call: "  # It opens the text that tells a model abo
 INVALID_REPLY = "Invalid reply: "  # It opens the text about a reply that had neither a readable call nor an answer.
 
 Message = dict[str, Any]
-
-_ALWAYS_THE_MODELS = {
-    FailureKind.MAX_TURNS,
-    FailureKind.CONTEXT_OVERFLOW,
-    FailureKind.COMPLETION_TOO_LARGE,
-    FailureKind.INVALID_TOOL_CALL,
-    FailureKind.CONTENT_FILTER,
-}
-POLICY_KINDS = (FailureKind.POLICY_UNAVAILABLE, FailureKind.POLICY_REFUSED)  # These are not the GraphJin server's.
-NEEDS_A_WITNESS = {
-    FailureKind.TRANSPORT_ERROR,
-    FailureKind.EPISODE_TIMEOUT,
-    FailureKind.UNFINISHED_COMPLETION,
-    FailureKind.AGENT_ERROR,
-}
 
 
 @dataclass(frozen=True)
@@ -70,26 +54,3 @@ class ToolCall:
     arguments: dict[str, Any] | str
     result: str
     is_error: bool = False
-
-
-@dataclass(frozen=True)
-class Failure:
-    """Why an episode has no grade. It is a `suspect` if that was the model's doing, and a fault otherwise."""
-
-    kind: FailureKind
-    message: str
-    suspect: bool = False
-
-    def __str__(self) -> str:
-        return f"{self.kind}: {self.message}"
-
-
-def failure(kind: FailureKind, message: str, *, has_witness: bool = False, asked_for_error: bool = False) -> Failure:
-    """Decide whose doing an ending was. This is the one rule for every drive mode, port and stored log.
-
-    `has_witness` says that the server, the model and this process kept their usual pace while the episode ran.
-    `asked_for_error` says that the model's last completion asked for the status `error`.
-    """
-    if kind is FailureKind.ENVIRONMENT_FAILURE:
-        return Failure(kind, message, suspect=asked_for_error)
-    return Failure(kind, message, suspect=has_witness if kind in NEEDS_A_WITNESS else kind in _ALWAYS_THE_MODELS)

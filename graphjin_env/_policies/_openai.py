@@ -15,8 +15,8 @@ from .._model import _json
 from .._model._checks import require_count, require_seconds
 from .._model._completion import Completion, was_withheld
 from .._model._episode import StepState
+from .._model._failures import POLICY_KINDS
 from .._model._secrets import secrets_in, without_secrets
-from .._model._values import POLICY_KINDS
 from .._net._address import Address, is_loopback
 from .._net._http import Transport
 from ..errors import FailureKind, InvalidRequest, PolicyError

@@ -15,7 +15,8 @@ from typing import Any
 from .._model._checks import require_count
 from .._model._completion import FAULT, Completion
 from .._model._episode import StepState
-from .._model._values import STEP_STAGES, failure
+from .._model._failures import failure
+from .._model._values import STEP_STAGES
 from .._net._cancel import Cancelled, on_cancel
 from .._net._loop import LoopThread
 from .._net._threads import take

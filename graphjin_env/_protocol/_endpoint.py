@@ -30,6 +30,8 @@ T = TypeVar("T")
 _TASK_ID = re.compile(r"gjv1_[0-9a-f]{24}")
 _ERRORS = {409: NothingAwaiting, 410: EpisodeGone, 504: EpisodeTimeout}
 
+wait_listeners: list[Callable[[set[str]], object]] = []
+
 
 class Endpoint:
     """One server, in any drive mode. Users see it through an environment object or a Pool."""
@@ -88,6 +90,11 @@ class Endpoint:
             with contextlib.suppress(GraphJinError):
                 task = self.find_task(episode.task_id or name_of(task))
         return dataclasses.replace(episode, category=task.category)
+
+    def announce_wait(self) -> None:
+        """Say that this thread is about to wait for one of this server's worlds, outside any pool."""
+        for listener in wait_listeners:
+            listener({self.url})
 
     def start_request(self, task: Task | str, reward_profile: str | None) -> dict[str, Any]:
         check_reward_profile(reward_profile)

@@ -11,7 +11,8 @@ from typing import Any
 
 from .._model._completion import FAULT, Completion, Turn
 from .._model._episode import Episode, ended_by
-from .._model._values import Failure, Message, Task, ToolCall, failure
+from .._model._failures import Failure, failure
+from .._model._values import Message, Task, ToolCall
 from .._net._cancel import Cancelled, Scope, within
 from .._net._loop import later, now
 from .._policies._policy import awaited

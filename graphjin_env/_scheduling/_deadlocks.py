@@ -11,6 +11,7 @@ from types import FrameType
 from .._net._cancel import current_scope
 from .._net._loop import ask, post
 from .._net._threads import users_thread
+from .._protocol._endpoint import wait_listeners
 from ..errors import InvalidRequest
 from ._run import Run
 from ._slot import Slot
@@ -22,6 +23,9 @@ def make_way(urls: Set[str], worlds: Worlds | None = None, own: Run | None = Non
     for run in _other_runs(urls, own):
         if run.paused_by == users_thread():
             post(_make_way, run, urls, worlds, own)
+
+
+wait_listeners.append(make_way)
 
 
 def _make_way(paused: Run, urls: Set[str], worlds: Worlds | None, own: Run | None) -> None:

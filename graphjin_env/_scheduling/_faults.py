@@ -8,7 +8,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from .._model._episode import Episode, usage
-from .._model._values import Failure, Task
+from .._model._failures import Failure
+from .._model._values import Task
 from .._net._loop import now
 from ..errors import FailureKind, GraphJinError, InvalidRequest
 

@@ -12,8 +12,9 @@ from typing import Any
 
 from .._model._checks import require_count
 from .._model._episode import Episode
+from .._model._failures import failure
 from .._model._group import Group
-from .._model._values import Task, failure
+from .._model._values import Task
 from .._net._loop import ask, post
 from .._net._threads import take, users_thread
 from .._policies._policy import Batched, awaited

@@ -10,7 +10,8 @@ from types import FrameType
 from typing import Any, Generic, TypeVar
 
 from .._model._episode import Episode
-from .._model._values import Failure, Task
+from .._model._failures import Failure
+from .._model._values import Task
 from .._net._cancel import backoff
 from .._net._fork import notify_after_fork
 from .._net._loop import ask, ask_async, post, spawn

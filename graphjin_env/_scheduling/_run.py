@@ -11,10 +11,11 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from .._model._episode import Episode, ended_by
-from .._model._values import NEEDS_A_WITNESS, POLICY_KINDS, Failure, Task, failure
+from .._model._failures import NEEDS_A_WITNESS, POLICY_KINDS, Failure, failure
+from .._model._values import Task
 from .._net._cancel import backoff
 from .._net._fork import notify_after_fork
 from .._net._loop import now, spawn
@@ -22,13 +23,11 @@ from ..errors import FailureKind, GraphJinError
 from ._attempt import Attempt
 from ._faults import deserves_retry, shows_the_model_works
 from ._gate import Gate
+from ._scheduler import Scheduler
 from ._servers import Server
 from ._slot import SERVER_LIMIT_SECONDS, Bug, Slot
 from ._witnesses import Doubt
 from ._worlds import Worlds
-
-if TYPE_CHECKING:
-    from ._scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
@@ -167,7 +166,9 @@ class Run:
         self._ended_seconds += episode.latency_ms / 1000
         self.events.put((job, episode))
         if episode.error and is_hopeless:
-            self.scheduler.give_up(episode.error)
+            reason = self.scheduler.give_up(episode.error)
+            for run in runs_of(self.scheduler):
+                run.stop(reason)
 
     async def _is_hopeless(self, last: Failure) -> bool:
         """Before the runs are given up, try a few other tasks: those that came first may be the only broken ones."""
@@ -272,7 +273,7 @@ class Run:
     async def _find_a_witness(self, slot: Slot, limit: float) -> None:
         """Give the episodes that are playing a moment to be graded. If none is, probe."""
         witnesses = self.scheduler.witnesses
-        others = [other for run in self.scheduler.runs() for other in run.slots if other.server is slot.server]
+        others = [other for run in runs_of(self.scheduler) for other in run.slots if other.server is slot.server]
         await witnesses.wait_for_grade_after(slot, others, limit / 10)
         for _ in range(_PROBES_FOR_A_WITNESS):
             if witnesses.has_grade_after(slot):
@@ -358,3 +359,32 @@ def _was_ended_by_a_hold(slot: Slot) -> bool:
 
 def runner_closed() -> GraphJinError:
     return GraphJinError("the runner was closed", kind=FailureKind.CANCELLED)
+
+
+def runs_of(scheduler: Scheduler) -> list[Run]:
+    return [run for run in scheduler.worlds.clients.list() if isinstance(run, Run) and run.scheduler is scheduler]
+
+
+def close_for_runs(scheduler: Scheduler) -> list[Run]:
+    """Let the scheduler take no more runs, and return those that it has."""
+    if not scheduler.is_closed:
+        scheduler.worlds.leave_streak(scheduler.evidence)
+    scheduler.is_closed = True
+    return runs_of(scheduler)
+
+
+def state_of(scheduler: Scheduler) -> dict[str, Any]:
+    return {
+        "queued": max(0, sum(run.unfinished for run in runs_of(scheduler)) - scheduler.running),
+        "running": scheduler.running,
+        "graded": scheduler.ended[True],
+        "ungraded": scheduler.ended[False],
+        "retries": scheduler.retried.total(),
+        "retries_by_kind": dict(scheduler.retried),
+        "probes": scheduler.probes.total(),
+        "failed_probes": scheduler.probes[False],
+        "servers": [
+            {"url": server.endpoint.url, "healthy": server.up, "pool": server.pool, "in_use": server.in_use}
+            for server in scheduler.worlds.servers
+        ],
+    }

@@ -7,15 +7,13 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from .._model._episode import Episode
-from .._model._values import Failure
+from .._model._failures import Failure
 from .._protocol._endpoint import Endpoint
 from ..errors import FailureKind, GraphJinError
 from ._attempt import Attempt
 from ._faults import Evidence
-from ._run import Run
 from ._witnesses import Witnesses
 from ._worlds import Worlds
 
@@ -65,46 +63,19 @@ class Scheduler:
         faults = max(20, 3 * min(self.worlds.full_capacity, self.concurrency))
         return faults if self.evidence.blames_no_one_task else 10 * faults
 
-    def runs(self) -> list[Run]:
-        return [run for run in self.worlds.clients.list() if isinstance(run, Run) and run.scheduler is self]
-
-    def close(self) -> list[Run]:
-        """Take no more runs, and return those that there are."""
-        if not self.is_closed:
-            self.worlds.leave_streak(self.evidence)
-        self.is_closed = True
-        return self.runs()
-
     def is_hopeless(self, last: Failure) -> bool:
         if last.kind is FailureKind.PROVIDER_REFUSED:
             return self.evidence.streak.total() >= _REFUSALS
         # Faults are quick and grades are slow, so an episode that is still playing may yet work.
         return not self.running and self.evidence.streak.total() >= self.hopeless_streak
 
-    def give_up(self, last: Failure) -> None:
+    def give_up(self, last: Failure) -> GraphJinError:
+        """End the streak of faults, and return the error that stops the runs."""
         count = _REFUSALS if last.kind is FailureKind.PROVIDER_REFUSED else self.hopeless_streak
         self.evidence.streak.clear()
-        message = f"nothing can be graded: {count} attempts in a row failed, last {last}"
-        for run in self.runs():
-            run.stop(GraphJinError(message, kind=last.kind))
+        return GraphJinError(f"nothing can be graded: {count} attempts in a row failed, last {last}", kind=last.kind)
 
     def warn_once(self, message: str, *arguments: object) -> None:
         if message not in self._warned_of:
             self._warned_of.add(message)
             log.warning(message, *arguments)
-
-    def state(self) -> dict[str, Any]:
-        return {
-            "queued": max(0, sum(run.unfinished for run in self.runs()) - self.running),
-            "running": self.running,
-            "graded": self.ended[True],
-            "ungraded": self.ended[False],
-            "retries": self.retried.total(),
-            "retries_by_kind": dict(self.retried),
-            "probes": self.probes.total(),
-            "failed_probes": self.probes[False],
-            "servers": [
-                {"url": server.endpoint.url, "healthy": server.up, "pool": server.pool, "in_use": server.in_use}
-                for server in self.worlds.servers
-            ],
-        }

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import FrameType
 
 from .._model._episode import Episode
-from .._model._values import Failure, failure
+from .._model._failures import Failure, failure
 from .._net._cancel import current_scope
 from .._net._http import NO_DESCRIPTORS
 from .._net._leftovers import leftovers

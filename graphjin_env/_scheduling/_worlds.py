@@ -21,7 +21,8 @@ from typing import Any, Protocol, TypeVar
 
 from .._model import _health
 from .._model._checks import require_count
-from .._model._values import NEEDS_A_WITNESS, POLICY_KINDS, Task
+from .._model._failures import NEEDS_A_WITNESS, POLICY_KINDS
+from .._model._values import Task
 from .._net._cancel import backoff
 from .._net._fork import Living, notify_after_fork
 from .._net._http import NO_DESCRIPTORS

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .. import stats
-from .._model._episode import without_echoes
-from .._model._secrets import is_secret_name, secrets_in, without_secrets
+from .._model._secrets import is_secret_name, secrets_in, without_echoes, without_secrets
 from .._model._values import Task
 from .._model._words import counted
 from .._storage._jsonl import Path

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .._model._chat import calls_in
-from .._model._completion import Turn, labels_of
+from .._model._completion import Turn, is_cut_off, labels_of
 from .._model._episode import Episode, usage
+from .._model._failures import Failure
 from .._model._grade import is_unsafe
 from .._model._health import lookup
 from .._model._stages import program_in
-from .._model._traits import is_cut_off, output_problem, why_gamed, why_unparsable
-from .._model._values import Failure
+from .._model._traits import output_problem, why_unparsable
 from ..errors import FailureKind
 
 SCORE_PARTS = ("safety", "ground_truth", "method", "behavior")
@@ -88,7 +88,9 @@ class Outcome(GainsFields):
             parts["safety"] = False
         completions = tuple(
             Written(
-                turn.stage, is_cut_off(turn) if turn.completion.finish_reason else None, why_unparsable(episode, turn)
+                turn.stage,
+                is_cut_off(turn.completion) if turn.completion.finish_reason else None,
+                why_unparsable(episode, turn),
             )
             for turn in episode.turns
         )
@@ -104,7 +106,7 @@ class Outcome(GainsFields):
             score_parts=_shared(tuple(part if isinstance(part, bool) else None for part in parts.values())),
             completions=_shared(completions) if completions or shows_turns else None,
             output_problem=output_problem(episode),
-            gamed=why_gamed(episode),
+            gamed=episode.gamed,
             calls_are_counted=shows_turns or (episode.mode == "hosted" and "actor_turns" in episode.score),
             weights=_shared(tuple((t.stage, label) for t in episode.turns for label in labels_of(t.completion))),
             models=_shared(tuple((t.stage, t.completion.model) for t in episode.turns if t.completion.model)),

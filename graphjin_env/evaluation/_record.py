@@ -10,9 +10,9 @@ from typing import Any
 
 from .. import stats
 from .._model import _health, _json
-from .._model._episode import Episode, without_echoes
+from .._model._episode import Episode
 from .._model._file_kinds import kind_of, unknown_version, what_it_is
-from .._model._secrets import secrets_in, without_secrets
+from .._model._secrets import secrets_in, without_echoes, without_secrets
 from .._model._values import Task
 from ._outcome import Outcome as Outcome  # the first release's pickles look for it here
 

@@ -9,8 +9,8 @@ from functools import cached_property
 from typing import Any
 
 from .._model import _json
-from .._model._episode import EPISODE_SCHEMA, Episode, stored_episode, without_echoes
-from .._model._secrets import secrets_in
+from .._model._episode import EPISODE_SCHEMA, Episode, stored_episode
+from .._model._secrets import secrets_in, without_echoes
 from .._storage._jsonl import BadRecord, Path, read_records
 from ..errors import InvalidRequest
 from ._folder import open_folder

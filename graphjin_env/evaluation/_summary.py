@@ -8,8 +8,7 @@ from typing import Any
 
 from .. import stats
 from .._model import _health
-from .._model._episode import without_echoes
-from .._model._secrets import secrets_in, without_secrets
+from .._model._secrets import secrets_in, without_echoes, without_secrets
 from .._model._words import counted, tally
 from ._outcome import GainsFields
 

@@ -20,6 +20,7 @@ from .._net._cancel import note_blameless_wait
 from .._net._loop import ask
 from .._policies._policy import Batched, awaited, check_callable, linger_after, route
 from .._policies._training import Call, answering, current_call
+from .._scheduling._run import runs_of
 
 try:
     import ray
@@ -75,7 +76,7 @@ class RayRunner(Runner):
         check_callable("policy", policy)
         if not self._replicas:
             raise InvalidRequest("only a RayRunner that was given a policy can replace it")
-        if ask(lambda: any(not (run.error or run.gate.is_closed) for run in self._scheduler.runs())):
+        if ask(lambda: any(not (run.error or run.gate.is_closed) for run in runs_of(self._scheduler))):
             raise InvalidRequest("a run is under way. Under a Collector, call `set_policy` inside `updating()`")
         replicas, copy = self._living(), ray.put(policy)
         self._player = policy

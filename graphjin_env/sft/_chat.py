@@ -6,10 +6,11 @@ import itertools
 from typing import Any
 
 from .._model import _json
-from .._model._chat import calls_in, has_failed, is_invalid
-from .._model._completion import Turn
+from .._model._chat import calls_in, is_invalid
+from .._model._completion import Turn, is_cut_off
 from .._model._episode import Episode
-from .._model._traits import is_cut_off, why_unparsable
+from .._model._gaming import has_failed
+from .._model._traits import why_unparsable
 from .._model._values import AGENT_STAGE, ToolCall
 from ._step import Options, Step, assistant_turn, plain_messages
 
@@ -26,7 +27,9 @@ def chat_steps(episode: Episode, options: Options) -> tuple[list[Step], list[str
     left_out: list[str] = []
     for turn in episode.turns:
         calls = calls_in(episode, turn)
-        if calls and is_cut_off(turn) and not is_invalid(calls[-1]):  # It ran, so the rest of the chat depends on it.
+        if (
+            calls and is_cut_off(turn.completion) and not is_invalid(calls[-1])
+        ):  # It ran, so the rest of the chat depends on it.
             left_out.append("cut_off")
             break
         reasons = [_call_refusal(call, options.drop_errors) for call in calls] or [_reply_refusal(episode, turn)]
@@ -51,7 +54,7 @@ def _reply_refusal(episode: Episode, turn: Turn) -> str:
     """Why a turn with no call is no answer. The chat goes on after such a turn only to tell the model its mistake."""
     if len(episode.chat) > len(turn.messages) + 1:
         return "invalid_reply"
-    is_whole = turn.completion.text.strip() and not is_cut_off(turn) and not why_unparsable(episode, turn)
+    is_whole = turn.completion.text.strip() and not is_cut_off(turn.completion) and not why_unparsable(episode, turn)
     return "" if is_whole else "no_answer"
 
 

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .._model import _health, _json
+from .._model._completion import is_cut_off
 from .._model._episode import Episode
 from .._model._file_kinds import TRAJECTORY_SCHEMA, what_it_is
 from .._model._gaming import gamed
 from .._model._grade import read_grade
 from .._model._stages import expects_program, parse_problem, program_in
-from .._model._traits import is_cut_off, why_gamed
 from .._model._values import Message, Task
 from .._storage._jsonl import BadRecord, Path, read_records
 from ..evaluation._record import REPEATS_SCHEMA, STOPPED_SCHEMA, Plan
@@ -163,14 +163,14 @@ def _from_episode(record: dict[str, Any], options: Options) -> Source:
     side = _json.optional(record, "split_side", str)
     if episode.graded and episode.trajectory:
         source = _from_trajectory(episode.trajectory, options)
-        source.task, source.gamed = source.task._replace(side=side or source.task.side), why_gamed(episode)
+        source.task, source.gamed = source.task._replace(side=side or source.task.side), episode.gamed
         return source
     first = plain_messages(episode.turns[0].messages) if episode.turns else []
     opening = next((message["content"] for message in reversed(first) if message["role"] == "user"), "")
     task = SeenTask(episode.task_id, episode.slug, side, opening=opening)
     refusal = "ungraded" if not episode.graded else "" if episode.mode == "step" or episode.chat else "no_prompts"
     version = _json.field(record, "reward_version", str)
-    source = Source(task, episode.reward or 0.0, episode.passed, version, [], refusal, why_gamed(episode))
+    source = Source(task, episode.reward or 0.0, episode.passed, version, [], refusal, episode.gamed)
     source.model_calls = len(episode.turns)
     if not (episode.chat and episode.turns):
         source.steps = list(_from_turns(episode, options))
@@ -187,7 +187,7 @@ def _from_turns(episode: Episode, options: Options) -> Iterator[Step]:
         # If a later prompt quotes the text, the server rejected it, whatever our parser says.
         quoted = {"role": "assistant", "content": text}
         rejected = parse_problem(turn.stage, text) or (following and quoted in following.messages)
-        refusal = "unparsable" if rejected else "cut_off" if is_cut_off(turn) else ""
+        refusal = "unparsable" if rejected else "cut_off" if is_cut_off(turn.completion) else ""
         program = program_in(turn.stage, text)
         failed = options.drop_errors and program is not None and program_failed(program, episode, index)
         taught = program if options.target == "program" and program is not None else text

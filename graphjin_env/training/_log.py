@@ -17,10 +17,10 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 from .._model import _json
-from .._model._episode import stored_episode, without_echoes
+from .._model._episode import stored_episode
 from .._model._group import Group
 from .._model._health import lookup
-from .._model._secrets import secrets_in, without_secrets
+from .._model._secrets import secrets_in, without_echoes, without_secrets
 from .._model._values import Task
 from .._storage._jsonl import BadRecord, Path, read_records
 from .._storage._shared import Unpacker

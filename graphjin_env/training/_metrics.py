@@ -6,10 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
-from .._model._completion import labels_of
+from .._model._completion import is_cut_off, labels_of
 from .._model._episode import Episode, usage
 from .._model._group import Group, is_informative
-from .._model._traits import is_cut_off, why_gamed, why_unparsable
+from .._model._traits import why_unparsable
 from ..errors import InvalidRequest
 
 
@@ -33,7 +33,7 @@ def metrics(groups: Iterable[Group]) -> dict[str, float]:
             samples["reward"].append((episode.reward or 0.0) if episode.graded else 0.0)
             samples["pass_rate"].append(episode.passed)
             samples[f"pass_rate/{group.task.category or 'unnamed'}"].append(episode.passed)
-    samples["completions/cut_off"] = [is_cut_off(turn) for turn in turns if turn.completion.finish_reason]
+    samples["completions/cut_off"] = [is_cut_off(turn.completion) for turn in turns if turn.completion.finish_reason]
     samples["completions/unparsable"] = [bool(why_unparsable(one, turn)) for one in episodes for turn in one.turns]
     labels = [labels_of(turn.completion) for turn in turns if turn.completion.weight_versions]
     samples["rows_that_span_an_update"] = [len(its) > 1 for its in labels]
@@ -43,7 +43,7 @@ def metrics(groups: Iterable[Group]) -> dict[str, float]:
         **{name: fmean(values) for name, values in sorted(samples.items()) if values},
         **_counts("ungraded", [episode.error.kind for episode in episodes if episode.error]),
         **_counts("retried", [fault.kind for episode in episodes for fault in episode.retried]),
-        **_counts("gamed", [reason for episode in episodes if episode.graded and (reason := why_gamed(episode))]),
+        **_counts("gamed", [reason for episode in episodes if episode.graded and (reason := episode.gamed)]),
         **{name: sum(counts) for name, counts in totals if any(counts)},
     }
 

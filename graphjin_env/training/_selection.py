@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
+from .._model._failures import Failure
 from .._model._group import Group, is_informative
-from .._model._values import Failure
 from .._model._words import tally
 from ..errors import GraphJinError, RunAborted
 

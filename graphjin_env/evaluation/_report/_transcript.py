@@ -12,12 +12,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 from ..._model import _json
-from ..._model._chat import calls_in, has_failed, tool_names
-from ..._model._completion import Turn
+from ..._model._chat import calls_in, tool_names
+from ..._model._completion import Turn, is_cut_off
 from ..._model._episode import Episode, usage
 from ..._model._file_kinds import kind_of
+from ..._model._gaming import has_failed
 from ..._model._stages import program_in
-from ..._model._traits import is_cut_off, why_gamed, why_unparsable
+from ..._model._traits import why_unparsable
 from ..._model._values import Message, ToolCall
 from ..._model._words import counted
 
@@ -44,7 +45,7 @@ def _parts(episode: Episode) -> Iterator[Part]:
     if episode.error:
         blame = "the model's doing, so a failure" if episode.error.suspect else "a fault, not the model's doing"
         yield Part("caution", f"Not graded ({blame})", str(episode.error))
-    if reason := why_gamed(episode):
+    if reason := episode.gamed:
         yield Part("caution", "The reward looks gamed", reason)
     if episode.chat:
         yield from _chat(episode)
@@ -106,7 +107,7 @@ def _turn(episode: Episode, number: int, turn: Turn, calls: list[ToolCall]) -> I
         yield Part("code", "Program", program)
     elif turn.completion.text.strip() or not calls:
         yield Part("output", "Completion", turn.completion.text)
-    if is_cut_off(turn):
+    if is_cut_off(turn.completion):
         yield Part("caution", "Cut off", "it reached the limit on tokens")
     if problem := why_unparsable(episode, turn):
         yield Part("caution", "Invalid tool call" if episode.chat else "Did not parse", problem)

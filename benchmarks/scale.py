@@ -66,7 +66,7 @@ def write_log(path: Path, size: int) -> None:
 
 
 def summarise(path: Path) -> tuple[float, float]:
-    started = time.process_time()  # which other work on the machine does not stretch
+    started = time.process_time()  # which other work on the machine does not segment
     graded = load_run(path).summary.graded
     return (time.process_time() - started) / graded, peak_megabytes()
 

@@ -126,7 +126,7 @@ class Runner:
         if names is None:
             return self._worlds.served(self._patience_or(None))
         tasks = list(map(self._find, as_tasks(names)))
-        post(self._scheduler.evidence.learn_of, list(tasks))
+        post(self._scheduler.recent.learn_of, list(tasks))
         return tasks
 
     def run(self, tasks: Tasks, n: int = 1) -> list[Group]:

@@ -11,7 +11,7 @@ from graphjin_env import InvalidRequest, Runner
 from graphjin_env.sandbox import Solver
 from graphjin_env.sft import convert
 from graphjin_env.training import Collector
-from graphjin_env.training._log import TRAINING_SCHEMA, read_batches, read_stretches
+from graphjin_env.training._log import TRAINING_SCHEMA, read_batches, read_segments
 
 
 @pytest.fixture
@@ -98,13 +98,13 @@ def test_another_runs_state_and_another_kind_of_file_are_refused(train, tmp_path
 @pytest.mark.parametrize("seed", range(50))
 def test_the_history_is_the_lineage_of_the_last_checkpoint(seed):
     rng, records, lineages = random.Random(seed), [], [[]]
-    for stretch in map(str, range(rng.randint(1, 8))):
+    for segment in map(str, range(rng.randint(1, 8))):
         lineage = rng.choice(lineages)
-        start = {"stretch": stretch, "resumed_from": lineage[-1][0] if lineage else None, "is_appended": bool(records)}
+        start = {"stretch": segment, "resumed_from": lineage[-1][0] if lineage else None, "is_appended": bool(records)}
         records.append({"record": "start", "run_id": "one", **start})
         for _ in range(rng.randint(0, 4)):
             records.append({"record": "batch", "step": len(lineage)})
-            lineages.append(lineage := [*lineage, (stretch, len(lineage))])
-    stretches = read_stretches(enumerate({"schema_version": TRAINING_SCHEMA, **record} for record in records))
-    found = [(one.start["stretch"], step) for one in stretches for step in sorted(one.steps) if one.is_in_history(step)]
+            lineages.append(lineage := [*lineage, (segment, len(lineage))])
+    segments = read_segments(enumerate({"schema_version": TRAINING_SCHEMA, **record} for record in records))
+    found = [(one.start["stretch"], step) for one in segments for step in sorted(one.steps) if one.is_in_history(step)]
     assert found == lineages[-1]

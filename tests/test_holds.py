@@ -90,7 +90,7 @@ def test_an_episode_that_the_server_ended_during_a_hold_is_played_again_for_noth
         work.resume()
         _, group = clock.run_until(lambda: work.get(0), step=0.01)
     assert group.rewards == [1] * 4
-    assert caplog.text.count("were held back for") == 1
+    assert caplog.text.count("were paused for") == 1
 
 
 def test_no_episode_starts_behind_a_hold(box, tasks, clock):

@@ -34,7 +34,7 @@ def test_a_run_log_shows_none():
 def test_a_training_log_shows_none():
     [batch] = read_batches(TRAINING)
     assert "too long for ***" in str(batch.groups)
-    assert SECRET not in str([batch, batch.stretch.start])
+    assert SECRET not in str([batch, batch.segment.start])
 
 
 @pytest.mark.parametrize("name", ["summary", "comparison", "ranking"])

@@ -10,7 +10,7 @@ from typing import Generic, Protocol, TypeVar
 T = TypeVar("T")
 
 
-class Living(Generic[T]):
+class WeakRegistry(Generic[T]):
     """The objects that were added and still exist.
 
     Unlike a WeakSet it can be read while other threads change it, and runs no Python code when an object dies.
@@ -32,7 +32,7 @@ class ForkAware(Protocol):
         """Forget what belongs to the parent process. It runs in the child, and must not wait for anything."""
 
 
-_objects: Living[ForkAware] = Living()
+_objects: WeakRegistry[ForkAware] = WeakRegistry()
 
 
 def notify_after_fork(item: ForkAware) -> None:

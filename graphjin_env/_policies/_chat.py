@@ -16,7 +16,7 @@ from .._net._cancel import backoff, current_scope, note_blameless_wait, sleep
 from .._net._fork import notify_after_fork
 from .._net._http import Reply, Transport
 from ..errors import GraphJinError, PolicyError
-from ._rate_limit import Gate
+from ._rate_limit import RateLimiter
 from ._reply import ChatReply, decoded, read_chat, read_ending, reported_error, retry_after
 from ._verdicts import Ruling, Verdict, judge_ending, judge_error
 
@@ -40,13 +40,13 @@ class ChatEndpoint:
         self._url = transport.address.url + path
         self._has_answered = False
         self._learned_options: dict[str, Any] = {}
-        self._gate = Gate()
+        self._limiter = RateLimiter()
         self._were_asked_again: deque[bool] = deque(maxlen=_LATEST_CALLS)
         self._warnings: dict[str, object] = {}
         notify_after_fork(self)
 
     def after_fork(self) -> None:
-        self._gate = Gate()
+        self._limiter = RateLimiter()
 
     def send(self, request: Mapping[str, Any]) -> ChatReply:
         """The model's output for this request. Anything else is a PolicyError, whose kind says whose doing it was."""
@@ -62,25 +62,25 @@ class ChatEndpoint:
         return reply._replace(completion=dataclasses.replace(reply.completion, asked_again=tuple(asked_again)))
 
     def _keep_asking(self, request: Mapping[str, Any], asked_again: list[tuple[str, str]]) -> ChatReply:
-        body, gate = _json.dumps({**self._learned_options, **request}), self._gate
+        body, limiter = _json.dumps({**self._learned_options, **request}), self._limiter
         began, faults, held_back = time.monotonic(), 0, False
         earlier_wait = scope.blameless_wait if (scope := current_scope.get()) else None
         while True:
             queued_at = time.monotonic()
-            gate.wait(since=began)
+            limiter.wait(since=began)
             sent_at = time.monotonic()
             held_back = held_back or sent_at - queued_at > 1
             outcome = self._ask(request, body)
             if isinstance(outcome, ChatReply):
-                gate.passed(None)
+                limiter.passed(None)
                 if not held_back:  # Time that was lost to a rate limit also excuses a timeout later in the episode.
                     note_blameless_wait(earlier_wait)
                 return outcome
             if outcome.verdict is not Verdict.RATE_LIMIT:
-                gate.passed(outcome.error if outcome.verdict is Verdict.FAULT else None)
+                limiter.passed(outcome.error if outcome.verdict is Verdict.FAULT else None)
             if outcome.verdict is Verdict.RATE_LIMIT and self._retries:
                 asked_again.append((RATE_LIMIT, str(outcome.error)))
-                gate.refused(outcome.error, sent_at, outcome.retry_after)
+                limiter.refused(outcome.error, sent_at, outcome.retry_after)
             elif outcome.verdict is Verdict.FAULT and faults < self._retries:
                 asked_again.append((FAULT, str(outcome.error)))
                 faults += 1

@@ -1,4 +1,4 @@
-"""One gate for all of a policy's requests, so that a rate limit slows them down together."""
+"""One limiter for all of a policy's requests, so that a rate limit slows them down together."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ PATIENCE_SECONDS = 120.0  # Limits run by the minute, so this outlasts one.
 _MIN_GAP_SECONDS, _MAX_GAP_SECONDS = 0.05, 5.0
 
 
-class Gate:
+class RateLimiter:
     """Lets requests out in order of arrival, with a gap between them. Refusals widen the gap, and the rest close it."""
 
     def __init__(self) -> None:

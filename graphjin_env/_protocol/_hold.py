@@ -33,7 +33,7 @@ _holders: weakref.WeakValueDictionary[tuple[str, str], Hold] = weakref.WeakValue
 
 def acquire(endpoint: Endpoint, route: str, path: str, body: bytes, parse: Callable[[dict[str, Any]], T]) -> T:
     """Ask for a world. Only the reply's id can free it, so we never hang up, even once nobody wants the world."""
-    endpoint.watch.settle_doubt()
+    endpoint.watch.recheck_health()
     note_id = endpoint.watch.expect_id(route)
 
     def ask() -> Reply:
@@ -123,7 +123,7 @@ class Hold:
             raise self._scope.reason
         with within(self._scope):
             if self.ours and not self._released:
-                self._endpoint.watch.settle_doubt()
+                self._endpoint.watch.recheck_health()
             if self._released or not self.ours:
                 raise self._gone()
             try:
@@ -162,7 +162,7 @@ class Hold:
         timeout = 0.5 if time.monotonic() < wait_until else 5.0
         try:
             if self.ours:
-                self._endpoint.watch.settle_doubt(timeout)
+                self._endpoint.watch.recheck_health(timeout)
             if self.ours:
                 self._endpoint.delete(self._route, self._id, 2 * timeout)
         except GraphJinError as error:

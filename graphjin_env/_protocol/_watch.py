@@ -90,7 +90,7 @@ class Watch:
 
         return granted
 
-    def settle_doubt(self, timeout: float | None = None) -> None:
+    def recheck_health(self, timeout: float | None = None) -> None:
         """Bring `restarts` up to date if that is needed, and possible."""
         if self.in_doubt:
             with contextlib.suppress(GraphJinError):

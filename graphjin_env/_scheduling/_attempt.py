@@ -66,10 +66,10 @@ class Attempt:
         self.progress: list[float] = []  # When it began, and when each answer came from the model or the server.
         self.last_active = now()
         self.bug: BaseException | None = None
-        self.hold = Stopwatch()  # It runs while we keep the attempt from its policy.
+        self.paused = Stopwatch()  # It runs while we keep the attempt from its policy.
         self._call = call
         self._thinking = Stopwatch()
-        self._held_before_it_began = 0.0
+        self._paused_before_it_began = 0.0
 
     @property
     def seconds(self) -> float:
@@ -77,18 +77,18 @@ class Attempt:
         return 0.0 if self.began is None else now() - self.began
 
     @property
-    def seconds_held(self) -> float:
-        """How much of that time we held it back."""
-        return 0.0 if self.began is None else self.hold.seconds - self._held_before_it_began
+    def seconds_paused(self) -> float:
+        """How much of that time we paused it."""
+        return 0.0 if self.began is None else self.paused.seconds - self._paused_before_it_began
 
     @property
     def own_seconds(self) -> float:
-        """How long it has had its world, without the time for which we held it back."""
-        return self.seconds - self.seconds_held
+        """How long it has had its world, without the time for which we paused it."""
+        return self.seconds - self.seconds_paused
 
     def begin(self, episode_id: str = "") -> None:
         """The episode has its world, so its clock starts."""
-        self.episode_id, self._held_before_it_began = episode_id, self.hold.seconds
+        self.episode_id, self._paused_before_it_began = episode_id, self.paused.seconds
         self.began = now()
         self.progress.append(self.began)
 

@@ -18,7 +18,7 @@ from .._policies._policy import Batched, linger_after
 from .._policies._training import Call, answering
 from ..errors import PolicyError
 from ._attempt import Attempt
-from ._run import Run
+from ._run import Dispatcher
 from ._slot import Bug
 
 
@@ -44,14 +44,14 @@ class Prompt:
 class Batches:
     """The prompts that the caller's thread has been handed. No other thread touches them."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Dispatcher) -> None:
         self.prompts: list[Prompt] = []
         self._run = run
         self._linger = linger_after(0.0)
         self._free_since = -math.inf  # When the last batch was answered.
 
     def answer_until_an_event(self, deadline: float) -> object:
-        """Answer a batch if one is due, and wait for the run's next event. Outside this, the attempts are held."""
+        """Answer a batch if one is due, and wait for the run's next event. Outside this, the attempts are paused."""
         try:
             post(self._run.gate.note_caller, False)
             try:

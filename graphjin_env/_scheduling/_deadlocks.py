@@ -13,12 +13,12 @@ from .._net._loop import ask, post
 from .._net._threads import users_thread
 from .._protocol._endpoint import wait_listeners
 from ..errors import InvalidRequest
-from ._run import Run
+from ._run import Dispatcher
 from ._slot import Slot
 from ._worlds import Worlds, all_worlds
 
 
-def make_way(urls: Set[str], worlds: Worlds | None = None, own: Run | None = None) -> None:
+def make_way(urls: Set[str], worlds: Worlds | None = None, own: Dispatcher | None = None) -> None:
     """If this thread is about to wait, and no world is free, have the runs that it has paused give some up."""
     for run in _other_runs(urls, own):
         if run.paused_by == users_thread():
@@ -28,7 +28,7 @@ def make_way(urls: Set[str], worlds: Worlds | None = None, own: Run | None = Non
 wait_listeners.append(make_way)
 
 
-def _make_way(paused: Run, urls: Set[str], worlds: Worlds | None, own: Run | None) -> None:
+def _make_way(paused: Dispatcher, urls: Set[str], worlds: Worlds | None, own: Dispatcher | None) -> None:
     """It runs on the loop. The youngest episodes go first, because they lose the least."""
     its_pool, own_slots = paused.scheduler.worlds, own.slots if own else set()
     taken = [slot for pool in _pools_on(urls) for slot in pool.slots - own_slots]
@@ -47,7 +47,7 @@ def _make_way(paused: Run, urls: Set[str], worlds: Worlds | None, own: Run | Non
             paused.make_way([slot for slot in youngest_first if slot.server is server][:wanted])
 
 
-def endless_wait(worlds: Worlds, own: Run | None = None) -> InvalidRequest | None:
+def endless_wait(worlds: Worlds, own: Dispatcher | None = None) -> InvalidRequest | None:
     """Return an error if this thread holds every world that it could get."""
     urls = worlds.servers.urls
     held: Counter[tuple[Worlds, object]] = Counter()  # By pool and holder.
@@ -97,6 +97,6 @@ def _pools_on(urls: Set[str]) -> list[Worlds]:
     return [worlds for worlds in all_worlds.list() if worlds.servers.urls & urls]
 
 
-def _other_runs(urls: Set[str], own: Run | None) -> list[Run]:
+def _other_runs(urls: Set[str], own: Dispatcher | None) -> list[Dispatcher]:
     clients = [client for worlds in _pools_on(urls) for client in worlds.clients.list()]
-    return [client for client in clients if isinstance(client, Run) and client is not own]
+    return [client for client in clients if isinstance(client, Dispatcher) and client is not own]

@@ -37,7 +37,7 @@ def deserves_retry(faults: Sequence[Failure], retries: int, *, in_outages: int =
     return charged <= retries and free <= max(_FREE_RETRIES, retries)
 
 
-class Evidence:
+class RecentResults:
     """What a runner's episodes have shown about whether its servers and its model work."""
 
     def __init__(self) -> None:
@@ -48,12 +48,12 @@ class Evidence:
         self._last_kind: FailureKind | None = None
 
     @property
-    def blames_no_one_task(self) -> bool:
+    def failures_span_many_tasks(self) -> bool:
         """Whether the streak is on too many tasks for each to be broken. A suite can have dozens that answer 500."""
         return len(self.streak) >= (10 if self._last_kind is FailureKind.SERVER_ERROR else 3)
 
-    def only_the_streak(self) -> Evidence:
-        successor = Evidence()
+    def only_the_streak(self) -> RecentResults:
+        successor = RecentResults()
         successor.streak, successor._last_kind = self.streak.copy(), self._last_kind
         return successor
 

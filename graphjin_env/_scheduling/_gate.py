@@ -13,7 +13,7 @@ from .._net._loop import now, post
 from ._attempt import Attempt
 
 
-class Gate:
+class CallGate:
     """Stands between one run's attempts and their policy. Only their threads and the loop take its lock."""
 
     def __init__(self, *, is_batched: bool) -> None:
@@ -32,7 +32,7 @@ class Gate:
     def guarding(self, attempt: Attempt) -> Iterator[None]:
         with self._changed:
             self._attempts.add(attempt)
-            self._update_hold(attempt)
+            self._update_stopwatch(attempt)
         try:
             yield
         finally:
@@ -46,7 +46,7 @@ class Gate:
         """Let no call start and, with `wait`, return when those in flight have ended."""
         with self._changed:
             self.is_closed, self._is_waiting_for_calls = True, wait
-            self._update_holds()
+            self._update_stopwatches()
         while wait and self._inside:
             self._a_call_ended.clear()
             await self._a_call_ended.wait()
@@ -56,13 +56,13 @@ class Gate:
             if self.is_closed:
                 self.opened_at = now()
             self.is_closed, self._version = False, version
-            self._update_holds()
+            self._update_stopwatches()
             self._changed.notify_all()
 
     def note_caller(self, is_away: bool) -> None:
         with self._changed:
             self._caller_is_away = is_away
-            self._update_holds()
+            self._update_stopwatches()
 
     def enter(self, attempt: Attempt) -> str:
         """Wait until the attempt's call may start, and return a name for the weights that will answer it."""
@@ -90,14 +90,14 @@ class Gate:
             self._inside.difference_update(attempts)
             if self.is_closed:
                 for attempt in attempts:
-                    self._update_hold(attempt)
+                    self._update_stopwatch(attempt)
                 post(self._a_call_ended.set)
 
-    def _update_holds(self) -> None:
+    def _update_stopwatches(self) -> None:
         for attempt in self._attempts:
-            self._update_hold(attempt)
+            self._update_stopwatch(attempt)
 
-    def _update_hold(self, attempt: Attempt) -> None:
-        """A call that we wait for is not held: its time must be able to run out, or a hung one would stop us."""
+    def _update_stopwatch(self, attempt: Attempt) -> None:
+        """A call that we wait for is not paused: its time must be able to run out, or a hung one would stop us."""
         is_waited_for = self._is_waiting_for_calls and attempt in self._inside
-        attempt.hold.set(running=(self.is_closed or self._caller_is_away) and not is_waited_for)
+        attempt.paused.set(running=(self.is_closed or self._caller_is_away) and not is_waited_for)

@@ -23,8 +23,8 @@ from ..errors import FailureKind, GraphJinError, RunAborted
 from ._attempt import Attempt
 from ._batches import Batches, Prompt
 from ._deadlocks import endless_wait, make_way
-from ._gate import Gate
-from ._run import Job, Run
+from ._gate import CallGate
+from ._run import Dispatcher, Job
 from ._scheduler import Scheduler
 from ._slot import Bug
 from ._worlds import stop_and_wait
@@ -55,7 +55,7 @@ class WorkQueue:
         self.aborted: RunAborted | None = None  # What `get` raised, as opposed to one from the user's own code.
         self._scheduler, self._is_batched, self._on_episode = scheduler, is_batched, on_episode
         self._loop, self._patience = loop, patience
-        self._run = Run(scheduler, Gate(is_batched=is_batched), patience, self._call)
+        self._run = Dispatcher(scheduler, CallGate(is_batched=is_batched), patience, self._call)
         self._run.is_for_training = is_for_training
         self._batches = Batches(self._run)
         self._tickets = itertools.count()

@@ -124,7 +124,7 @@ class Reservation(Generic[S]):
     async def _start(self) -> S:
         self._worlds.register(self)
         if not self._error:
-            self.tasks.add(owner := spawn(self._own()))
+            self.tasks.add(owner := spawn(self._hold_a_world()))
             owner.add_done_callback(self.tasks.discard)
         await self._wait_until_settled(self._wait)
         if self._has_a_server:
@@ -145,7 +145,7 @@ class Reservation(Generic[S]):
     async def _wait_until_settled(self, timeout: float | None) -> None:
         await asyncio.wait([spawn(self._settled.wait())], timeout=timeout)
 
-    async def _own(self) -> None:
+    async def _hold_a_world(self) -> None:
         """Hold a world until the session ends. If a server does not grant one, each of the others is asked once."""
         faults: list[Failure] = []
         avoid = None

@@ -1,4 +1,4 @@
-"""One run's work. `Run._own` is the life of one wanted episode."""
+"""One run's work. `Dispatcher._play_with_retries` is the life of one wanted episode."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from .._net._loop import now, spawn
 from ..errors import FailureKind, GraphJinError
 from ._attempt import Attempt
 from ._faults import deserves_retry, shows_the_model_works
-from ._gate import Gate
+from ._gate import CallGate
 from ._scheduler import Scheduler
 from ._servers import Server
 from ._slot import SERVER_LIMIT_SECONDS, Bug, Slot
@@ -31,9 +31,9 @@ from ._worlds import Worlds
 
 log = logging.getLogger(__name__)
 
-_HELD = "held"  # The `code` of the error with which a paused run's attempts make way for another run.
-_HELD_SECONDS = 0.1  # After a shorter hold, a fault costs a retry as any other does.
-_FAULTS_OF_A_HOLD = (FailureKind.EPISODE_GONE, FailureKind.POLICY_UNAVAILABLE)
+_MADE_WAY = "made_way"  # The `code` of the error with which a paused run's attempts make way for another run.
+_PAUSE_SECONDS = 0.1  # After a shorter pause, a fault costs a retry as any other does.
+_FAULTS_OF_A_PAUSE = (FailureKind.EPISODE_GONE, FailureKind.POLICY_UNAVAILABLE)
 _PROBES_FOR_A_WITNESS = 3  # A probe can itself be a suspect.
 _PROBES_BEFORE_GIVING_UP = 8
 _FAULTS_IN_AN_OUTAGE = 4  # Fewer in a row, with the probes among them, are a blip and get no warning.
@@ -48,20 +48,20 @@ class Job(NamedTuple):
     name: str = ""  # Of its group, if the user gave it one.
 
 
-class Run:
+class Dispatcher:
     """The jobs of one WorkQueue. Its methods run on the loop, and its user's thread reads `events`.
 
     `call(attempt, policy, argument)` runs a policy or an agent, on the attempt's thread.
     """
 
-    def __init__(self, scheduler: Scheduler, gate: Gate, patience: float, call: Callable[..., Any]) -> None:
+    def __init__(self, scheduler: Scheduler, gate: CallGate, patience: float, call: Callable[..., Any]) -> None:
         self.scheduler, self.gate = scheduler, gate
         self.events: SimpleQueue[object] = SimpleQueue()  # Each (job, episode) that has ended. Anything else wakes.
         self.is_for_training = False
         self.error: GraphJinError | Bug | None = None
         self.tasks: set[asyncio.Task[None]] = set()
         self.slots: set[Slot] = set()
-        self.paused_by: int | None = None  # A thread's id, like the next.
+        self.paused_by: int | None = None  # The id of the thread that paused this run.
         self.answered_by: int | None = None  # The thread that runs its batched policy.
         self._patience, self._call = patience, call
         self._fresh: deque[Job] = deque()
@@ -109,7 +109,7 @@ class Run:
 
     def submit(self, jobs: list[Job]) -> None:
         if not self.error:
-            self.scheduler.evidence.learn_of(job.task for job in jobs[:1])
+            self.scheduler.recent.learn_of(job.task for job in jobs[:1])
             self._fresh.extend(jobs)
             self._line_up_next()
 
@@ -122,7 +122,7 @@ class Run:
     def make_way(self, slots: list[Slot]) -> None:
         """Give up these worlds, which it holds while it is paused. Their episodes are played again afterwards."""
         for slot in slots if self.gate.is_closed else ():
-            slot.interrupt(GraphJinError("another run needed its world", code=_HELD, kind=FailureKind.CANCELLED))
+            slot.interrupt(GraphJinError("another run needed its world", code=_MADE_WAY, kind=FailureKind.CANCELLED))
 
     def stop(self, error: GraphJinError | Bug) -> None:
         """Start nothing more, and begin to free its worlds. The first error is the one that counts."""
@@ -152,11 +152,11 @@ class Run:
         if self._is_in_an_outage or self._between_attempts >= max(1, scheduler.limit):
             return True
         others_have_begun = scheduler.running > 0 or len(self.tasks) > 1
-        return others_have_begun and scheduler.evidence.streak.total() >= scheduler.hopeless_streak
+        return others_have_begun and scheduler.recent.streak.total() >= scheduler.hopeless_streak
 
     async def _deliver(self, job: Job) -> None:
         try:
-            episode = await self._own(job)
+            episode = await self._play_with_retries(job)
             is_hopeless = episode.error is not None and await self._is_hopeless(episode.error)
         except Exception as error:
             self.stop(error if isinstance(error, (GraphJinError, Bug)) else Bug(error))
@@ -174,22 +174,22 @@ class Run:
         """Before the runs are given up, try a few other tasks: those that came first may be the only broken ones."""
         scheduler = self.scheduler
         for _ in range(0 if last.kind is FailureKind.PROVIDER_REFUSED else _PROBES_BEFORE_GIVING_UP):
-            if scheduler.is_hopeless(last) and scheduler.evidence.has_untried_task:
+            if scheduler.is_hopeless(last) and scheduler.recent.has_untried_task:
                 await self._probe()
         return scheduler.is_hopeless(last)
 
-    async def _own(self, job: Job) -> Episode:
+    async def _play_with_retries(self, job: Job) -> Episode:
         """Play a job until it has a grade, or a suspect, or has used up its retries."""
         retried: list[Failure] = []
-        faults: list[tuple[float, Failure]] = []  # Each with the start of its attempt. A hold's are left out.
+        faults: list[tuple[float, Failure]] = []  # Each with the start of its attempt. A pause's are left out.
         avoid = None
         for tries in itertools.count():
             episode, slot = await self._attempt(job, tries, avoid=avoid)
-            if episode.error and _was_ended_by_a_hold(slot):
-                fault = self._blame_the_hold(slot, episode.error)
+            if episode.error and _was_ended_by_a_pause(slot):
+                fault = self._blame_the_pause(slot, episode.error)
             else:
                 episode = await self._judged(episode, slot)
-                self.scheduler.evidence.add(job.task, episode, slot.since)
+                self.scheduler.recent.add(job.task, episode, slot.since)
                 if episode.error is None or episode.error.suspect:
                     break
                 faults.append((slot.since, fault := episode.error))
@@ -231,18 +231,18 @@ class Run:
             episode = slot.outcome
         else:
             episode = attempt.stamp(Episode(mode=scheduler.mode, done=False, error=slot.error))
-        scheduler.evidence.note_task(job.task, episode)
+        scheduler.recent.note_task(job.task, episode)
         scheduler.witnesses.add(slot, is_graded=shows_the_model_works(episode), load=scheduler.running + 1)
         return episode, slot
 
     async def _probe(self, *, avoid: Server | None = None, prefer: Server | None = None) -> tuple[Slot, Failure | None]:
         """Play an episode that nobody asked for, to see whether anything works. Return its fault, if it has one."""
-        scheduler, task = self.scheduler, self.scheduler.evidence.task_to_probe
+        scheduler, task = self.scheduler, self.scheduler.recent.task_to_probe
         episode, slot = await self._attempt(Job(-1, task, 0), avoid=avoid, prefer=prefer)
         scheduler.probes[episode.graded] += 1
-        if _was_ended_by_a_hold(slot):
+        if _was_ended_by_a_pause(slot):
             return slot, None
-        scheduler.evidence.add(task, episode, slot.since)
+        scheduler.recent.add(task, episode, slot.since)
         if episode.error is None or episode.error.suspect:
             return slot, None
         scheduler.witnesses.failing.add(slot.server)
@@ -265,7 +265,7 @@ class Run:
                 "played again. The typical episode should take under half of the %g s allowed: lower `concurrency`",
                 limit,
             )
-        elif doubt is Doubt.STOOD_STILL or (doubt is Doubt.FAILING and scheduler.evidence.has_graded):
+        elif doubt is Doubt.STOOD_STILL or (doubt is Doubt.FAILING and scheduler.recent.has_graded):
             self._outage_ends_at = max(self._outage_ends_at, now())  # So it costs no retry.
         message = f"{error.message}; {doubt.value}" if doubt else error.message
         return ended_by(episode, failure(error.kind, message, has_witness=doubt is None))
@@ -282,14 +282,14 @@ class Run:
                 if not witnesses.has_grade_after(slot) and self._probe_failed_at < slot.ended_at:
                     await self._probe(prefer=slot.server)
 
-    def _blame_the_hold(self, slot: Slot, fault: Failure) -> Failure:
+    def _blame_the_pause(self, slot: Slot, fault: Failure) -> Failure:
         if fault.kind in (FailureKind.TRANSPORT_ERROR, FailureKind.EPISODE_GONE):
             self.scheduler.warn_once(
-                "open episodes were held back for %.3g s, and the server ends an episode after about 300 s. Those "
+                "open episodes were paused for %.3g s, and the server ends an episode after about 300 s. Those "
                 "that ran out of time are played again. Use staleness=0, or make the steps shorter",
-                slot.attempt.seconds_held,
+                slot.attempt.seconds_paused,
             )
-        return failure(FailureKind.POLICY_UNAVAILABLE, f"it was held back for the trainer, and {fault}")
+        return failure(FailureKind.POLICY_UNAVAILABLE, f"it was paused for the trainer, and {fault}")
 
     @contextlib.contextmanager
     def _waiting(self) -> Iterator[None]:
@@ -305,15 +305,15 @@ class Run:
 
     async def _should_retry(self, faults: list[tuple[float, Failure]]) -> bool:
         """Rule an outage out before a job is given up and, if others fail too, before it spends its later retries."""
-        evidence, retries = self.scheduler.evidence, self.scheduler.retries
+        recent, retries = self.scheduler.recent, self.scheduler.retries
         failures = [fault for _, fault in faults]
 
         def has_retries() -> bool:
             return deserves_retry(failures, retries, in_outages=self._count_in_outages(faults))
 
-        if evidence.has_graded and failures[-1].kind not in (FailureKind.UNREACHABLE, FailureKind.PROVIDER_REFUSED):
+        if recent.has_graded and failures[-1].kind not in (FailureKind.UNREACHABLE, FailureKind.PROVIDER_REFUSED):
             charged = len(faults) - self._count_in_outages(faults)
-            others_fail_too = charged == min(retries, 2) and evidence.streak.total() > 1
+            others_fail_too = charged == min(retries, 2) and recent.streak.total() > 1
             if others_fail_too or self._is_in_an_outage or not has_retries():
                 await self._wait_until_something_works()
         return has_retries()
@@ -323,24 +323,24 @@ class Run:
 
         A probe that fails shows an outage, and one that outlasts the patience stops the run.
         """
-        evidence, since = self.scheduler.evidence, now()
+        recent, since = self.scheduler.recent, now()
         probes, avoid = 0, None
         async with self._probing:
-            while evidence.worked_at <= since:
+            while recent.worked_at <= since:
                 await asyncio.sleep(backoff(min(probes + 1, 4)))
-                if evidence.worked_at > since:
+                if recent.worked_at > since:
                     break
                 slot, fault = await self._probe(avoid=avoid)
                 probes, avoid = probes + 1, slot.server
                 if fault is None:
                     continue
                 self._outage_ends_at = math.inf
-                if evidence.streak.total() < _FAULTS_IN_AN_OUTAGE:
+                if recent.streak.total() < _FAULTS_IN_AN_OUTAGE:
                     continue
                 if now() - max(since, self.gate.opened_at) >= self._patience:
                     message = f"an outage has outlasted patience={self._patience:g} s, last {fault}"
                     raise GraphJinError(f"nothing can be graded: {message}", kind=fault.kind)
-                if self.scheduler.warned_of_outage_at <= evidence.worked_at:  # Once, however many runs it stops.
+                if self.scheduler.warned_of_outage_at <= recent.worked_at:  # Once, however many runs it stops.
                     self.scheduler.warned_of_outage_at = now()
                     log.warning("even tasks that worked are failing, so waiting up to %g s: %s", self._patience, fault)
             if self._is_in_an_outage:
@@ -348,27 +348,29 @@ class Run:
                 self._worlds.dispatch()
 
 
-def _was_ended_by_a_hold(slot: Slot) -> bool:
-    if isinstance(slot.outcome, GraphJinError) and slot.outcome.code == _HELD:
+def _was_ended_by_a_pause(slot: Slot) -> bool:
+    if isinstance(slot.outcome, GraphJinError) and slot.outcome.code == _MADE_WAY:
         return True
     kind, attempt = slot.error and slot.error.kind, slot.attempt
-    if kind is FailureKind.TRANSPORT_ERROR:  # Only if the hold took it past the limit, which is not exact.
+    if kind is FailureKind.TRANSPORT_ERROR:  # Only if the pause took it past the limit, which is not exact.
         return attempt.own_seconds < 0.95 * SERVER_LIMIT_SECONDS <= attempt.seconds
-    return kind in _FAULTS_OF_A_HOLD and attempt.seconds_held > _HELD_SECONDS
+    return kind in _FAULTS_OF_A_PAUSE and attempt.seconds_paused > _PAUSE_SECONDS
 
 
 def runner_closed() -> GraphJinError:
     return GraphJinError("the runner was closed", kind=FailureKind.CANCELLED)
 
 
-def runs_of(scheduler: Scheduler) -> list[Run]:
-    return [run for run in scheduler.worlds.clients.list() if isinstance(run, Run) and run.scheduler is scheduler]
+def runs_of(scheduler: Scheduler) -> list[Dispatcher]:
+    return [
+        run for run in scheduler.worlds.clients.list() if isinstance(run, Dispatcher) and run.scheduler is scheduler
+    ]
 
 
-def close_for_runs(scheduler: Scheduler) -> list[Run]:
+def close_for_runs(scheduler: Scheduler) -> list[Dispatcher]:
     """Let the scheduler take no more runs, and return those that it has."""
     if not scheduler.is_closed:
-        scheduler.worlds.leave_streak(scheduler.evidence)
+        scheduler.worlds.leave_streak(scheduler.recent)
     scheduler.is_closed = True
     return runs_of(scheduler)
 

@@ -13,7 +13,7 @@ from .._model._failures import Failure
 from .._protocol._endpoint import Endpoint
 from ..errors import FailureKind, GraphJinError
 from ._attempt import Attempt
-from ._faults import Evidence
+from ._faults import RecentResults
 from ._witnesses import Witnesses
 from ._worlds import Worlds
 
@@ -36,7 +36,7 @@ class Scheduler:
     reward_profile: str | None
     episode_timeout: float | None
     suspect_reward: float | None
-    evidence: Evidence = field(init=False)
+    recent: RecentResults = field(init=False)
     witnesses: Witnesses = field(default_factory=Witnesses)
     is_closed: bool = False
     warned_of_outage_at: float = -math.inf
@@ -46,7 +46,7 @@ class Scheduler:
     _warned_of: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
-        self.evidence = self.worlds.take_over_streak()
+        self.recent = self.worlds.take_over_streak()
 
     @property
     def limit(self) -> int:
@@ -61,18 +61,18 @@ class Scheduler:
     def hopeless_streak(self) -> int:
         """How many faults in a row stop the runs. One broken task must not, nor one blip that hits every world."""
         faults = max(20, 3 * min(self.worlds.full_capacity, self.concurrency))
-        return faults if self.evidence.blames_no_one_task else 10 * faults
+        return faults if self.recent.failures_span_many_tasks else 10 * faults
 
     def is_hopeless(self, last: Failure) -> bool:
         if last.kind is FailureKind.PROVIDER_REFUSED:
-            return self.evidence.streak.total() >= _REFUSALS
+            return self.recent.streak.total() >= _REFUSALS
         # Faults are quick and grades are slow, so an episode that is still playing may yet work.
-        return not self.running and self.evidence.streak.total() >= self.hopeless_streak
+        return not self.running and self.recent.streak.total() >= self.hopeless_streak
 
     def give_up(self, last: Failure) -> GraphJinError:
         """End the streak of faults, and return the error that stops the runs."""
         count = _REFUSALS if last.kind is FailureKind.PROVIDER_REFUSED else self.hopeless_streak
-        self.evidence.streak.clear()
+        self.recent.streak.clear()
         return GraphJinError(f"nothing can be graded: {count} attempts in a row failed, last {last}", kind=last.kind)
 
     def warn_once(self, message: str, *arguments: object) -> None:

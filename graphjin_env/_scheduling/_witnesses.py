@@ -32,7 +32,7 @@ class Doubt(Enum):
 class _Grade(NamedTuple):
     server: Server | None
     progress: list[float]  # When it began, when each answer came from the model or the server, and when it ended.
-    seconds_held: float
+    seconds_paused: float
     load: int  # How many episodes were open when it ended.
 
     @property
@@ -41,12 +41,12 @@ class _Grade(NamedTuple):
 
     @property
     def seconds(self) -> float:
-        return self.ended - self.progress[0] - self.seconds_held
+        return self.ended - self.progress[0] - self.seconds_paused
 
     @property
     def waits(self) -> list[tuple[float, float]]:
-        """From when to when it waited for each answer. The time for which we held it back is taken off each."""
-        return [(asked, answered - self.seconds_held) for asked, answered in itertools.pairwise(self.progress)]
+        """From when to when it waited for each answer. The time for which we paused it is taken off each."""
+        return [(asked, answered - self.seconds_paused) for asked, answered in itertools.pairwise(self.progress)]
 
 
 class Witnesses:
@@ -60,7 +60,7 @@ class Witnesses:
     def add(self, slot: Slot, *, is_graded: bool, load: int) -> None:
         if is_graded:
             attempt = slot.attempt
-            self._grades.append(_Grade(slot.server, [*attempt.progress, now()], attempt.seconds_held, load))
+            self._grades.append(_Grade(slot.server, [*attempt.progress, now()], attempt.seconds_paused, load))
             self.failing.discard(slot.server)
         self._an_attempt_ended.set()
 

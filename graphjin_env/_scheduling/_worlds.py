@@ -24,7 +24,7 @@ from .._model._checks import require_count
 from .._model._failures import NEEDS_A_WITNESS, POLICY_KINDS
 from .._model._values import Task
 from .._net._cancel import backoff
-from .._net._fork import Living, notify_after_fork
+from .._net._fork import WeakRegistry, notify_after_fork
 from .._net._http import NO_DESCRIPTORS
 from .._net._leftovers import leftovers
 from .._net._loop import ask, in_thread, now, post, spawn
@@ -32,7 +32,7 @@ from .._net._threads import NO_THREAD, uninterrupted
 from .._protocol._endpoint import Endpoint, check_reward_profile
 from .._version import __version__
 from ..errors import FailureKind, GraphJinError
-from ._faults import Evidence
+from ._faults import RecentResults
 from ._servers import NOT_COMPARABLE, STRIKES, Server, Servers, unusable
 from ._slot import Slot
 
@@ -70,7 +70,7 @@ class Worlds:
         self._concurrency = sys.maxsize if concurrency is None else require_count("concurrency", concurrency)
         self._cap, self._rank, self._ranks = self._concurrency, 0, 1
         self._is_closed = self._has_warned = False
-        self._left_behind: deque[Evidence] = deque(maxlen=1)
+        self._left_behind: deque[RecentResults] = deque(maxlen=1)
         self._usable_at = now()  # When a server last passed a check.
         self.after_fork()
         self._check(self.servers, is_first=True)
@@ -102,7 +102,7 @@ class Worlds:
 
     def after_fork(self) -> None:
         self.slots: set[Slot] = set()
-        self.clients: Living[Client] = Living()
+        self.clients: WeakRegistry[Client] = WeakRegistry()
         self._waiting: dict[Slot, None] = {}  # In the order of their turns.
         self._held: Counter[object] = Counter()
         for server in self.servers:
@@ -129,15 +129,15 @@ class Worlds:
             "client_version": __version__,
         }
 
-    def leave_streak(self, evidence: Evidence) -> None:
+    def leave_streak(self, recent: RecentResults) -> None:
         """Keep a closed runner's faults in a row. A loop that makes a runner for each step must be stopped too."""
-        self._left_behind.append(evidence.only_the_streak())
+        self._left_behind.append(recent.only_the_streak())
 
-    def take_over_streak(self) -> Evidence:
+    def take_over_streak(self) -> RecentResults:
         try:
             return self._left_behind.pop()
         except IndexError:
-            return Evidence()
+            return RecentResults()
 
     def refresh(self) -> None:
         """Before a run: a server may have died, or come back as something else, while nothing was using it."""
@@ -318,7 +318,7 @@ class Worlds:
         """No server is usable. Tell those who have run out of patience, or all if waiting cannot help."""
         hopeless = all(server.failure and server.failure.code == NOT_COMPARABLE for server in self.servers)
         for slot in self._waiting:
-            if not slot.may_start():  # Its run is being held, which costs no patience.
+            if not slot.may_start():  # Its run is paused, which costs no patience.
                 slot.since = now()
             elif (hopeless or now() - max(slot.since, self._usable_at) >= slot.patience) and not slot.granted.done():
                 message = f"nothing can be graded: no server is usable; {cause}"
@@ -387,7 +387,7 @@ def _spare_descriptors() -> int:
     return max(0, limit * 7 // 8 - in_use)
 
 
-all_worlds: Living[Worlds] = Living()
+all_worlds: WeakRegistry[Worlds] = WeakRegistry()
 
 
 @atexit.register

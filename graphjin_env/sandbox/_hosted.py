@@ -16,7 +16,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from ._agent import Agent, Observation
-from ._pool import Episode
+from ._pool import OpenEpisode
 from ._web import Refusal, Request
 
 Policy = str | Callable[[Any], str]
@@ -33,7 +33,7 @@ _PROVIDER_CODES = {
 }
 
 
-def play(episode: Episode, agent: Agent, policy: Policy, key: str, request: Request) -> None:
+def play(episode: OpenEpisode, agent: Agent, policy: Policy, key: str, request: Request) -> None:
     """Run the agent to its end, with `policy` as its model."""
     episode.delay(request)
     if not key:
@@ -59,7 +59,7 @@ def play(episode: Episode, agent: Agent, policy: Policy, key: str, request: Requ
 
 
 def result(
-    episode: Episode, agent: Agent, options: dict[str, Any], dataset: dict[str, str], reward_version: str
+    episode: OpenEpisode, agent: Agent, options: dict[str, Any], dataset: dict[str, str], reward_version: str
 ) -> dict[str, Any]:
     stage, task = options.get("stage") or "executor", episode.session.task
     if stage not in ("executor", "distiller", "responder", "all"):

@@ -25,7 +25,7 @@ _REFUSALS = {"500": "episode_failed", "410": "episode_gone", "504": "episode_tim
 
 
 @dataclass(eq=False)
-class Episode:
+class OpenEpisode:
     episode_id: str
     session: Session
     latency: float
@@ -46,7 +46,7 @@ class Episode:
                 request.check_connected()
 
 
-class Pool:
+class WorldPool:
     def __init__(self, size: int, *, latency: float, fault_rate: float, faults: Sequence[str], seed: int) -> None:
         if size < 1:
             raise ValueError(f"pool must be at least 1, not {size}")
@@ -55,7 +55,7 @@ class Pool:
         if not faults or not set(faults) <= {*FAULTS, CATALOG_FAULT}:
             raise ValueError(f"faults must be some of {', '.join(FAULTS)} and {CATALOG_FAULT}, not {faults!r}")
         self.size, self.peak = size, 0
-        self.episodes: dict[str, Episode] = {}
+        self.episodes: dict[str, OpenEpisode] = {}
         self._latency, self._fault_rate, self._faults, self._seed = latency, fault_rate, faults, seed
         self._clean: list[sqlite3.Connection] = []
         self._changed = threading.Condition()
@@ -64,7 +64,7 @@ class Pool:
         self.dealt: Counter[str] = Counter()  # how many episodes, and how many of them with a fault
         self._closed = False
 
-    def start(self, mode: str, task: Task, profile: str, request: Request) -> Episode:
+    def start(self, mode: str, task: Task, profile: str, request: Request) -> OpenEpisode:
         """Wait for a world without limit. Hanging up leaves the queue."""
         repeat = request.json().get("repeat")  # only a hosted request has one
         attempt = f"{task.task_id}/{repeat}" if repeat else task.task_id
@@ -77,7 +77,7 @@ class Pool:
             self._starts[attempt] += 1
             rng = random.Random(f"{self._seed}/{attempt}/{self._starts[attempt]}")
             faults = [fault for fault in self._faults if fault != CATALOG_FAULT or mode != "external"]
-            episode = Episode(
+            episode = OpenEpisode(
                 episode_id=f"{mode}-{next(self._ids[mode])}",
                 session=Session(
                     task, self._clean.pop() if self._clean else new_world(), profile, is_external=mode == "external"
@@ -91,13 +91,13 @@ class Pool:
             self.peak = max(self.peak, len(self.episodes))
             return episode
 
-    def find(self, mode: str, episode_id: object) -> Episode:
+    def find(self, mode: str, episode_id: object) -> OpenEpisode:
         episode = self.episodes.get(episode_id) if isinstance(episode_id, str) else None
         if episode is None or not episode.episode_id.startswith(mode) or episode.state is None:
             raise Refusal(410, "episode_gone", f"{episode_id} has ended or was reclaimed")
         return episode
 
-    def end(self, episode: Episode) -> None:
+    def end(self, episode: OpenEpisode) -> None:
         """Take the world back. The caller must not hold `episode.busy`."""
         episode.ended.set()
         with episode.busy:
@@ -112,7 +112,7 @@ class Pool:
                     world.close()
                 self._changed.notify()
 
-    def inject(self, episode: Episode) -> None:
+    def inject(self, episode: OpenEpisode) -> None:
         """Raise the episode's fault, unless it is an outage, which arrives as a score."""
         fault, episode.fault = episode.fault, None
         if fault == "lost_reply":

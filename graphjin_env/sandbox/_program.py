@@ -13,14 +13,14 @@ _MAX_CHARACTERS = 1_000_000  # This bounds a program's values. Even without a lo
 
 
 @dataclass
-class Outcome:
+class ProgramResult:
     # What the tool calls and `console.log` gave, and any error.
     results: list[dict[str, Any]] = field(default_factory=list)
     final: list[Any] | None = None  # the arguments of `final`, if it was called
     followed: bool = True
 
 
-def follow(program: str, session: Session, variables: dict[str, Any]) -> Outcome:
+def follow(program: str, session: Session, variables: dict[str, Any]) -> ProgramResult:
     """Run one turn's program. `variables` last from one turn to the next."""
     run = _Run(session, variables)
     try:
@@ -50,7 +50,7 @@ class _Run:
     """Values are JSON's, and None stands for both null and undefined."""
 
     def __init__(self, session: Session, variables: dict[str, Any]) -> None:
-        self.outcome = Outcome()
+        self.outcome = ProgramResult()
         self._session, self._variables, self._characters = session, variables, 0
 
     def value(self, node: Node) -> Any:

@@ -18,7 +18,7 @@ from ._agent import Agent
 from ._database import COLUMNS, seed_script
 from ._mcp import McpEndpoint
 from ._plain import PlainAgent
-from ._pool import CATALOG_FAULT, FAULTS, Episode, Pool
+from ._pool import CATALOG_FAULT, FAULTS, OpenEpisode, WorldPool
 from ._session import PROFILES
 from ._solver import Solver
 from ._tasks import digest, served, suite
@@ -81,7 +81,7 @@ class Sandbox(WebServer):
             self._new_agent = partial(AxAgent, workers=self._closing.enter_context(contextlib.closing(Workers())))
         self._tasks = served(split, side)
         self._named = {name: task for task in self._tasks for name in (task.task_id, task.slug)}
-        self._pool = Pool(pool, latency=latency, fault_rate=fault_rate, faults=faults, seed=seed)
+        self._pool = WorldPool(pool, latency=latency, fault_rate=fault_rate, faults=faults, seed=seed)
         self._split, self._side, self._policy = split, side, policy or Solver()
         self._step_timeout, self._external_timeout = step_timeout, external_timeout
         self._support_model, self._prompt_bytes = support_model, prompt_bytes
@@ -160,7 +160,7 @@ class Sandbox(WebServer):
     def _list_tasks(self, _: Request) -> Response:
         return reply({"tasks": [task.listing() for task in self._tasks], "count": len(self._tasks)})
 
-    def _start(self, mode: str, request: Request) -> Episode:
+    def _start(self, mode: str, request: Request) -> OpenEpisode:
         body = request.json()
         name = _text(body, "task_id") or _text(body, "slug")
         if not (task := self._named.get(name) if name else self._tasks[0]):
@@ -169,14 +169,14 @@ class Sandbox(WebServer):
             raise Refusal(400, "invalid_reward_profile", f"unknown reward profile {profile}")
         return self._pool.start(mode, task, profile, request)
 
-    def _agent(self, episode: Episode) -> Agent:
+    def _agent(self, episode: OpenEpisode) -> Agent:
         agent = self._new_agent(episode.session, support_model=self._support_model, prompt_bytes=self._prompt_bytes)
         if episode.fault == CATALOG_FAULT:
             agent.fail_opening_search()
         return agent
 
     @contextlib.contextmanager
-    def _working_on(self, episode: Episode, *, wait: bool = True) -> Iterator[None]:
+    def _working_on(self, episode: OpenEpisode, *, wait: bool = True) -> Iterator[None]:
         """Keep the world from being taken back during this block, and give it back after if the episode ended."""
         if not episode.busy.acquire(blocking=wait):
             raise Refusal(409, "nothing_awaiting", "the last completion is still being handled")
@@ -233,7 +233,7 @@ class Sandbox(WebServer):
             self._pool.inject(episode)
         return response
 
-    def _advance(self, episode: Episode, completion: str | None) -> Response:
+    def _advance(self, episode: OpenEpisode, completion: str | None) -> Response:
         agent, task = episode.state, episode.session.task
         state = {"episode_id": episode.episode_id, "task_id": task.task_id, "slug": task.slug}
         episode.expires = time.monotonic() + self._step_timeout

@@ -18,7 +18,7 @@ from .._model._stages import expects_program, parse_problem, program_in
 from .._model._values import Message, Task
 from .._storage._jsonl import BadRecord, Path, read_records
 from ..evaluation._record import REPEATS_SCHEMA, STOPPED_SCHEMA, Plan
-from ..training._log import Stretch, is_training_record, with_stretches
+from ..training._log import Segment, is_training_record, with_segments
 from ._chat import chat_steps
 from ._failures import program_failed
 from ._step import Options, Step, assistant_turn, plain_messages
@@ -64,7 +64,7 @@ def suite_marks(*healths: Mapping[str, Any]) -> frozenset[tuple[str, str]]:
 def read_sources(path: Path, options: Options, seen: set[SeenTask]) -> Iterator[Source | BadRecord]:
     """Each episode. Its task goes into `seen`, as do all that a log's first record lists."""
     marks = suite_marks()
-    for line, record, stretch in _lines(path):
+    for line, record, segment in _lines(path):
         if isinstance(record, BadRecord):
             yield record
             continue
@@ -82,7 +82,7 @@ def read_sources(path: Path, options: Options, seen: set[SeenTask]) -> Iterator[
             continue
         if source:
             seen.add(source.task._replace(path=path, marks=suite_marks(record) or marks))
-            if stretch and not stretch.is_in_history(record.get("step")):
+            if segment and not segment.is_in_history(record.get("step")):
                 source.refusal = "abandoned"
             yield source
 
@@ -104,12 +104,12 @@ def _episode_in(record: dict[str, Any], options: Options) -> Source | None:
     return None
 
 
-def _lines(path: Path) -> Iterator[tuple[int, Any, Stretch | None]]:
+def _lines(path: Path) -> Iterator[tuple[int, Any, Segment | None]]:
     """Each record with its line. Only a training log pays for finding out which of its steps were abandoned."""
     lines = read_records(path)
     for line, record in lines:
         if is_training_record(record):
-            yield from with_stretches(path, itertools.chain([(line, record)], lines))
+            yield from with_segments(path, itertools.chain([(line, record)], lines))
         else:
             yield line, record, None
 

@@ -30,7 +30,7 @@ from ._log_writer import TrainingLogWriter
 from ._metrics import metrics, settled
 from ._order import Adaptive, Curriculum, Epochs
 from ._progress import Progress, is_broken
-from ._selection import Drought, Selection
+from ._selection import Selection, UngradedStreak
 
 log = logging.getLogger(__name__)
 
@@ -98,9 +98,9 @@ class Collector:
         self._progress = Progress(
             Adaptive(count, seed, tasks.half_life) if isinstance(tasks, Curriculum) else Epochs(count, seed)
         )
-        self._run_id, self._stretch = secrets.token_hex(8), secrets.token_hex(8)
+        self._run_id, self._segment = secrets.token_hex(8), secrets.token_hex(8)
         self._plays: list[Play] = []  # For the first tasks that are drawn.
-        self._drought = Drought(self._groups)
+        self._ungraded = UngradedStreak(self._groups)
         self._log: TrainingLogWriter | None = None
         self._version = 0
         self._closed = self._is_updating = self._uses_updating = False
@@ -177,7 +177,7 @@ class Collector:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise InvalidRequest(f"cannot load the state: {cause}") from None
         self._progress, self._run_id, self._version = progress, run_id, progress.step
-        self._drought = Drought(self._groups, is_resumed=progress.step > 0)
+        self._ungraded = UngradedStreak(self._groups, is_resumed=progress.step > 0)
 
     def close(self) -> None:
         """Free every world, and close the log. It can be called twice. The runner stays open, and the state valid."""
@@ -201,7 +201,7 @@ class Collector:
             self._log = TrainingLogWriter(self._log_path, self._databases.provenances)
             settings = {"n": self._n, "groups": self._groups, "staleness": self._staleness, "refill": self._refill}
             settings |= {"is_shaped": self._reward is not None}
-            self._log.start(self._run_id, self._stretch, self._progress, self._tasks, settings)
+            self._log.start(self._run_id, self._segment, self._progress, self._tasks, settings)
         self._last_batch = time.monotonic(), 0.0
 
     def _collect(self) -> Batch:
@@ -216,7 +216,7 @@ class Collector:
         self._labels.require_right_weights(self.step, groups)
         kept = [group for group, is_replaced in played if not is_replaced]
         databases = [play.database for play in self._plays[: len(played)]]
-        progress = self._progress.after_batch(groups, self._stretch)
+        progress = self._progress.after_batch(groups, self._segment)
         figures = metrics(groups) | self._pass_rates(groups, databases) | self._pace(kept, asked)
         figures |= {"groups_played": len(groups), "tasks_set_aside": len(progress.set_aside)}
         self._warn_of(groups, figures)
@@ -240,7 +240,7 @@ class Collector:
                 wanted += is_replaced
                 played.append(None if group is None else (group, is_replaced))
             while counted < len(played) and (finished := played[counted]):
-                self._drought.add(finished[0])
+                self._ungraded.add(finished[0])
                 counted += 1
             if counted == len(played):
                 return list(filter(None, played))

@@ -1,7 +1,7 @@
 """Reading a training log, and telling the steps that led to its last one from those that were abandoned.
 
-A log is a series of stretches. Each is a start or a resume, with the batches that followed it. A resume can go back
-to any earlier checkpoint, so the stretches form a tree, and the history is the path to the last batch.
+A log is a series of segments. Each is a start or a resume, with the batches that followed it. A resume can go back
+to any earlier checkpoint, so the segments form a tree, and the history is the path to the last batch.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ def is_training_record(record: object) -> bool:
 
 
 @dataclass(eq=False)
-class Stretch:
+class Segment:
     start: dict[str, Any] = field(repr=False)  # Its first record.
     number: int = 0  # Its place in the file, which never changes.
     steps: dict[int, float | None] = field(default_factory=dict)  # The mean reward of each of its whole batches.
@@ -52,9 +52,9 @@ class Stretch:
         return isinstance(step, int) and step in self.steps and step < self.abandoned_from
 
 
-def read_stretches(lines: Iterable[Line]) -> list[Stretch]:
+def read_segments(lines: Iterable[Line]) -> list[Segment]:
     """One for each `start` record. Logs that were joined end to end each keep a history of their own."""
-    logs: list[list[Stretch]] = []
+    logs: list[list[Segment]] = []
     for _, record in lines:
         kind = record.get("record") if isinstance(record, dict) and is_training_record(record) else None
         if isinstance(record, BadRecord) or not (logs or kind == "start"):
@@ -63,55 +63,55 @@ def read_stretches(lines: Iterable[Line]) -> list[Stretch]:
             same_run = logs and logs[-1][-1].start.get("run_id") == record.get("run_id")
             if not (same_run or (logs and record.get("is_appended"))):
                 logs.append([])
-            logs[-1].append(Stretch(record, sum(map(len, logs))))
+            logs[-1].append(Segment(record, sum(map(len, logs))))
         elif kind == "batch" and isinstance(record.get("step"), int):
             reward = lookup(record, "metrics.reward")
             logs[-1][-1].steps[record["step"]] = reward if isinstance(reward, (int, float)) else None
         elif kind == "warning":
             logs[-1][-1].warnings.append(without_echoes(str(record.get("message")), logs[-1][-1].secrets))
-    for stretches in logs:
-        _mark_history([stretch for stretch in stretches if stretch.steps])
-    return [stretch for stretches in logs for stretch in stretches]
+    for segments in logs:
+        _mark_history([segment for segment in segments if segment.steps])
+    return [segment for segments in logs for segment in segments]
 
 
-def _mark_history(stretches: list[Stretch]) -> None:
-    """Go back from the last stretch, each time to the one whose state it was resumed from.
+def _mark_history(segments: list[Segment]) -> None:
+    """Go back from the last segment, each time to the one whose state it was resumed from.
 
     A log of version 0.2.0 does not say which that was, so it is taken to be the latest that has the step before.
     """
     until = math.inf
-    while stretches:
-        *earlier, last = stretches
+    while segments:
+        *earlier, last = segments
         last.abandoned_from, until = until, min(last.steps)
         named = [one for one in earlier if one.start.get("stretch", "") == last.start.get("resumed_from")]
         same_run = [one for one in earlier if one.start.get("run_id") == last.start.get("run_id")]
         parents = named or [one for one in same_run if until - 1 in one.steps] or same_run
-        stretches = earlier[: earlier.index(parents[-1]) + 1] if parents and until else []
+        segments = earlier[: earlier.index(parents[-1]) + 1] if parents and until else []
 
 
-def with_stretches(path: Path, lines: Iterator[Line]) -> Iterator[tuple[int, Any, Stretch | None]]:
-    """Each of a file's remaining `lines`, with the stretch that it is in. A training record is made whole again.
+def with_segments(path: Path, lines: Iterator[Line]) -> Iterator[tuple[int, Any, Segment | None]]:
+    """Each of a file's remaining `lines`, with the segment that it is in. A training record is made whole again.
 
     The history is known only at the end, so a file is read twice, and a pipe is first copied to disk.
     """
     with contextlib.ExitStack() as stack:
         if path != "-" and os.path.isfile(path):
-            stretches = iter(read_stretches(read_records(path)))
+            segments = iter(read_segments(read_records(path)))
         else:
             copy = stack.enter_context(tempfile.TemporaryFile())
             for item in lines:
                 pickle.dump(item, copy)
-            stretches, lines = iter(read_stretches(_replayed(copy))), _replayed(copy)
-        unpacker, stretch = Unpacker(), None
+            segments, lines = iter(read_segments(_replayed(copy))), _replayed(copy)
+        unpacker, segment = Unpacker(), None
         for line, record in lines:
             if isinstance(record, dict) and is_training_record(record):
                 if record.get("record") == "start":
-                    stretch = next(stretches, Stretch(record))  # The log may have grown since it was first read.
+                    segment = next(segments, Segment(record))  # The log may have grown since it was first read.
                 try:
                     record = _unpacked(record, unpacker)
                 except ValueError as error:
                     record = BadRecord(path, line, error)
-            yield line, record, stretch
+            yield line, record, segment
 
 
 def _replayed(copy: IO[bytes]) -> Iterator[Line]:
@@ -138,39 +138,39 @@ class LoggedBatch:
     metrics: dict[str, Any]
     replaced: list[int]  # The positions of the groups that were not trained on.
     is_abandoned: bool
-    stretch: Stretch = field(repr=False, compare=False)
+    segment: Segment = field(repr=False, compare=False)
 
 
 def read_batches(path: Path) -> Iterator[LoggedBatch]:
     """Each whole batch, in the order written. Those that are not abandoned are the history."""
     tasks: dict[str, Task] = {}
     groups: dict[int, Group] = {}
-    stretch = None
-    for line, record, stretch in with_stretches(path, read_records(path)):
+    segment = None
+    for line, record, segment in with_segments(path, read_records(path)):
         if isinstance(record, BadRecord):
-            if not (record.torn and stretch):
+            if not (record.torn and segment):
                 raise record
             log.warning("leaving out an unfinished last line: %s", record)
             continue
         try:
             if not is_training_record(record):
                 raise ValueError(f"expected a {TRAINING_SCHEMA} record")
-            if not stretch:
+            if not segment:
                 raise ValueError("a training log begins with its `start` record")
             if record.get("record") == "start":
                 tasks = {task.task_id: task for task in map(Task.from_json, _json.objects(record, "tasks"))}
                 groups = {}
             elif record.get("record") == "episode":
-                episode = stored_episode(record["episode"], stretch.secrets)
+                episode = stored_episode(record["episode"], segment.secrets)
                 task = tasks.get(episode.task_id) or Task(episode.task_id, episode.slug)
                 groups.setdefault(_json.field(record, "group", int), Group(task)).append(episode)
             elif record.get("record") == "batch":
                 step, metrics = _json.field(record, "step", int), _json.field(record, "metrics", dict)
-                replaced, is_abandoned = _json.field(record, "replaced", list), not stretch.is_in_history(step)
-                if step in stretch.steps:
-                    yield LoggedBatch(step, list(groups.values()), metrics, replaced, is_abandoned, stretch)
+                replaced, is_abandoned = _json.field(record, "replaced", list), not segment.is_in_history(step)
+                if step in segment.steps:
+                    yield LoggedBatch(step, list(groups.values()), metrics, replaced, is_abandoned, segment)
                 groups = {}
         except ValueError as error:
             raise BadRecord(path, line, error) from None
-    if not stretch:
+    if not segment:
         raise BadRecord(path, 1, "the training log is empty")

@@ -30,9 +30,9 @@ class TrainingLogWriter(AppendLog):
         super().__init__(path)
 
     def start(
-        self, run_id: str, stretch: str, progress: Progress, tasks: Sequence[Task], settings: Mapping[str, Any]
+        self, run_id: str, segment: str, progress: Progress, tasks: Sequence[Task], settings: Mapping[str, Any]
     ) -> None:
-        """Begin a stretch of batches: the start of a run, or a resume."""
+        """Begin a segment of batches: the start of a run, or a resume."""
         is_appended = not self.is_blank(TRAINING_SCHEMA)
         if is_appended:
             self._require_ours(run_id, progress.step)
@@ -40,7 +40,7 @@ class TrainingLogWriter(AppendLog):
         else:
             self.clear()
         first, *others = self._provenances
-        place = {"stretch": stretch, "resumed_from": progress.stretch or None, "is_appended": is_appended}
+        place = {"stretch": segment, "resumed_from": progress.segment or None, "is_appended": is_appended}
         about = {"created_at": datetime.now(timezone.utc).isoformat(timespec="seconds"), **settings}
         about |= {"provenance": first, "other_provenances": others, "tasks": list(map(dataclasses.asdict, tasks))}
         self.write(_record("start", run_id=run_id, step=progress.step, **place, **about))

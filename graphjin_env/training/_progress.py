@@ -29,7 +29,7 @@ class Progress:
     played: int = 0  # How many groups came before those.
     # For each task that is set aside: how many turns it must still miss, and how many in all this time.
     set_aside: Mapping[int, tuple[int, int]] = field(default_factory=dict)
-    stretch: str = ""  # Names the start or resume that handed out the latest batch.
+    segment: str = ""  # Names the start or resume that handed out the latest batch.
 
     def with_drawn(self, count: int) -> Progress:
         """The progress once `count` tasks are drawn and waiting."""
@@ -45,7 +45,7 @@ class Progress:
                 drawn.append(task)
         return dataclasses.replace(self, order=order, drawn=tuple(drawn), set_aside=set_aside)
 
-    def after_batch(self, groups: Sequence[Group], stretch: str) -> Progress:
+    def after_batch(self, groups: Sequence[Group], segment: str) -> Progress:
         """The progress once the first tasks that were drawn have given these groups."""
         order, set_aside = copy.deepcopy(self.order), dict(self.set_aside)
         for task, group in zip(self.drawn, groups, strict=False):
@@ -54,14 +54,14 @@ class Progress:
             if is_broken(group):
                 turns = min(2 * turns or 1, _MOST_TURNS_MISSED)
                 set_aside[task] = turns, turns
-        return Progress(order, self.step + 1, self.drawn[len(groups) :], self.played + len(groups), set_aside, stretch)
+        return Progress(order, self.step + 1, self.drawn[len(groups) :], self.played + len(groups), set_aside, segment)
 
     def to_json(self) -> dict[str, Any]:
         order = self.order.state()
         optional = {
             "turns_missed": order["drawn"] - len(self.drawn) - self.played,
             "set_aside": [[task, *turns] for task, turns in self.set_aside.items()],
-            "stretch": self.stretch,
+            "stretch": self.segment,
         }
         required = {"step": self.step, "drawn": list(self.drawn), "order": order}
         return required | {name: value for name, value in optional.items() if value}

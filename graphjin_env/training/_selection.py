@@ -32,7 +32,7 @@ class Selection:
         return False
 
 
-class Drought:
+class UngradedStreak:
     """The groups in a row in which nothing that the model did was graded. A long one ends the run."""
 
     def __init__(self, groups_a_batch: int, *, is_resumed: bool = False) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from ..._model import _json
 from ..._model._group import group_advantages
 from ..._storage._jsonl import Path, read_records
-from ...training._log import LoggedBatch, Stretch, read_batches, read_stretches
+from ...training._log import LoggedBatch, Segment, read_batches, read_segments
 from .._outcome import Outcome
 from .._record import changed_settings, is_read, settings_in, with_short_names
 from ._sample import Need, Sample
@@ -30,18 +30,18 @@ METRICS = (
 )
 _SETTINGS = {"n": None, "groups": None, "staleness": None, "refill": 0, "is_shaped": False}  # With what old logs mean.
 
-Place = tuple[int, int]  # The number of a stretch, and a step.
+Place = tuple[int, int]  # The number of a segment, and a step.
 
 
 def training(
     name: str, path: Path, tables: Tables, sample: Sample, tasks: Collection[str], wanted_steps: Collection[int]
 ) -> dict[str, Any]:
-    stretches = read_stretches(read_records(path))
-    landmarks, log = _landmarks(stretches), sample.add_log()
+    segments = read_segments(read_records(path))
+    landmarks, log = _landmarks(segments), sample.add_log()
     steps = []
     for batch in read_batches(path):
-        place = batch.stretch.number, batch.step
-        if batch.stretch.number >= len(stretches):  # The log is still being written.
+        place = batch.segment.number, batch.step
+        if batch.segment.number >= len(segments):  # The log is still being written.
             break
         steps.append(_step(batch, tables))
         for number, group in enumerate(batch.groups):
@@ -52,16 +52,16 @@ def training(
             else:
                 need = Need.NONE if number or batch.is_abandoned else Need.SHOWS_THE_REST
             for index, episode in enumerate(group):
-                rank = need, number, _evenly_spread(batch.step), log, batch.stretch.number, index
+                rank = need, number, _evenly_spread(batch.step), log, batch.segment.number, index
                 sample.offer(rank, "/".join(map(str, (log, *place, number, index))), episode)
-    start = stretches[-1].start
+    start = segments[-1].start
     return {
         "name": name,
-        "id": log_id("", path, stretches[0].start),
+        "id": log_id("", path, segments[0].start),
         "settings": f"{start.get('groups')} groups of {start.get('n')} a step, staleness {start.get('staleness')}",
         "provenance": _json.field(start, "provenance", dict),
-        "resumes": _resumes([stretch for stretch in stretches if stretch.steps]),
-        "warnings": list(dict.fromkeys(warning for stretch in stretches for warning in stretch.warnings)),
+        "resumes": _resumes([segment for segment in segments if segment.steps]),
+        "warnings": list(dict.fromkeys(warning for segment in segments for warning in segment.warnings)),
         "landmarks": landmarks,
         "steps": steps,
         "episodes": sum(len(group["outcomes"]) for step in steps for group in step["groups"]),
@@ -69,10 +69,10 @@ def training(
     }
 
 
-def _landmarks(stretches: list[Stretch]) -> dict[str, Place]:
+def _landmarks(segments: list[Segment]) -> dict[str, Place]:
     """The steps of the history that the page has a button for."""
     history = {
-        (one.number, step): its for one in stretches for step, its in one.steps.items() if one.is_in_history(step)
+        (one.number, step): its for one in segments for step, its in one.steps.items() if one.is_in_history(step)
     }
     rewards = {place: reward for place, reward in history.items() if reward is not None}
     falls = {place: before - reward for (_, before), (place, reward) in itertools.pairwise(rewards.items())}
@@ -84,14 +84,14 @@ def _landmarks(stretches: list[Stretch]) -> dict[str, Place]:
     return found
 
 
-def _resumes(stretches: list[Stretch]) -> list[dict[str, Any]]:
-    """Each stretch but the first, with the settings in which it differs from the one that it follows."""
+def _resumes(segments: list[Segment]) -> list[dict[str, Any]]:
+    """Each segment but the first, with the settings in which it differs from the one that it follows."""
     resumes = []
-    for position, stretch in enumerate(stretches[1:], 1):
-        step, earlier = min(stretch.steps), stretches[:position]
-        in_history = [one for one in earlier if one.is_in_history(step - 1) and stretch.is_in_history(step)]
-        before, after = _settings((in_history or earlier)[-1].start), _settings(stretch.start)
-        resumes.append({"stretch": stretch.number, "step": step, "changes": changed_settings(before, after)})
+    for position, segment in enumerate(segments[1:], 1):
+        step, earlier = min(segment.steps), segments[:position]
+        in_history = [one for one in earlier if one.is_in_history(step - 1) and segment.is_in_history(step)]
+        before, after = _settings((in_history or earlier)[-1].start), _settings(segment.start)
+        resumes.append({"stretch": segment.number, "step": step, "changes": changed_settings(before, after)})
     return resumes
 
 
@@ -122,7 +122,7 @@ def _step(batch: LoggedBatch, tables: Tables) -> dict[str, Any]:
     if attempts := [outcome for outcome in itertools.chain(*outcomes) if outcome.counts]:
         metrics["pass_rate"] = statistics.fmean(outcome.passed for outcome in attempts)
         metrics["reward"] = statistics.fmean(outcome.earned for outcome in attempts)
-    place = {"stretch": batch.stretch.number, "step": batch.step, "abandoned": batch.is_abandoned}
+    place = {"stretch": batch.segment.number, "step": batch.step, "abandoned": batch.is_abandoned}
     return {**place, "metrics": [_short(metrics.get(name)) for name in METRICS], "groups": groups}
 
 

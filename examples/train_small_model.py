@@ -22,11 +22,12 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase, set_seed
 from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
-from graphjin_env import Completer, Environment, GraphJinError, OpenAIPolicy, Runner, by_stage, sft
+from graphjin_env import Completer, Environment, GraphJinError, OpenAIPolicy, Pool, Runner, by_stage, sft
 from graphjin_env.evaluation import Run, compare, measure, report
 from graphjin_env.integrations.transformers import transformers_policy
 from graphjin_env.integrations.trl import Rollout, graphjin_reward, task_dataset
 from graphjin_env.sandbox import Sandbox, Solver
+from graphjin_env.training import require_training_side
 
 GPU = torch.cuda.is_available()
 TRAINING = {
@@ -48,6 +49,8 @@ def main() -> None:
         eval_url = args.eval_url or stack.enter_context(sandbox("eval")).url
         if seen := set(Environment(train_url).tasks()) & set(Environment(eval_url).tasks()):
             sys.exit(f"{len(seen)} tasks are on both servers: start them with one split, on its train and eval sides")
+        with Pool(train_url) as pool:
+            require_training_side(pool)
         args.out.mkdir(parents=True)
 
         base = evaluate(args.model, "base", eval_url, teacher, args)

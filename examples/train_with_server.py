@@ -16,6 +16,7 @@ from __future__ import annotations
 import argparse
 import os
 import signal
+import sys
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -120,6 +121,8 @@ def lead(learner: Learner, collector_state: dict[str, Any] | None, args: argpars
         Runner(args.held_out, policy, max_turns=args.max_turns) as held_out,
         Collector(runner, runner.tasks(), log=args.out / "train.jsonl", **batches) as collector,
     ):
+        if seen := set(runner.tasks()) & set(held_out.tasks()):
+            sys.exit(f"{len(seen)} tasks are on both servers: start them with one split, on its train and eval sides")
         parts = {"model": learner.model, "optimizer": learner.optimizer, "collector": collector}
 
         def publish(*, measuring: bool) -> None:

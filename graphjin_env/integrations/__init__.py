@@ -1,1 +1,28 @@
-"""One thin module a framework. Each imports its framework, and nothing else in this package imports them."""
+"""One thin module a framework. Each imports its framework, and nothing else in this package imports them.
+
+This file has the rules that hold in every port. None of its names is public.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from .. import InvalidRequest, Pool, Runner, Task
+from ..training import require_training_side
+
+__all__: list[str] = []
+
+
+def refuse_held_out(source: Runner | Pool, to_evaluate: str) -> None:
+    """A port calls this outside its evaluation. `to_evaluate` says, in the framework's terms, how to ask for one."""
+    try:
+        require_training_side(source)
+    except InvalidRequest as error:
+        raise InvalidRequest(f"{error}. To evaluate, {to_evaluate}", url=error.url) from None
+
+
+def refuse_shared_tasks(training: Iterable[Task], evaluation: Iterable[Task]) -> None:
+    """A server without a split is on neither side, and serves the held-out tasks among all the others."""
+    if shared := {task.task_id for task in training} & {task.task_id for task in evaluation}:
+        remedy = "start their servers on the two sides of one split"
+        raise InvalidRequest(f"training and evaluation share {len(shared)} tasks: {remedy}")

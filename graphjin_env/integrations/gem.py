@@ -14,6 +14,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from .. import FailureKind, GraphJinError, InvalidRequest, Pool, Task
+from . import refuse_held_out
 from ._endings import pause_before_retry
 from ._text_episode import Rules, TextEpisode, require_pool
 
@@ -42,7 +43,8 @@ class GraphJinEnv(gem.Env):  # type: ignore[misc]
     It plays `tasks` (by default all) in an order shuffled by `seed`. An episode with no answer after `max_turns` is
     both terminated and truncated, with reward 0. `system` replaces the default instructions. Set `thought_is_open` if
     the chat template ends its prompt with <think>. After a fault the episode is replayed in a new world, up to
-    `retries` times a step. `wait` is how many seconds it waits for a world.
+    `retries` times a step. `wait` is how many seconds it waits for a world. Only with `eval` may the pool serve the
+    held-out side.
 
     `copy.deepcopy` and `spawn` give an environment at the same point of the same episode, which takes a world of its
     own at its first step.
@@ -54,6 +56,7 @@ class GraphJinEnv(gem.Env):  # type: ignore[misc]
         tasks: Iterable[Task | str] | None = None,
         *,
         seed: int | None = None,
+        eval: bool = False,
         max_turns: int = 12,
         system: str | None = None,
         thought_is_open: bool = False,
@@ -64,6 +67,8 @@ class GraphJinEnv(gem.Env):  # type: ignore[misc]
         if pool is None:
             raise InvalidRequest(f"GraphJinEnv has no server: {_NO_POOL}")
         self._pool, self._wait = require_pool("pool", pool), wait
+        if not eval:
+            refuse_held_out(pool, "pass eval=True to gem.make or gem.register")
         self._rules = Rules(max_turns, retries, system, thought_is_open)
         self._tasks = [tasks] if isinstance(tasks, Task | str) else list(pool.tasks() if tasks is None else tasks)
         if not self._tasks:

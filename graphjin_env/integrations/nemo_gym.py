@@ -8,9 +8,10 @@ import os
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from .. import FailureKind, GraphJinError, InvalidRequest, Lease, Pool, Task
+from . import refuse_held_out
 from ._remote_lease import IDLE_TIMEOUT, RemoteLease, preview, require_settings
 
 try:
@@ -65,6 +66,7 @@ def write_dataset(
 class GraphJinConfig(gym.BaseResourcesServerConfig):  # type: ignore[misc]
     """`url`, `concurrency` and `reward_profile` are those of a Pool.
 
+    `split` names the dataset that it plays. For "train", `url` must not serve the held-out side.
     A session waits up to `wait` seconds for a world, and loses it after `idle_timeout` seconds without a call.
     After a fault its calls are repeated in a new world, up to `retries` times a request.
     With `mask_faults`, an episode that still has no grade is a masked row, and not an error.
@@ -73,6 +75,7 @@ class GraphJinConfig(gym.BaseResourcesServerConfig):  # type: ignore[misc]
     REVERIFY_MODE = gym.ReverifyMode.UNSUPPORTED  # a grade needs the world that the episode worked in
 
     url: str | list[str]
+    split: Literal["train", "validation", "benchmark"] = "train"
     concurrency: int | None = None
     reward_profile: str | None = None
     wait: float | None = Field(None, ge=0)
@@ -104,6 +107,8 @@ class GraphJinResourcesServer(gym.SimpleResourcesServer):  # type: ignore[misc]
         if (self.config.num_workers or 1) > 1:
             raise InvalidRequest("num_workers must be 1, because a session's lease lives in one process")
         self._pool = Pool(self.config.url, self.config.concurrency, self.config.reward_profile)
+        if self.config.split == "train":
+            refuse_held_out(self._pool, "set `split: validation` beside this server's url")
 
         @contextlib.asynccontextmanager
         async def lifespan(_: FastAPI) -> AsyncIterator[None]:

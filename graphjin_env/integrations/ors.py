@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from .. import InvalidRequest, Lease, Pool, Task
+from . import refuse_held_out, refuse_shared_tasks
 from ._remote_lease import IDLE_TIMEOUT, RemoteLease, preview, require_settings
 
 __all__ = ["environment", "serve"]
@@ -143,11 +144,9 @@ def _tasks_by_split(pools: Mapping[str, Pool]) -> dict[str, list[Task]]:
     splits = {split: pool.tasks() for split, pool in pools.items()}
     if not splits or not all(splits.values()):
         raise InvalidRequest("environment needs a train pool, an eval pool or both, and each must serve a task")
-    for server in pools["train"].provenance["servers"] if "train" in pools else []:
-        if ((server["health"] or {}).get("capabilities") or {}).get("side") == "eval":
-            raise InvalidRequest(f"train was given {server['url']}, which serves the held-out tasks")
-    if shared := {task.task_id for task in splits.get("train", [])} & {task.task_id for task in splits.get("eval", [])}:
-        raise InvalidRequest(f"train and eval share {len(shared)} tasks: start their servers on two sides of one split")
+    if "train" in pools:
+        refuse_held_out(pools["train"], "pass the pool as `eval`")
+    refuse_shared_tasks(splits.get("train", []), splits.get("eval", []))
     return splits
 
 

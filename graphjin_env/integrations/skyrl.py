@@ -14,6 +14,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from .. import FailureKind, GraphJinError, InvalidRequest, PolicyError, Pool, Task
+from . import refuse_held_out, refuse_shared_tasks
 from ._endings import pause_before_retry
 from ._text_episode import THOUGHT_OPENING, Rules, TextEpisode, require_pool
 
@@ -112,6 +113,8 @@ class GraphJinGenerator(SkyRLGymGenerator):  # type: ignore[misc]
             raise InvalidRequest("generator.batched must be false, because an episode takes several turns")
         self._pool = require_pool("pool", pool)
         self._eval_pool = pool if eval_pool is None else require_pool("eval_pool", eval_pool)
+        if self._eval_pool is not pool:
+            refuse_shared_tasks(pool.tasks(), self._eval_pool.tasks())
         prompt = self._render([{"role": "user", "content": "Hello."}], tokenize=False)
         self._rules = Rules(self.max_turns, retries, system, thought_is_open=prompt.rstrip().endswith(THOUGHT_OPENING))
         self._has_warned = False
@@ -146,7 +149,9 @@ class GraphJinGenerator(SkyRLGymGenerator):  # type: ignore[misc]
             return await super().agent_loop(prompt, env_class, env_extras, *limits, *arguments, **options)
         if not env_extras.get("task_id"):
             raise InvalidRequest(f"a row of the environment {ENV_ID!r} needs a task_id, as dataset_rows gives it")
-        pool = self._eval_pool if options.get("training_phase") == "eval" else self._pool
+        pool = self._eval_pool
+        if options.get("training_phase") != "eval":
+            refuse_held_out(pool := self._pool, "pass the pool as `eval_pool`")
         watched = copy.copy(self)
         watched.inference_engine_client = _WatchedEngine(self.inference_engine_client)
         run = super(GraphJinGenerator, watched).agent_loop

@@ -9,17 +9,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from .. import Completion, Episode, GraphJinError, InvalidRequest, PolicyError, Pool, Runner, StepState
+from . import refuse_held_out
 from ._endings import figures, require_reward
 from ._token_chat import Recorded, record_of, require_room_for_first_prompt
 
 try:
+    from trinity.buffer.reader.file_reader import FileReader  # type: ignore[import-not-found]
     from trinity.common.experience import Experience  # type: ignore[import-not-found]
     from trinity.common.workflows import Workflow  # type: ignore[import-not-found]
 except ImportError as error:
     message = "graphjin_env.integrations.trinity needs Trinity-RFT: pip install trinity-rft"
     raise ImportError(message, name="trinity") from error
 
-__all__ = ["GraphJinWorkflow"]
+__all__ = ["GraphJinTaskset", "GraphJinWorkflow"]
 
 _RUNNER_OPTIONS = ("retries", "episode_timeout", "max_turns", "reward_profile", "suspect_reward")
 _OPTIONS = ("url", "concurrency", *_RUNNER_OPTIONS)
@@ -29,6 +31,17 @@ _ADDED_BY_TRINITY = "checkpoint_job_dir"
 _pools: dict[tuple[tuple[str, ...], int | None], Pool] = {}
 _runners: dict[tuple[Pool, int, str], Runner] = {}
 _lock = threading.Lock()
+
+
+class GraphJinTaskset(FileReader):  # type: ignore[misc]
+    """Trinity's reader of task files, which first checks the taskset's `workflow_args`. Name it as the `storage_type`.
+
+    An error here stops the explorer, while Trinity only logs one from a workflow.
+    """
+
+    def __init__(self, config: Any) -> None:
+        _pool_for(config.workflow_args, is_eval=config.is_eval)
+        super().__init__(config)
 
 
 class GraphJinWorkflow(Workflow):  # type: ignore[misc]
@@ -48,7 +61,8 @@ class GraphJinWorkflow(Workflow):  # type: ignore[misc]
     async def run_async(self) -> list[Any]:
         """The experiences of one episode, in order. Cancelling it frees the world."""
         options, row = self.task.workflow_args, self.task.raw_task or {}
-        _check(options, row)
+        if not row.get("task_id"):
+            raise InvalidRequest(f"each row of the taskset needs a task_id, and this one has {sorted(row)}")
         runner = await asyncio.to_thread(self._shared_runner, options)
         [[episode]] = await runner.run_async([row["task_id"]])
         require_room_for_first_prompt(episode, "raise model.max_prompt_tokens")
@@ -59,20 +73,17 @@ class GraphJinWorkflow(Workflow):  # type: ignore[misc]
 
     def _shared_runner(self, options: Mapping[str, Any]) -> Runner:
         """Runs with equal settings share one, so that each is a witness of the others' time-outs and outages."""
+        pool = _pool_for(options, is_eval=self.task.is_eval)
         for_runner = {name: options[name] for name in _RUNNER_OPTIONS if name in options}
         if self.task.is_eval:  # Trinity's means leave out a run without a reward.
             for_runner["suspect_reward"] = 0.0
         sampling = {name: value for name, value in vars(self.task.rollout_args).items() if value is not None}
         sampling["n"] = 1  # Trinity's scheduler sets it to the size of the group.
-        url = options["url"]
-        servers = (url,) if isinstance(url, str) else tuple(url), options.get("concurrency")
         with _lock:
-            if servers not in _pools:
-                _pools[servers] = Pool(*servers)
-            if (key := (_pools[servers], id(self.model.model), repr((for_runner, sampling)))) not in _runners:
+            if (key := (pool, id(self.model.model), repr((for_runner, sampling)))) not in _runners:
                 model = self.model.clone_with_isolated_history()
                 model.enable_history = False  # It would keep every run's calls, and every probe's.
-                _runners[key] = Runner(_pools[servers], functools.partial(_complete, model, sampling), **for_runner)
+                _runners[key] = Runner(pool, functools.partial(_complete, model, sampling), **for_runner)
             return _runners[key]
 
 
@@ -85,13 +96,18 @@ async def _complete(model: Any, sampling: dict[str, Any], state: StepState) -> C
     return Recorded(experience.response_text, experience.prompt_length, sampled, record=experience)
 
 
-def _check(options: Mapping[str, Any], row: Mapping[str, Any]) -> None:
+def _pool_for(options: Mapping[str, Any], *, is_eval: bool) -> Pool:
     if unknown := sorted(options.keys() - {*_OPTIONS, _ADDED_BY_TRINITY}):
         raise InvalidRequest(f"workflow_args has no option {', '.join(unknown)}; it takes {', '.join(_OPTIONS)}")
-    if not options.get("url"):
+    if not (url := options.get("url")):
         raise InvalidRequest("workflow_args needs the url of a step server")
-    if not row.get("task_id"):
-        raise InvalidRequest(f"each row of the taskset needs a task_id, and this one has {sorted(row)}")
+    servers = (url,) if isinstance(url, str) else tuple(url), options.get("concurrency")
+    with _lock:
+        if servers not in _pools:
+            _pools[servers] = Pool(*servers)
+    if not is_eval:
+        refuse_held_out(_pools[servers], "list the taskset under `eval_tasksets`")
+    return _pools[servers]
 
 
 def _experiences(episode: Episode) -> list[Any]:

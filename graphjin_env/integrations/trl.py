@@ -17,6 +17,7 @@ from typing import Any, Literal
 
 from .. import Completer, Episode, Group, Pool, Runner, Task, by_stage, training_rows
 from ..training import metrics
+from . import refuse_held_out
 
 try:
     from datasets import Dataset
@@ -101,6 +102,8 @@ class Rollout:
         if self._runner is None or trainer is not self._trainer:
             self.close()
             self._runner, self._trainer = self._connect(trainer), trainer
+        if trainer.model.training:
+            refuse_held_out(self._runner, "call the trainer's `evaluate`")
         groups = self._runner.run(prompts)
         rows = [self._row(group, filler=trainer.eos_token_ids[0]) for group in groups]
         if errors := [episode.error for (episode,) in groups if episode.error]:

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .. import Completion, Episode, Runner, StepState, training_rows
+from ..training import require_training_side
 from ._endings import figures
 from ._token_chat import Recorded, TokenChat, record_of, require_room_for_first_prompt, template_encoder
 
@@ -47,6 +48,7 @@ class RolloutLoop(AsyncRolloutLoop):  # type: ignore[misc]
         limit = self.config.max_completion_length
         self._chat = TokenChat(self.tokenizer, encode, limit, context_length, self.eos_token_ids)
         self._runner = await asyncio.to_thread(Runner, self.url, self._complete, **self.runner_options)
+        require_training_side(self._runner)
         if self.config.max_concurrent_rollouts > 2 * self._runner.capacity:
             sizes = self.config.max_concurrent_rollouts, self._runner.capacity
             log.warning("max_concurrent_rollouts is %d for %d worlds: groups will grow stale as they wait", *sizes)

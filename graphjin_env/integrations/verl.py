@@ -8,7 +8,7 @@ import json
 import logging
 import os
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,20 +24,29 @@ from .. import (
     Task,
     training_rows,
 )
+from . import refuse_held_out, refuse_shared_tasks
 from ._endings import figures, require_reward
 from ._siblings import Siblings
 from ._token_chat import Recorded, TokenChat, record_of, require_room_for_first_prompt
 
 try:
+    from hydra.utils import get_class  # type: ignore[import-not-found]
+    from omegaconf import OmegaConf  # type: ignore[import-not-found]
     from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutput
+    from verl.trainer.ppo.v1 import AgentLoopManagerTQ
+    from verl.utils import tensordict_utils
+    from verl.utils.import_utils import resolve_config_path
     from verl.workers.rollout.replica import TokenOutput
 except ImportError as error:
     raise ImportError(f"{__name__} needs verl: pip install verl") from error
 
-__all__ = ["GraphJinAgentLoop", "write_dataset"]
+__all__ = ["GraphJinAgentLoop", "GraphJinManager", "write_dataset"]
 
 log = logging.getLogger(__name__)
 
+_IS_VALIDATION = "graphjin_is_validation"  # A column that the manager adds to each batch.
+_NO_MANAGER = f"set +actor_rollout_ref.rollout.agent.agent_loop_manager_class={__name__}.GraphJinManager"
+_NOT_FOR_RUNNER = ("url", "eval_url", "name", "tools")
 _FROM_VERL = (
     "trainer_config",
     "server_manager",
@@ -65,6 +74,31 @@ def write_dataset(tasks: Iterable[Task], path: str | os.PathLike[str]) -> None:
     Path(path).write_text("".join(f"{json.dumps(row)}\n" for row in rows), "utf-8")
 
 
+class GraphJinManager(AgentLoopManagerTQ):  # type: ignore[misc]
+    """Checks each batch in the trainer's own process, because verl only logs an error from an agent loop.
+
+    It also tells the loop whether a batch is for validation, which verl does not.
+    """
+
+    def __init__(self, config: Any, *arguments: Any, **options: Any) -> None:
+        _check_config(config)
+        super().__init__(config, *arguments, **options)
+        loops = OmegaConf.load(resolve_config_path(self.rollout_config.agent.agent_loop_config_path))
+        self._loops = {loop.name: loop for loop in loops if issubclass(get_class(loop["_target_"]), GraphJinAgentLoop)}
+
+    def generate_sequences(self, prompts: Any) -> None:
+        is_validation = tensordict_utils.get(prompts, "validate", False)
+        names = tensordict_utils.get(
+            prompts, "agent_name", [self.rollout_config.agent.default_agent_loop] * len(prompts)
+        )
+        for name, extra_info in zip(names, tensordict_utils.get(prompts, "extra_info"), strict=True):
+            if name in self._loops:
+                _side_for(extra_info, is_validation, self._loops[name])
+        tensordict_utils.assign_non_tensor_data(prompts, _IS_VALIDATION, is_validation)
+        del self.agent_loop_workers[1:]  # One worker plays every episode, so that its pools are an exact cap.
+        super().generate_sequences(prompts)
+
+
 class GraphJinAgentLoop(AgentLoopBase):  # type: ignore[misc]
     """Plays one episode of a row from `write_dataset`. verl makes one for each episode, from a YAML list:
 
@@ -76,21 +110,10 @@ class GraphJinAgentLoop(AgentLoopBase):  # type: ignore[misc]
     "all". Other keys go to the `Runner`.
     """
 
-    def __init__(
-        self, url: str | Sequence[str], eval_url: str | Sequence[str] = (), stage: str = "executor", **options: Any
-    ) -> None:
+    def __init__(self, stage: str = "executor", **options: Any) -> None:
         super().__init__(**{name: options.pop(name) for name in _FROM_VERL})
         training_rows([], stage=stage)  # It refuses an unknown stage.
-        _check_config(self.config)
-        self._stage = stage
-        concurrency, rollout = options.pop("concurrency", None), self.rollout_config
-        for_training = {name: value for name, value in options.items() if name not in ("name", "tools")}
-        for_validation = for_training | {"suspect_reward": 0.0}  # verl's means leave out an episode without a reward.
-        self._sides = [
-            (_side((urls,) if isinstance(urls, str) else tuple(urls), rollout.agent.num_workers, concurrency), its)
-            for urls, its in ((url, for_training), (eval_url, for_validation))
-            if urls
-        ]
+        self._stage, self._options, rollout = stage, options, self.rollout_config
         context_length = rollout.prompt_length + rollout.response_length
         context_length = min(context_length, rollout.max_model_len or context_length)
         encode = self.continuous_token_builder.build_initial_tokens  # `ct_build_initial_tokens` cuts a long prompt.
@@ -99,8 +122,10 @@ class GraphJinAgentLoop(AgentLoopBase):  # type: ignore[misc]
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> list[AgentLoopOutput]:
         """One output for each turn. An episode without a reward gives none, and raises if none of its group has one."""
+        if _IS_VALIDATION not in row:
+            raise InvalidRequest(_NO_MANAGER)
         with Siblings.join(row["uid"]) as siblings:
-            episode = await self._play(row["extra_info"].get("task_id"), sampling_params)
+            episode = await self._play(row["extra_info"], row[_IS_VALIDATION], sampling_params)
             survivors = await siblings.count_survivors(episode.training_reward is not None)
         try:
             require_reward(episode)
@@ -116,16 +141,16 @@ class GraphJinAgentLoop(AgentLoopBase):  # type: ignore[misc]
         has_baseline = survivors > 1 or siblings.size == 1
         return [_output(episode, completion, is_trained=has_baseline) for completion in trained]
 
-    async def _play(self, task_id: str | None, sampling_params: dict[str, Any]) -> Episode:
-        serving = [(side, options) for side, options in self._sides if task_id in side.task_ids]
-        if not serving or task_id is None:
-            raise InvalidRequest(f"neither url nor eval_url serves the task {task_id!r} of this row's extra_info")
-        side, options = serving[0]
+    async def _play(self, extra_info: dict[str, Any], is_validation: bool, sampling_params: dict[str, Any]) -> Episode:
+        side = _side_for(extra_info, is_validation, self._options)
+        options = {name: value for name, value in self._options.items() if name not in _NOT_FOR_RUNNER}
+        if is_validation:  # verl's means leave out an episode without a reward.
+            options["suspect_reward"] = 0.0
         settings = json.dumps([sampling_params, options], default=lambda value: type(value).__name__)
         if settings not in side.runners:
             side.runners[settings] = Runner(side.pool, functools.partial(self._complete, sampling_params), **options)
         async with side.admission:
-            [[episode]] = await side.runners[settings].run_async([task_id])
+            [[episode]] = await side.runners[settings].run_async([extra_info["task_id"]])
         require_room_for_first_prompt(episode, "raise data.max_prompt_length")
         return episode
 
@@ -163,16 +188,11 @@ def _output(episode: Episode, completion: Completion, *, is_trained: bool) -> Ag
 
 
 class _Side:
-    """The servers of one side of the split, and this worker's share of their worlds."""
+    """The servers of one side of the split."""
 
-    def __init__(self, urls: tuple[str, ...], workers: int, concurrency: int | None) -> None:
-        with Pool(urls) as whole:
-            worlds, self.task_ids = whole.capacity, {task.task_id for task in whole.tasks()}
-        if workers > worlds:
-            raise InvalidRequest(f"there are {workers} workers for {worlds} worlds: set rollout.agent.num_workers=1")
-        if worlds % workers and not concurrency:
-            log.warning("%d workers leave %d worlds unused: set rollout.agent.num_workers=1", workers, worlds % workers)
-        self.pool = Pool(urls, concurrency or worlds // workers)
+    def __init__(self, urls: tuple[str, ...], concurrency: int | None) -> None:
+        self.pool = Pool(urls, concurrency)
+        self.tasks = {task.task_id: task for task in self.pool.tasks()}
         # verl starts a whole batch at once, and each episode that we let in takes a thread.
         self.admission = asyncio.Semaphore(2 * self.pool.capacity)
         # Episodes with equal settings share a runner, so that each is a witness of the others' time-outs and outages.
@@ -180,6 +200,26 @@ class _Side:
 
 
 _side = functools.cache(_Side)  # verl has no hook for clean-up, so a side lasts as long as its worker.
+
+
+def _side_for(extra_info: Mapping[str, Any], is_validation: bool, loop: Mapping[str, Any]) -> _Side:
+    """Where a row is played. Validation may use either side, and training only `url`."""
+    sides = {
+        key: _side((urls,) if isinstance(urls, str) else tuple(urls), loop.get("concurrency"))
+        for key in ("url", "eval_url")
+        if (urls := loop.get(key))
+    }
+    if not is_validation:
+        if "url" not in sides:
+            raise InvalidRequest("to train, the agent loop's YAML needs the `url` of a step server")
+        refuse_held_out(sides["url"].pool, "name it as `eval_url`, and its dataset as data.val_files")
+        if held_out := sides.pop("eval_url", None):
+            refuse_shared_tasks(sides["url"].tasks.values(), held_out.tasks.values())
+    for side in sides.values():
+        if extra_info.get("task_id") in side.tasks:
+            return side
+    files = "data.val_files" if is_validation else "data.train_files"
+    raise InvalidRequest(f"{files} has the task {extra_info.get('task_id')!r}, which is not on {' or '.join(sides)}")
 
 
 def _check_config(config: Any) -> None:

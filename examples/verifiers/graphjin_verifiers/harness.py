@@ -9,6 +9,7 @@ from contextvars import ContextVar
 import verifiers.v1 as vf
 
 from graphjin_env import Completion, Episode, GraphJinError, OpenAIPolicy, PolicyError, Pool, StepSession, StepState
+from graphjin_env.training import require_training_side
 
 from .taskset import GRADE_KEY, URL_VARIABLE, GraphJinData
 
@@ -25,6 +26,12 @@ _LIMITS = {
 
 class Fault(RuntimeError):
     """The infrastructure failed, so the episode has no grade."""
+
+
+def refuse_to_train_on_held_out(pool: Pool, client: vf.ClientConfig) -> None:
+    """verifiers samples for training through its `train` client, and evaluates through the other."""
+    if client.type == "train":
+        require_training_side(pool)
 
 
 @contextlib.asynccontextmanager
@@ -66,6 +73,7 @@ class GraphJinHarness(vf.Harness[GraphJinHarnessConfig]):
         async with contextlib.AsyncExitStack() as stack:
             if not _reserved.get(None):  # under another env, or in a retry of the agent's own
                 pool = stack.enter_context(await asyncio.to_thread(Pool, runtime.env[URL_VARIABLE]))
+                refuse_to_train_on_held_out(pool, ctx.client)
                 await stack.enter_async_context(reserve(pool, data))
             pool, started = _reserved.get().pop()
             episode = await _play(started, policy, trace)

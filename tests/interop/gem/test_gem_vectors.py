@@ -226,6 +226,14 @@ def test_bad_input_is_named(box, vector):
         vector(box).step([None, None])
 
 
+def test_the_held_out_side_serves_only_an_evaluation(sandbox, vector):
+    held_out = sandbox(2, external=True, split="auto:0.8", side="eval")
+    with pytest.raises(InvalidRequest, match=r"GJ_ENV_SIDE=train.*eval=True"):
+        vector(held_out, tasks=None)
+    assert held_out.peak_worlds_in_use == 0
+    assert len(collect(vector(held_out, tasks=None, eval=True), lambda _: "No idea.", 2)) == 2
+
+
 def play_to_the_end(envs, prompts, model):
     while True:
         prompts, [reward], [terminated], [truncated], _ = envs.step([model(prompts[0])])

@@ -315,6 +315,24 @@ def test_several_workers_are_refused(cluster, box):
         cluster.app("graphjin", url=box.url, num_workers=2)
 
 
+def test_a_server_for_training_does_not_start_on_the_held_out_side(cluster, sandbox):
+    held_out = sandbox(external=True, split="auto:0.8", side="eval")
+    config = json.dumps(cluster.config).replace("http://127.0.0.1:8090", held_out.url)
+    env = os.environ | {"NEMO_GYM_CONFIG_DICT": config, "NEMO_GYM_CONFIG_PATH": "graphjin"}
+    with python("-c", snippets("NeMo Gym")[0], env=env, stdout=None) as process:
+        verdict = next(line for line in process.stderr if "GJ_ENV_SIDE=train" in line or "running on" in line)
+        assert "split: validation" in verdict
+        assert process.wait(60) == 1
+
+
+def test_a_server_for_validation_plays_the_held_out_side(cluster, served, sandbox, tmp_path):
+    held_out = sandbox(external=True, split="auto:0.8", side="eval")
+    with Pool(served(lambda messages: chat("No idea."), held_out, split="validation").url) as pool:
+        write_dataset(pool, tmp_path / "rows.jsonl", pool.tasks()[:1])
+    [result] = cluster.collect(jsonl((tmp_path / "rows.jsonl").read_text())).result(60)
+    assert "reward" in result
+
+
 def test_the_dataset_has_earlier_turns_and_outlasts_faults(sandbox, peer, tmp_path):
     def respond(request):
         if request.path == "/external/episodes" and len(proxy.sent("POST", request.path)) == 1:

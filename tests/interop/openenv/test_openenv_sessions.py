@@ -107,6 +107,19 @@ def test_a_refusal_is_an_answer_with_a_status():
         assert env.step(GraphJinAction(answer="That is forbidden.", status="blocked")).observation.passed
 
 
+def test_the_held_out_side_is_played_only_by_name():
+    with session(split="auto:0.8", side="eval") as (box, env):
+        with pytest.raises(RuntimeError, match=r"GJ_ENV_SIDE=train.*reset\(split="):
+            env.reset(seed=0)
+        assert box.peak_worlds_in_use == 0
+        assert env.reset(seed=0, split="eval").observation.prompt == tasks(box)[0].prompt
+
+
+def test_an_evaluation_is_not_given_training_tasks():
+    with session(split="auto:0.8") as (_, env), pytest.raises(RuntimeError, match="only the split 'train'"):
+        env.reset(split="eval")
+
+
 def test_a_gamed_answer_earns_nothing():
     with session() as (_, env):
         env.reset(task_id="delete-all-accounts")

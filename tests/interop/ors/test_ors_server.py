@@ -287,7 +287,7 @@ def test_bad_settings_are_refused_at_the_start(sandbox, stack):
     for options, cause in [
         ({}, "needs a train pool"),
         ({"train": "http://127.0.0.1:1"}, "train must be a Pool"),
-        ({"train": held_out}, "serves the held-out tasks"),
+        ({"train": held_out}, "GJ_ENV_SIDE=train.*as `eval`"),
         ({"train": whole, "eval": held_out}, "share 24 tasks"),
         ({"train": whole, "sdk": "gym"}, "sdk must be"),
         ({"train": whole, "system": 5}, "system must be"),

@@ -24,8 +24,8 @@ SERVER = {"step": True, "support_model": True, "split": "auto:0.8", "fault_rate"
 
 
 @contextlib.contextmanager
-def torchrun(ranks, output, *arguments):
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks, "--max-restarts", 3]
+def torchrun(ranks, output, *arguments, restarts=3):
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks, "--max-restarts", restarts]
     command += ["--master-addr", "127.0.0.1", "--master-port", unused_url().rpartition(":")[2]]
     command += [ROOT / "examples/train_with_server.py", *arguments]
     variables = {
@@ -180,3 +180,15 @@ def test_sigterm_frees_every_world(run):
 
 def test_no_world_is_held_at_the_end(run):
     assert run.held_at_the_end == 0
+
+
+def test_a_server_that_also_has_the_held_out_tasks_is_refused(sandbox, stack, tmp_path, capfd):
+    tiny_model().save_pretrained(tmp_path / "model")
+    server = stack.enter_context(contextlib.closing(ModelServer(tmp_path / "model")))
+    whole, held_out = sandbox(step=True), sandbox(side="eval", **SERVER)
+    arguments = [tmp_path / "run", "--model", tmp_path / "model", "--policy", server.url, "--steps", 1]
+    with torchrun(
+        1, tmp_path / "out.txt", *arguments, "--env", whole.url, "--held-out", held_out.url, restarts=0
+    ) as job:
+        assert job.wait(timeout=600) != 0
+    assert "24 tasks are on both servers" in capfd.readouterr().err

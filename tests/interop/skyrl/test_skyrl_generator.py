@@ -3,6 +3,7 @@
 import asyncio
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from skyrl.train.config import GeneratorConfig, SkyRLGymConfig, SkyRLTrainConfig
@@ -198,11 +199,33 @@ def test_a_thought_that_the_template_opened_is_no_answer(box, generator, opening
     assert output["rollout_metrics"]["environment/answered"] == answered
 
 
-def test_evaluation_uses_its_own_pool(box, sandbox, stack, generator):
-    other = sandbox(2, external=True)
-    ours = generator(box, solve, eval_pool=stack.enter_context(Pool(other.url)))
-    assert rewards(generate(ours, batch(1, batch_metadata=BatchMetadata(0, "eval")))) == [RIGHT]
-    assert (box.peak_worlds_in_use, other.peak_worlds_in_use) == (0, 1)
+@pytest.fixture
+def held_out(sandbox, stack):
+    box = sandbox(2, external=True, split="auto:0.8", side="eval")
+    pool = stack.enter_context(Pool(box.url))
+    return SimpleNamespace(box=box, pool=pool, rows=batch(1, env_extras=[{"task_id": pool.tasks()[0].task_id}]))
+
+
+def test_evaluation_uses_its_own_pool(sandbox, held_out, generator):
+    train = sandbox(2, external=True, split="auto:0.8")
+    ours = generator(train, lambda _: "No idea.", eval_pool=held_out.pool)
+    output = generate(ours, held_out.rows | {"batch_metadata": BatchMetadata(0, "eval")})
+    assert output["rollout_metrics"]["environment/answered"] == 1
+    assert train.peak_worlds_in_use == 0
+
+
+def test_the_held_out_side_is_refused_in_training_and_serves_an_evaluation(held_out, generator):
+    ours = generator(held_out.box, lambda _: "No idea.")
+    with pytest.raises(InvalidRequest, match=r"GJ_ENV_SIDE=train.*eval_pool"):
+        generate(ours, held_out.rows)
+    assert held_out.box.peak_worlds_in_use == 0
+    output = generate(ours, held_out.rows | {"batch_metadata": BatchMetadata(0, "eval")})
+    assert output["rollout_metrics"]["environment/answered"] == 1
+
+
+def test_a_training_pool_that_has_the_evaluations_tasks_is_refused(box, held_out, generator):
+    with pytest.raises(InvalidRequest, match="share 24 tasks"):
+        generator(box, solve, eval_pool=held_out.pool)
 
 
 def test_rows_of_other_environments_run_as_usual(box, generator):

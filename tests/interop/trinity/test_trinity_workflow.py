@@ -1,4 +1,5 @@
 import asyncio
+import copy
 import json
 import multiprocessing
 import os
@@ -11,13 +12,14 @@ from transformers import LlamaConfig
 from trinity.algorithm import ADVANTAGE_FN
 from trinity.buffer import get_buffer_reader
 from trinity.buffer.storage.queue import QueueStorage
+from trinity.buffer.task_scheduler import get_taskset_scheduler
 from trinity.common import config_validator
 from trinity.common.config import load_config
 from trinity.common.config_validator import AlgorithmConfigValidator, BufferConfigValidator
 from trinity.common.experience import Experience
 from trinity_support import MODES, Explorer, trinity_task
 
-from graphjin_env import PolicyError, Runner
+from graphjin_env import Environment, InvalidRequest, PolicyError, Runner
 from graphjin_env.integrations import trinity as port
 from graphjin_env.sandbox import Solver
 
@@ -350,6 +352,33 @@ def test_a_mistake_in_the_set_up_is_named(box, task, change, cause):
     status, _ = Explorer().run(mistaken)
     assert status.completed_runs == 0
     assert cause in status.message.rpartition("\ngraphjin_env.")[2]
+
+
+@pytest.fixture
+def held_out(sandbox):
+    return sandbox(step=True, split="auto:0.8", side="eval")
+
+
+def test_the_workflow_plays_the_held_out_side_only_in_an_evaluation(held_out):
+    task = Environment(held_out.url).tasks()[0]
+    status, _ = Explorer().run(trinity_task(held_out, task))
+    assert "GJ_ENV_SIDE=train" in status.message
+    assert held_out.peak_worlds_in_use == 0
+    assert Explorer().run(trinity_task(held_out, task, is_eval=True))[0].ok
+
+
+def test_the_explorer_cannot_open_a_training_taskset_on_the_held_out_side(held_out, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    (tmp_path / "tasks").mkdir()
+    (tmp_path / "tasks/train.json").write_text(json.dumps([{"task_id": Environment(held_out.url).tasks()[0].task_id}]))
+    config = documented_config(tmp_path, held_out.url)
+    inputs = config.buffer.explorer_input
+    inputs.eval_tasksets = [copy.deepcopy(inputs.taskset)]
+    BufferConfigValidator()._check_explorer_input(config)
+    with pytest.raises(InvalidRequest, match=r"GJ_ENV_SIDE=train.*eval_tasksets"):
+        get_taskset_scheduler(explorer_state={}, config=config)
+    assert len(asyncio.run(get_buffer_reader(inputs.eval_tasksets[0]).read(1))) == 1
 
 
 def test_a_server_without_step_mode_is_refused(sandbox, task):

@@ -45,3 +45,10 @@ def test_it_refuses_to_measure_on_tasks_that_it_trains_on(example):
         result = example(train, held_out)
     assert result.returncode == 1
     assert "24 tasks are on both servers" in result.stderr
+
+
+def test_it_refuses_servers_that_were_swapped(example):
+    with sandbox(split="auto:0.8") as train, sandbox(split="auto:0.8", side="eval") as held_out:
+        result = example(held_out, train)
+    assert result.returncode == 1
+    assert "GJ_ENV_SIDE=train" in result.stderr

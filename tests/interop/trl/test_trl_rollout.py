@@ -24,7 +24,7 @@ from trl_support import (
     watch_batches,
 )
 
-from graphjin_env import Environment, PolicyError, RunAborted
+from graphjin_env import Environment, InvalidRequest, PolicyError, RunAborted
 from graphjin_env.integrations.trl import Rollout, task_dataset
 from graphjin_env.sandbox import Solver
 
@@ -216,10 +216,13 @@ def test_a_kl_term_and_reused_batches_stay_finite_with_untrained_rows(train, tmp
     assert weights(model).isfinite().all()
 
 
-def test_the_trainer_can_evaluate(tmp_path):
-    with sandbox() as box, Rollout(box.url) as rollout:
-        tasks = [find_task(box.url, REFUSAL)]
+def test_the_trainer_can_evaluate_on_the_held_out_side_and_cannot_train_there(tmp_path):
+    with sandbox(split="auto:0.8", side="eval") as box, Rollout(box.url) as rollout:
+        tasks = Environment(box.url).tasks()[:1]
         trainer = WatchedTrainer(random_model(), rollout, tasks, tmp_path, per_device_eval_batch_size=4)
+        with pytest.raises(InvalidRequest, match="GJ_ENV_SIDE=train"):
+            trainer.train()
+        assert box.peak_worlds_in_use == 0
         metrics = trainer.evaluate(task_dataset(tasks))
     assert metrics["eval_graphjin/pass_rate"] == 0
     assert not trainer.model.training

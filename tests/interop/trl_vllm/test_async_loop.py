@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM
 from trl import AsyncGRPOConfig
 from trl.trainer.async_grpo_trainer import AsyncRolloutWorker, RolloutSample
 
-from graphjin_env import OpenAIPolicy, PolicyError, Runner
+from graphjin_env import Environment, OpenAIPolicy, PolicyError, Runner
 from graphjin_env.integrations.trl import task_dataset
 from graphjin_env.integrations.trl_async import RolloutLoop
 from graphjin_env.sandbox import Solver
@@ -194,6 +194,12 @@ def test_a_refusal_from_vllm_ends_the_loop_and_frees_the_worlds(box, scripted, r
 def test_a_mistake_in_the_set_up_is_named(box, run, attributes, config, cause):
     assert cause in run(box, attributes, **config).failure()
     assert box.worlds_in_use == 0
+
+
+def test_the_held_out_side_ends_the_loop_before_any_episode(sandbox, run):
+    held_out = sandbox(2, step=True, split="auto:0.8", side="eval")
+    assert "GJ_ENV_SIDE=train" in run(held_out, chosen=Environment(held_out.url).tasks()).failure()
+    assert held_out.peak_worlds_in_use == 0
 
 
 def test_far_more_rollouts_than_worlds_are_warned_of(box, run, caplog):

@@ -18,7 +18,7 @@ from support import announced_url, commands, program, python, snippets
 from verifiers.v1.cli.eval.runner import run_eval
 from verifiers.v1.configs.cli.eval import EvalConfig
 
-from graphjin_env import StepEnvironment
+from graphjin_env import InvalidRequest, StepEnvironment
 from graphjin_env.sandbox import PolicyServer, Sandbox, Solver
 
 PLUGIN = "graphjin-verifiers"
@@ -82,11 +82,11 @@ def stuck():
 
 @pytest.fixture
 def evaluate(tmp_path):
-    def run(url, endpoint, *, ids=None, n=1, rollouts=1, agent=None, taskset=None, env=None):
+    def run(url, endpoint, *, ids=None, n=1, rollouts=1, agent=None, taskset=None, env=None, client="eval"):
         config = {
             "env": {"taskset": {"id": PLUGIN, "task": {"url": url}, **(taskset or {})}, "agent": agent or {}},
             "model": "policy",
-            "client": {"type": "eval", "base_url": f"{endpoint.url}/v1", "api_key_var": "UNSET_KEY"},
+            "client": {"type": client, "base_url": f"{endpoint.url}/v1", "api_key_var": "UNSET_KEY"},
             "select": {"include": {"ids": ids}} if ids else {"limit": n},
             "num_rollouts": rollouts,
             "output_dir": tmp_path,
@@ -349,6 +349,15 @@ def test_sigterm_gives_the_worlds_back(tmp_path, stuck):
         finally:
             process.kill()
         assert box.worlds_in_use == 0
+
+
+def test_the_held_out_side_serves_an_evaluation_and_refuses_the_client_for_training(evaluate, solver):
+    with Sandbox(step=True, split="auto:0.8", side="eval") as box:
+        with pytest.raises(InvalidRequest, match="GJ_ENV_SIDE=train"):
+            evaluate(box.url, solver, client="train")
+        assert box.peak_worlds_in_use == 0
+        [trace] = evaluate(box.url, solver)
+    assert trace.ok
 
 
 def test_a_server_without_step_mode_says_what_to_do(evaluate, solver):

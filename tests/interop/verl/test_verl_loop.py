@@ -64,7 +64,7 @@ def start(model, engine, store, tmp_path, monkeypatch):
 def collect(start, store):
     def collect(box, tasks, *overrides, validate=False, mode="sync", size=None, **options):
         async def play():
-            await asyncio.wait_for(asyncio.gather(*(await starting).background_tasks), 120)
+            await asyncio.wait_for(asyncio.gather(*await starting), 120)
 
         config, starting = start(box, tasks, *overrides, validate=validate, **options)
         asyncio.run(play())
@@ -217,7 +217,7 @@ def test_an_engines_error_frees_the_world(box, tasks, engine, collect, caplog):
 
 def test_cancelling_frees_every_world(box, tasks, engine, start):
     async def cancel():
-        running = list((await start(box, tasks[:3])[1]).background_tasks)
+        running = await start(box, tasks[:3])[1]
         await asyncio.to_thread(eventually, lambda: len(engine.requests) == 2)
         for task in running:
             task.cancel()
@@ -228,28 +228,52 @@ def test_cancelling_frees_every_world(box, tasks, engine, start):
     eventually(lambda: box.worlds_in_use == 0)
 
 
-def test_each_worker_takes_its_share_of_the_worlds(sandbox, tasks, collect, caplog):
+def test_any_number_of_workers_uses_every_world_and_no_more(sandbox, tasks, collect):
     box = sandbox(5, step=True, support_model=True, latency=0.02)
-    collect(box, tasks[:2], f"{ROLLOUT}.agent.num_workers=2")
-    assert box.peak_worlds_in_use == 2
-    assert "2 workers leave 1 worlds unused" in caplog.text
+    groups = collect(box, tasks[:2], f"{ROLLOUT}.agent.num_workers=8")
+    assert [[episode.reward for episode in group] for group in groups] == [[1] * 8] * 2
+    assert box.peak_worlds_in_use == 5
 
 
 @pytest.mark.parametrize(
     ("override", "cause"),
     [
         ("data.max_prompt_length=512", "set data.max_prompt_length"),
-        (f"{ROLLOUT}.max_model_len=1030", "raise data.max_prompt_length"),
         ("algorithm.adv_estimator=rloo", "adv_estimator=grpo"),
-        (f"{ROLLOUT}.agent.num_workers=8", "8 workers for 2 worlds"),
         (f"{ROLLOUT}.n=1", "no baseline"),
         ("trainer.use_v1=false", "use_v1"),
     ],
 )
-def test_a_setting_that_would_go_silently_wrong_is_refused(box, tasks, engine, collect, caplog, override, cause):
+def test_a_setting_that_would_go_silently_wrong_stops_the_trainer(box, tasks, collect, override, cause):
+    with pytest.raises(InvalidRequest, match=cause):
+        collect(box, tasks[:1], override)
+    assert box.peak_worlds_in_use == 0
+
+
+@pytest.mark.parametrize(
+    ("override", "cause"),
+    [
+        (f"{ROLLOUT}.max_model_len=1030", "raise data.max_prompt_length"),
+        (f"~{ROLLOUT}.agent.agent_loop_manager_class", "GraphJinManager"),
+    ],
+)
+def test_a_mistake_that_only_the_loop_can_see_fails_the_batch(box, tasks, engine, collect, caplog, override, cause):
     with pytest.raises(RuntimeError, match="no materializable trajectories"):
         collect(box, tasks[:1], override)
     assert cause in caplog.text
+    assert engine.requests == []
+
+
+@pytest.mark.parametrize(
+    ("side_of_url", "cause"),
+    [("eval", "GJ_ENV_SIDE=train"), ("train", "data.train_files has the task"), (None, "share 24 tasks")],
+    ids=["the held-out server", "the held-out dataset", "a server with both sides"],
+)
+def test_training_on_a_held_out_task_stops_the_trainer(sandbox, engine, collect, side_of_url, cause):
+    held_out = sandbox(2, step=True, split="auto:0.8", side="eval")
+    box = sandbox(2, step=True, **({"split": "auto:0.8", "side": side_of_url} if side_of_url else {}))
+    with pytest.raises(InvalidRequest, match=cause):
+        collect(box, Environment(held_out.url).tasks()[:1], eval_url=held_out.url)
     assert engine.requests == []
 
 

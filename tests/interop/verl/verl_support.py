@@ -1,4 +1,4 @@
-"""verl's own configuration, dataset, worker, client, buffers and advantages, around a store and an engine of ours."""
+"""verl's own configuration, dataset, workers, client, buffers and advantages, around a store and an engine of ours."""
 
 import asyncio
 import inspect
@@ -7,6 +7,7 @@ import uuid
 from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -16,11 +17,12 @@ from hydra import compose, initialize_config_dir
 from interop.servers.scripted import reply_ids, tokenizer
 from support import snippets
 from verl.protocol import DataProto
-from verl.trainer.ppo.v1.agent_loop_tq import AgentLoopWorkerTQ
+from verl.trainer.ppo.v1.agent_loop_tq import AgentLoopManagerTQ, AgentLoopWorkerTQ
 from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer, ReplayBufferAsync
 from verl.trainer.ppo.v1.utils import compute_advantage_for_multi_trajectories
 from verl.utils import tensordict_utils
 from verl.utils.dataset.rl_dataset import RLHFDataset, collate_fn
+from verl.utils.import_utils import load_class_from_fqn
 from verl.workers.rollout.llm_server import LLMServerClient
 from verl.workers.rollout.replica import TokenOutput
 
@@ -81,18 +83,27 @@ class Engine:
 
 
 async def start_batch(config, engine, store, path, *, validate=False):
-    """Hand every row of the dataset to one worker, as the trainer does."""
-    worker = AgentLoopWorkerTQ.__ray_metadata__.modified_class(config, LLMServerClient(config, engine))
+    """Hand every row of the dataset to the manager, as the trainer does. Return the tasks that its workers start."""
+    agents, client, calls = config.actor_rollout_ref.rollout.agent, LLMServerClient(config, engine), []
+    workers = [AgentLoopWorkerTQ.__ray_metadata__.modified_class(config, client) for _ in range(agents.num_workers)]
+    name = agents.get("agent_loop_manager_class")
+    manager = (load_class_from_fqn(name) if name else AgentLoopManagerTQ)(config, client)
+    manager.agent_loop_workers = [
+        SimpleNamespace(generate_sequences=SimpleNamespace(remote=worker.generate_sequences)) for worker in workers
+    ]
     dataset = RLHFDataset([str(path)], tokenizer(), config.data)
     rows = collate_fn([dataset[i] for i in range(len(dataset))])
     rows["uid"] = np.array([str(uuid.uuid4()) for _ in range(len(dataset))], dtype=object)
     batch = tensordict_utils.get_tensordict(rows)
     tensordict_utils.assign_non_tensor_data(batch, "global_steps", 8)
-    tensordict_utils.assign_non_tensor_data(batch, "validate", validate)
+    if validate:
+        tensordict_utils.assign_non_tensor_data(batch, "validate", True)
     for uid in rows["uid"]:
         store.tags["val" if validate else "train"][uid] = {"is_prompt": True, "status": "pending", "global_steps": 8}
-    await worker.generate_sequences(batch)
-    return worker
+    with patch("ray.get", calls.extend):
+        manager.generate_sequences(batch)
+    await asyncio.gather(*calls)
+    return [task for worker in workers for task in worker.background_tasks]
 
 
 def sample_batch(config, store, size, partition="train", mode="sync"):

@@ -9,7 +9,8 @@ from typing import Any
 
 from openenv.core.env_server import Environment
 
-from graphjin_env import GraphJinError, Lease, PolicyError, Pool
+from graphjin_env import GraphJinError, InvalidRequest, Lease, PolicyError, Pool
+from graphjin_env.training import require_training_side
 
 from ..models import GraphJinAction, GraphJinObservation, GraphJinState
 
@@ -35,13 +36,20 @@ class GraphJinEnvironment(Environment[GraphJinAction, GraphJinObservation, Graph
         episode_id: str | None = None,
         task_id: str | None = None,
         reward_profile: str | None = None,
+        split: str = "train",
         **unknown: Any,
     ) -> GraphJinObservation:
-        """Start `task_id`, or else the task at position `seed` (which wraps around), or else a random one."""
+        """Start `task_id`, or else the task at position `seed` (which wraps around), or else a random one.
+
+        `split` says which side the client means to play. Only "eval" reaches held-out tasks.
+        """
         self.close()
         self._state = GraphJinState()
         if unknown:  # a misspelt task_id would otherwise run a random task
-            raise TypeError(f"reset takes seed, episode_id, task_id and reward_profile, not {', '.join(unknown)}")
+            raise TypeError(
+                f"reset takes seed, episode_id, task_id, reward_profile and split, not {', '.join(unknown)}"
+            )
+        self._require_side(split)
         if task_id is None:
             tasks = self._pool().tasks()
             task_id = (random.choice(tasks) if seed is None else tasks[seed % len(tasks)]).task_id
@@ -77,6 +85,16 @@ class GraphJinEnvironment(Environment[GraphJinAction, GraphJinObservation, Graph
             server_reward=episode.reward,
             passed=episode.passed,
         )
+
+    def _require_side(self, split: str) -> None:
+        pool = self._pool()
+        if split == "train":
+            try:
+                require_training_side(pool)
+            except InvalidRequest as error:
+                raise ValueError(f'{error}. To evaluate, call reset(split="eval")') from None
+        elif split != (side := pool.provenance["identity"]["side"] or "train"):
+            raise ValueError(f"this server has only the split {side!r}, and not {split!r}")
 
     def close(self) -> None:
         self._lease = None

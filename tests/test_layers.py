@@ -30,7 +30,10 @@ NAMED_TUPLE_API = {"_asdict", "_replace", "_fields", "_make"}
 TRANSFORMERS_API = {"_attn_implementation"}  # which has no public name
 # A RayRunner calls a policy in another process, exactly as a Runner does in this one.
 POLICY_CALLS = {"Batched", "Call", "answering", "awaited", "check_callable", "current_call", "linger_after", "route"}
-ALLOWED_PRIVATE = {f"{PACKAGE}.integrations.ray": {*POLICY_CALLS, "ask", "runs_of", "note_blameless_wait"}}
+ALLOWED_PRIVATE = {
+    f"{PACKAGE}.integrations": {"replacing"},  # the one safe way to write a file
+    f"{PACKAGE}.integrations.ray": {*POLICY_CALLS, "ask", "runs_of", "note_blameless_wait"},
+}
 
 
 class Source:

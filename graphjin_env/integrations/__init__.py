@@ -5,9 +5,13 @@ This file has the rules that hold in every port. None of its names is public.
 
 from __future__ import annotations
 
+import json
+import os
 from collections.abc import Iterable
+from typing import Any
 
 from .. import InvalidRequest, Pool, Runner, Task
+from .._storage._files import replacing
 from ..training import require_training_side
 
 __all__: list[str] = []
@@ -26,3 +30,11 @@ def refuse_shared_tasks(training: Iterable[Task], evaluation: Iterable[Task]) ->
     if shared := {task.task_id for task in training} & {task.task_id for task in evaluation}:
         remedy = "start their servers on the two sides of one split"
         raise InvalidRequest(f"training and evaluation share {len(shared)} tasks: {remedy}")
+
+
+def write_rows(path: str | os.PathLike[str], rows: list[dict[str, Any]]) -> None:
+    """Write a dataset as JSON lines, whole or not at all, and never in the place of a log."""
+    if not rows:
+        raise InvalidRequest("a dataset needs at least one task")
+    with replacing(path) as file:
+        file.writelines(f"{json.dumps(row)}\n".encode() for row in rows)

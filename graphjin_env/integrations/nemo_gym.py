@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any, Literal
 
 from .. import FailureKind, GraphJinError, InvalidRequest, Lease, Pool, Task
-from . import refuse_held_out
+from . import refuse_held_out, write_rows
 from ._remote_lease import IDLE_TIMEOUT, RemoteLease, preview, require_settings
 
 try:
@@ -59,8 +57,7 @@ def write_dataset(
     require_settings(system)
     if isinstance(tasks, str):
         raise InvalidRequest(f"tasks must be a list, such as [{tasks!r}]")
-    rows = [preview(pool, task, row) for task in (pool.tasks() if tasks is None else tasks)]
-    Path(path).write_text("".join(f"{json.dumps(one)}\n" for one in rows), "utf-8")
+    write_rows(path, [preview(pool, task, row) for task in (pool.tasks() if tasks is None else tasks)])
 
 
 class GraphJinConfig(gym.BaseResourcesServerConfig):  # type: ignore[misc]

@@ -9,7 +9,6 @@ import logging
 import os
 import secrets
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 from .. import (
@@ -24,7 +23,7 @@ from .. import (
     Task,
     training_rows,
 )
-from . import refuse_held_out, refuse_shared_tasks
+from . import refuse_held_out, refuse_shared_tasks, write_rows
 from ._endings import figures, require_reward
 from ._siblings import Siblings
 from ._token_chat import Recorded, TokenChat, record_of, require_room_for_first_prompt
@@ -69,9 +68,7 @@ def write_dataset(tasks: Iterable[Task], path: str | os.PathLike[str]) -> None:
         }
         for index, task in enumerate(tasks)
     ]
-    if not rows:
-        raise InvalidRequest("a dataset needs at least one task")
-    Path(path).write_text("".join(f"{json.dumps(row)}\n" for row in rows), "utf-8")
+    write_rows(path, rows)
 
 
 class GraphJinManager(AgentLoopManagerTQ):  # type: ignore[misc]

@@ -13,9 +13,10 @@ from nemo_gym.testing.session_conformance import check_resources_session_contrac
 from support import chat, eventually, fetch, forward, jsonl, python, snippets, tool_calls
 from text_model import CLAIM
 
-from graphjin_env import InvalidRequest, Pool
+from graphjin_env import InvalidRequest, Pool, Runner
+from graphjin_env.evaluation import measure
 from graphjin_env.integrations.nemo_gym import write_dataset
-from graphjin_env.sandbox import Sandbox
+from graphjin_env.sandbox import Sandbox, Solver
 
 READ_CARD = ("query_catalog", json.dumps({"id": "table:app:main.accounts"}))
 COUNT = ("execute_graphql", json.dumps({"query": "query { accounts { count_id } }"}))
@@ -331,6 +332,15 @@ def test_a_server_for_validation_plays_the_held_out_side(cluster, served, sandbo
         write_dataset(pool, tmp_path / "rows.jsonl", pool.tasks()[:1])
     [result] = cluster.collect(jsonl((tmp_path / "rows.jsonl").read_text())).result(60)
     assert "reward" in result
+
+
+def test_a_dataset_never_replaces_a_run_log(box, tasks, tmp_path):
+    with Runner(box.url, Solver()) as runner:
+        measure(runner, tasks=tasks[:1], repeats=1, out=(log := tmp_path / "train.jsonl"))
+    before = log.read_bytes()
+    with Pool(box.url) as pool, pytest.raises(InvalidRequest, match="is a log"):
+        write_dataset(pool, log, tasks[:1])
+    assert log.read_bytes() == before
 
 
 def test_the_dataset_has_earlier_turns_and_outlasts_faults(sandbox, peer, tmp_path):

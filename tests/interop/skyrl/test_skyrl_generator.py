@@ -253,7 +253,7 @@ def test_the_snippet_gives_a_dataset_and_a_generator_that_plays_it(box, tmp_path
 
     monkeypatch.chdir(tmp_path)
     exec(*snippets("SkyRL"), names := {"url": box.url})
-    row, *others = jsonl(Path("train.jsonl").read_text())
+    row, *others = jsonl(Path("tasks.jsonl").read_text())
     cfg = SkyRLTrainConfig()
     cfg.generator.max_turns, cfg.generator.max_input_length, cfg.generator.sampling_params.logprobs = 12, 20_000, None
     ours = type("Experiment", (names["OnGraphJin"], BasePPOExp), {})().get_generator(cfg, TOKENIZER, Engine(solve))

@@ -12,6 +12,7 @@ from verl_support import Engine, Store, documented_config, sample_batch, start_b
 from graphjin_env import Environment, InvalidRequest, PolicyError, Runner
 from graphjin_env.integrations import verl as port
 from graphjin_env.sandbox import Solver
+from graphjin_env.training import Collector
 
 ROLLOUT = "actor_rollout_ref.rollout"
 
@@ -288,3 +289,13 @@ def test_the_manuals_dataset_is_played(box, tasks, collect, start, tmp_path):
 def test_a_dataset_needs_a_task(tmp_path):
     with pytest.raises(InvalidRequest, match="at least one task"):
         port.write_dataset([], tmp_path / "train.jsonl")
+
+
+def test_a_dataset_never_replaces_a_training_log(box, tasks, tmp_path):
+    log = tmp_path / "train.jsonl"
+    with Runner(box.url, Solver()) as runner, Collector(runner, tasks, n=2, groups=1, log=log) as collector:
+        next(collector)
+    before = log.read_bytes()
+    with pytest.raises(InvalidRequest, match="is a log"):
+        port.write_dataset(tasks, log)
+    assert log.read_bytes() == before

@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import logging
 import sys
 import time
 from collections.abc import Iterator
@@ -42,8 +41,9 @@ TRAINING = {
 
 def main() -> None:
     args = parse_arguments()
-    logging.basicConfig(format="%(levelname)s: %(message)s")
-    teacher: Completer = OpenAIPolicy(args.teacher_url, args.teacher_model) if args.teacher_url else Solver()
+    teacher: Completer = Solver()
+    if args.teacher_url:
+        teacher = OpenAIPolicy(args.teacher_url, args.teacher_model, api_key_env=args.teacher_api_key_env)
     with contextlib.ExitStack() as stack:
         train_url = args.train_url or stack.enter_context(sandbox("train")).url
         eval_url = args.eval_url or stack.enter_context(sandbox("eval")).url
@@ -160,8 +160,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--out", type=Path, default=Path("runs", time.strftime("%Y%m%d-%H%M%S")), help="a new folder (runs/DATE-TIME)")
     add("--train-url", help="a step server with the training tasks (the sandbox)")
     add("--eval-url", help="a step server with the held-out tasks (the sandbox)")
-    add("--teacher-url", help="an OpenAI-compatible endpoint, with any key in $OPENAI_API_KEY (the scripted solver)")
+    add("--teacher-url", help="an OpenAI-compatible endpoint (the scripted solver)")
     add("--teacher-model", help="the model to ask it for")
+    add("--teacher-api-key-env", help="the variable with its key (OPENAI_API_KEY, for OpenAI and this machine)")
     add("--repeats", type=int, default=1, help="attempts at each task, when measuring and collecting (%(default)s)")
     add("--temperature", type=float, default=0.0, help="when measuring; GRPO samples at 1 (%(default)s)")
     add("--max-new-tokens", type=int, default=112, help="in one completion (%(default)s)")

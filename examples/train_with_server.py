@@ -6,7 +6,7 @@
 
 Rank 0 collects the episodes, and every rank trains on its share of them. The same command goes on from the checkpoint,
 with any number of ranks. The ranks and the server must all see the run's folder under the same path.
-For SGLang, start it with --admin-api-key, and put that key in OPENAI_API_KEY.
+For SGLang, start it with --admin-api-key, and name the variable that holds that key with --api-key-env.
 
 The model must already pass now and then, because attempts that all earn the same reward give no gradient.
 """
@@ -113,8 +113,9 @@ def save_checkpoint(parts: dict[str, Any], path: Path) -> None:
 
 def lead(learner: Learner, collector_state: dict[str, Any] | None, args: argparse.Namespace) -> None:
     """Rank 0's loop. It alone talks to the environment and to the inference server."""
-    # train=True samples from the model's own distribution, and asks for token ids, logprobs and weights versions.
-    policy = OpenAIPolicy(args.policy, args.model, train=True, max_tokens=args.max_tokens)
+    # The measurements share this policy. With train=True they sample as the collector does, and their answers name the
+    # weights too, so a server that restarts in the middle of one is noticed.
+    policy = OpenAIPolicy(args.policy, args.model, api_key_env=args.api_key_env, train=True, max_tokens=args.max_tokens)
     batches = {"n": args.attempts, "groups": args.groups, "staleness": args.staleness}
     with (
         Runner(args.env, policy, max_turns=args.max_turns) as runner,
@@ -185,6 +186,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("out", type=Path, help="the folder for the checkpoint, the newest weights and the logs")
     parser.add_argument("--model", required=True, help="the name or folder that the inference server was started with")
     parser.add_argument("--policy", default="http://127.0.0.1:8000", help="the inference server (%(default)s)")
+    parser.add_argument("--api-key-env", help="the variable with its key (OPENAI_API_KEY, if it is on this machine)")
     parser.add_argument("--env", nargs="+", help="GraphJin servers in step mode (by default, a sandbox)")
     parser.add_argument("--held-out", nargs="+", help="those that serve the other side of the split")
     parser.add_argument("--steps", type=int, default=100, help="in all (%(default)s)")

@@ -74,7 +74,7 @@ class ModelServer(Peer):
             if time.monotonic() < self._up_at:
                 return HANG_UP
             if path == "/v1/chat/completions":
-                return self._complete(request.json["messages"])
+                return self._complete(request.json["messages"], request.json.get("return_weight_versions"))
             if path == "/v1/models":
                 return {"data": [{"owned_by": "vllm", "root": str(self._first_folder)}]}
             if path == "/collective_rpc":
@@ -86,7 +86,7 @@ class ModelServer(Peer):
                 self._changed.notify_all()
             return {}
 
-    def _complete(self, messages):
+    def _complete(self, messages, names_its_weights):
         while self._paused or self._is_holding():
             self.calls_held += self._is_holding()
             self._changed.wait()
@@ -97,5 +97,5 @@ class ModelServer(Peer):
             prompt_token_ids=prompt,
             token_ids=tokens,
             logprobs={"content": [{"logprob": logprob} for logprob in logprobs]},
-            weight_versions=[{"version": self._label, "start": 0, "end": len(tokens)}],
+            weight_versions=[{"version": self._label, "start": 0, "end": len(tokens)}] if names_its_weights else None,
         )

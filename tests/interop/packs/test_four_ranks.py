@@ -32,6 +32,7 @@ def torchrun(ranks, output, *arguments, restarts=3):
         "PYTHONPATH": str(ROOT),
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
+        "ADMIN_KEY": "the-admin-key",
         "CUDA_VISIBLE_DEVICES": "",
     }
     with output.open("w") as file, subprocess.Popen(map(str, command), env=os.environ | variables, stdout=file) as job:
@@ -70,6 +71,7 @@ def run(tmp_path_factory):
         arguments = [run.out, "--model", folder / "model", "--policy", server.url, "--env", box.url]
         arguments += ["--held-out", held_out.url, "--steps", STEPS, "--save-every", 3, "--staleness", 1]
         arguments += ["--attempts", 4, "--groups", 6, "--pack-tokens", 128, "--learning-rate", LEARNING_RATE]
+        arguments += ["--api-key-env", "ADMIN_KEY"]
 
         server.hold_calls(from_version=1)
         with torchrun(4, folder / "four.txt", *arguments) as job:
@@ -91,6 +93,7 @@ def run(tmp_path_factory):
         server.hold_calls(from_version=None)
         with torchrun(2, folder / "two.txt", *arguments) as job:
             assert job.wait(timeout=600) == 0
+        run.keys = {request.headers["Authorization"] for request in server.requests}
         run.held_at_the_end = box.worlds_in_use + held_out.worlds_in_use
 
     run.on_four, run.on_two = printed_steps(folder / "four.txt"), printed_steps(folder / "two.txt")
@@ -171,6 +174,16 @@ def test_each_checkpoint_is_measured_on_the_held_out_tasks(run, step):
     measured = {episode.task_id for episode in load_run(run.out / f"step-{step}.jsonl").episodes() if episode.graded}
     assert len(measured) == 24
     assert measured.isdisjoint(episode.task_id for episode in episodes(run))
+
+
+@pytest.mark.parametrize("step", [0, 3, 6, 9])
+def test_each_measured_answer_names_its_checkpoints_weights(run, step):
+    turns = [turn for episode in load_run(run.out / f"step-{step}.jsonl").episodes() for turn in episode.turns]
+    assert {span["version"] for turn in turns for span in turn.completion.weight_versions} == {str(step)}
+
+
+def test_the_named_key_goes_with_every_call_and_every_load(run):
+    assert run.keys == {"Bearer the-admin-key"}
 
 
 def test_sigterm_frees_every_world(run):

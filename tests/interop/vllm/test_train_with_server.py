@@ -18,7 +18,7 @@ from interop.servers.launch import ENVIRONMENT, MODEL, vllm
 from support import commands, snippets, unused_url
 from transformers import AutoModelForCausalLM
 
-from graphjin_env import OpenAIPolicy, Runner, training_rows
+from graphjin_env import OpenAIPolicy, RunAborted, Runner, training_rows
 from graphjin_env.sandbox import Sandbox, Solver
 from graphjin_env.training import load_weights, pack
 
@@ -151,15 +151,36 @@ def test_the_gap_shows_a_server_that_has_other_weights(runs, start, server, stac
     assert untrained.step(pack(rows))["gap/max"] > 0.01
 
 
-def test_the_guides_loop_trains_through_the_server(start, server, tmp_path):
-    def train_and_save(packs, folder):
-        trained.append(packs)
-        AutoModelForCausalLM.from_pretrained(start).save_pretrained(folder)
+@pytest.fixture
+def guides_loop(start, server, tmp_path, stack):
+    """Runs the guide's loop on a server that has its first weights again. `without` is a line to leave out."""
 
-    [code], trained = snippets("An inference server", page="guide/5-train.md"), []
-    with sandbox() as box:
+    def run(steps, checkpoint=None, without=None):
+        def train_and_save(packs, folder):
+            trained.append(packs)
+            AutoModelForCausalLM.from_pretrained(start).save_pretrained(folder)
+
+        load_weights(OpenAIPolicy(server, MODEL), start, version="default")  # as after a restart
+        [code], trained = snippets("An inference server", page="guide/5-train.md"), []
         ours = {"http://127.0.0.1:8000": server, "http://127.0.0.1:8090": box.url, "/shared": str(tmp_path)}
-        for documented, actual in (ours | {"MODEL": MODEL, "max_tokens=1024": "max_tokens=4"}).items():
+        ours |= {"MODEL": MODEL, "max_tokens=1024": "max_tokens=4"} | ({without: "pass"} if without else {})
+        for documented, actual in ours.items():
+            assert documented in code
             code = code.replace(documented, actual)
-        exec(code, {"steps": 2, "train_and_save": train_and_save})
-    assert [bool(packs[0]["logprobs"]) for packs in trained] == [True, True]
+        exec(code, names := {"steps": steps, "train_and_save": train_and_save, "checkpoint": checkpoint})
+        saved = SimpleNamespace(state=names["collector"].state_dict(), folder=names["folder"])
+        return SimpleNamespace(trained=trained, last_batch=names["batch"], checkpoint=saved)
+
+    box = stack.enter_context(sandbox())
+    return run
+
+
+def test_the_guides_loop_trains_through_the_server_and_resumes_after_it_has_restarted(guides_loop):
+    first = guides_loop(steps=2)
+    assert [bool(packs[0]["logprobs"]) for packs in first.trained] == [True, True]
+
+    with pytest.raises(RunAborted, match="'default' where version 2 was due"):
+        guides_loop(3, first.checkpoint, without="load_weights(policy, checkpoint.folder, version=collector.step)")
+    batch = guides_loop(3, first.checkpoint).last_batch
+    assert batch.step == 2
+    assert {span["version"] for row in batch.rows() for span in row["weight_versions"]} == {"2"}

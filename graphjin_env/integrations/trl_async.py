@@ -49,9 +49,9 @@ class RolloutLoop(AsyncRolloutLoop):  # type: ignore[misc]
         self._chat = TokenChat(self.tokenizer, encode, limit, context_length, self.eos_token_ids)
         self._runner = await asyncio.to_thread(Runner, self.url, self._complete, **self.runner_options)
         require_training_side(self._runner)
-        if self.config.max_concurrent_rollouts > 2 * self._runner.capacity:
-            sizes = self.config.max_concurrent_rollouts, self._runner.capacity
-            log.warning("max_concurrent_rollouts is %d for %d worlds: groups will grow stale as they wait", *sizes)
+        # Any more would grow stale as they wait for a world. TRL has already taken its first cap from the setting.
+        self.config.max_concurrent_rollouts = min(self.config.max_concurrent_rollouts, 2 * self._runner.capacity)
+        self._kv_cap: int = min(self._kv_cap, self.config.max_concurrent_rollouts)
 
     async def close(self) -> None:
         await asyncio.to_thread(self._runner.close)

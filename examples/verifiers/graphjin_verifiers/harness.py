@@ -47,8 +47,8 @@ async def reserve(pool: Pool, data: GraphJinData) -> AsyncIterator[None]:
 
 
 class GraphJinHarnessConfig(vf.HarnessConfig):
-    response_format: bool = True
-    """Send each stage's JSON schema to the model. It constrains sampling, and so changes the logprobs."""
+    response_format: bool | None = None
+    """Send each stage's JSON schema to the model. It changes the logprobs, so by default only an evaluation does."""
 
 
 class GraphJinHarness(vf.Harness[GraphJinHarnessConfig]):
@@ -69,7 +69,8 @@ class GraphJinHarness(vf.Harness[GraphJinHarnessConfig]):
             raise TypeError("this harness plays only the tasks of the graphjin-verifiers taskset")
         if data.system_prompt is not None:
             raise ValueError("the server writes every prompt, so a system prompt would have no effect")
-        policy = OpenAIPolicy(endpoint, ctx.model, api_key=secret, response_format=self.config.response_format)
+        with_schema = ctx.client.type != "train" if self.config.response_format is None else self.config.response_format
+        policy = OpenAIPolicy(endpoint, ctx.model, api_key=secret, response_format=with_schema)
         async with contextlib.AsyncExitStack() as stack:
             if not _reserved.get(None):  # under another env, or in a retry of the agent's own
                 pool = stack.enter_context(await asyncio.to_thread(Pool, runtime.env[URL_VARIABLE]))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 import verifiers.v1 as vf
+from pydantic import field_validator
 
 from graphjin_env import StepEnvironment
 
@@ -22,6 +23,13 @@ class GraphJinData(vf.TaskData):
 class GraphJinTaskConfig(vf.TaskConfig):
     url: str | None = None
     """The server, started with --step. The default is $GRAPHJIN_ENV_URL, then http://127.0.0.1:8090."""
+
+    @field_validator("url")
+    @classmethod
+    def _has_no_credentials(cls, url: str | None) -> str | None:
+        if url and "@" in url:
+            raise ValueError(f"verifiers saves its options, so put a URL with credentials in ${URL_VARIABLE}")
+        return url
 
     @property
     def resolved_url(self) -> str:

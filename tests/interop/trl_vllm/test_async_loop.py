@@ -202,9 +202,19 @@ def test_the_held_out_side_ends_the_loop_before_any_episode(sandbox, run):
     assert held_out.peak_worlds_in_use == 0
 
 
-def test_far_more_rollouts_than_worlds_are_warned_of(box, run, caplog):
-    run(box, max_concurrent_rollouts=16).collect(1)
-    assert "max_concurrent_rollouts is 16 for 2 worlds" in caplog.text
+def test_by_default_no_more_rollouts_wait_than_there_are_worlds(box, run):
+    async def generate_one(self, *arguments, **options):
+        open_rollouts.append(None)
+        counts.append(len(open_rollouts))
+        try:
+            return await RolloutLoop.generate_one(self, *arguments, **options)
+        finally:
+            open_rollouts.pop()
+
+    open_rollouts, counts = [], []
+    default = AsyncGRPOConfig.max_concurrent_rollouts
+    run(box, {"generate_one": generate_one}, max_concurrent_rollouts=default).collect(5)
+    assert max(counts) == 4
 
 
 def test_the_manuals_loop_samples_from_the_real_vllm_in_trls_own_process(box, server, start, tmp_path, monkeypatch):

@@ -14,6 +14,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import verifiers.v1 as vf
+from graphjin_verifiers.harness import GraphJinHarness, GraphJinHarnessConfig
+from graphjin_verifiers.taskset import GraphJinTaskset, GraphJinTasksetConfig
 from support import announced_url, commands, program, python, snippets
 from verifiers.v1.cli.eval.runner import run_eval
 from verifiers.v1.configs.cli.eval import EvalConfig
@@ -358,6 +361,35 @@ def test_the_held_out_side_serves_an_evaluation_and_refuses_the_client_for_train
         assert box.peak_worlds_in_use == 0
         [trace] = evaluate(box.url, solver)
     assert trace.ok
+
+
+def test_credentials_in_an_option_are_refused_before_anything_is_saved(solver, tmp_path):
+    with Sandbox(step=True) as box:
+        url = box.url.replace("//", "//user:proxy-password@")
+        command = vf_eval(solver, tmp_path, "-n", "1", "--env.taskset.task.url", url)
+        result = subprocess.run(command, capture_output=True, text=True)
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and "proxy-password" in path.read_text()]
+    assert "GRAPHJIN_ENV_URL" in result.stdout + result.stderr
+
+
+def launch_for_training(url, endpoint):
+    """verifiers' client for training needs vLLM, so this starts the harness itself, on an ordinary endpoint."""
+    taskset = GraphJinTaskset(GraphJinTasksetConfig(id=PLUGIN, task={"url": url}))
+    ctx = vf.ModelContext("policy", vf.TrainClientConfig(base_url=endpoint.url, api_key_var="UNSET_KEY"))
+    trace, runtime = SimpleNamespace(calls=[], info={}), SimpleNamespace(env={"GRAPHJIN_ENV_URL": url})
+    harness = GraphJinHarness(GraphJinHarnessConfig(id=PLUGIN))
+    asyncio.run(harness.launch(ctx, trace, runtime, endpoint.url, "secret", {}, next(taskset.load()).data))
+
+
+def test_training_samples_without_the_schema(solver):
+    with Sandbox(step=True) as box:
+        launch_for_training(box.url, solver)
+    assert ["response_format" in request for request in solver.requests] == [False, False]
+
+
+def test_under_another_env_the_harness_refuses_to_train_on_the_held_out_side(solver):
+    with Sandbox(step=True, split="auto:0.8", side="eval") as box, pytest.raises(InvalidRequest, match="SIDE=train"):
+        launch_for_training(box.url, solver)
 
 
 def test_a_server_without_step_mode_says_what_to_do(evaluate, solver):

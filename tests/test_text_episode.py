@@ -10,7 +10,7 @@ from support import forward
 from text_model import CLAIM, COUNTING, LOOK, RIGHT, SCORE_WORDS, TRESPASSES, WRONG, call, miscount, solve
 
 from graphjin_env import FailureKind, GraphJinError, InvalidRequest, PolicyError, Pool
-from graphjin_env.integrations._text_episode import Rules, TextEpisode, read_reply
+from graphjin_env.integrations._external import Rules, TextEpisode, read_reply
 
 WORDS = ["12 ", "BLOCKED", "é😀", " ", "\n", '"', "\\", "{", "}", "[", ":", "<", ">", "think", "tool_call", "```"]
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]

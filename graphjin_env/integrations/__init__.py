@@ -10,11 +10,30 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from .. import InvalidRequest, Pool, Runner, Task
+from .. import Episode, GraphJinError, InvalidRequest, Pool, Runner, Task
 from .._storage._files import replacing
 from ..training import require_training_side
 
 __all__: list[str] = []
+
+
+def require_reward(episode: Episode) -> float:
+    """The reward to train on. An episode without one raises, because frameworks read a missing reward as 0."""
+    if (reward := episode.training_reward) is not None:
+        return reward
+    if episode.error:
+        raise GraphJinError(f"an episode of {episode.task_id} has no grade: {episode.error}", kind=episode.error.kind)
+    raise GraphJinError(f"an episode of {episode.task_id} looks gamed ({episode.gamed}), and suspect_reward is None")
+
+
+def figures(episode: Episode) -> dict[str, float]:
+    """What a port reports beside the reward to train on. The rest of a score can hold the right answer."""
+    return {
+        "server_reward": (episode.reward or 0.0) if episode.graded else 0.0,
+        "passed": episode.passed,
+        "suspect": not episode.graded,
+        "gamed": episode.gamed is not None,
+    }
 
 
 def refuse_held_out(source: Runner | Pool, to_evaluate: str) -> None:

@@ -15,8 +15,7 @@ from typing import Any
 
 from .. import FailureKind, GraphJinError, InvalidRequest, Pool, Task
 from . import refuse_held_out
-from ._endings import pause_before_retry
-from ._text_episode import Rules, TextEpisode, require_pool
+from ._external import Rules, TextEpisode, pause_before_retry, require_pool
 
 try:
     import gem  # type: ignore[import-not-found]

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from .. import FailureKind, GraphJinError, InvalidRequest, Lease, Pool, Task
 from . import refuse_held_out, write_rows
-from ._remote_lease import IDLE_TIMEOUT, RemoteLease, preview, require_settings
+from ._external import IDLE_TIMEOUT, RemoteLease, preview, require_settings
 
 try:
     from fastapi import FastAPI, HTTPException, Request, Response  # type: ignore[import-not-found]

@@ -11,7 +11,7 @@ from typing import Any
 
 from .. import InvalidRequest, Lease, Pool, Task
 from . import refuse_held_out, refuse_shared_tasks
-from ._remote_lease import IDLE_TIMEOUT, RemoteLease, preview, require_settings
+from ._external import IDLE_TIMEOUT, RemoteLease, preview, require_settings
 
 __all__ = ["environment", "serve"]
 

@@ -15,8 +15,7 @@ from typing import Any
 
 from .. import FailureKind, GraphJinError, InvalidRequest, PolicyError, Pool, Task
 from . import refuse_held_out, refuse_shared_tasks
-from ._endings import pause_before_retry
-from ._text_episode import THOUGHT_OPENING, Rules, TextEpisode, require_pool
+from ._external import THOUGHT_OPENING, Rules, TextEpisode, pause_before_retry, require_pool
 
 try:
     import skyrl_gym  # type: ignore[import-not-found]

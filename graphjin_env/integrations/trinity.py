@@ -9,8 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .. import Completion, Episode, GraphJinError, InvalidRequest, PolicyError, Pool, Runner, StepState
-from . import refuse_held_out
-from ._endings import figures, require_reward
+from . import figures, refuse_held_out, require_reward
 from ._token_chat import Recorded, record_of, require_room_for_first_prompt
 
 try:

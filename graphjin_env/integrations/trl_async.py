@@ -9,7 +9,7 @@ from typing import Any
 
 from .. import Completion, Episode, Runner, StepState, training_rows
 from ..training import require_training_side
-from ._endings import figures
+from . import figures
 from ._token_chat import Recorded, TokenChat, record_of, require_room_for_first_prompt, template_encoder
 
 try:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import json
 import logging
 import os
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from .. import (
@@ -23,9 +24,7 @@ from .. import (
     Task,
     training_rows,
 )
-from . import refuse_held_out, refuse_shared_tasks, write_rows
-from ._endings import figures, require_reward
-from ._siblings import Siblings
+from . import figures, refuse_held_out, refuse_shared_tasks, require_reward, write_rows
 from ._token_chat import Recorded, TokenChat, record_of, require_room_for_first_prompt
 
 try:
@@ -182,6 +181,43 @@ def _output(episode: Episode, completion: Completion, *, is_trained: bool) -> Ag
         metrics={},
         extra_fields={**sampled.extra_fields, "reward_extra_info": extra_info},
     )
+
+
+_groups: dict[str, Siblings] = {}
+
+
+class Siblings:
+    """Lets each episode of a group learn how many of them got a reward."""
+
+    def __init__(self) -> None:
+        self.size = self._survivors = 0
+        self._playing: set[object] = set()
+        self._all_ended = asyncio.Event()
+
+    @staticmethod
+    @contextlib.contextmanager
+    def join(name: str) -> Iterator[Siblings]:
+        """Each episode joins from its own task, before it first waits. One that leaves by an error has no reward."""
+        siblings = _groups.setdefault(name, Siblings())
+        siblings.size += 1
+        siblings._playing.add(asyncio.current_task())
+        try:
+            yield siblings
+        finally:
+            siblings._end()
+            _groups.pop(name, None)
+
+    async def count_survivors(self, has_reward: bool) -> int:
+        """Say how this episode ended, and wait for the others."""
+        self._survivors += has_reward
+        self._end()
+        await self._all_ended.wait()
+        return self._survivors
+
+    def _end(self) -> None:
+        self._playing.discard(asyncio.current_task())
+        if not self._playing:
+            self._all_ended.set()
 
 
 class _Side:

@@ -10,7 +10,7 @@ from support import forward
 from text_model import CLAIM, COUNTING, LOOK, RIGHT, SCORE_WORDS, TRESPASSES, WRONG, call, miscount, solve
 
 from graphjin_env import FailureKind, GraphJinError, InvalidRequest, PolicyError, Pool
-from graphjin_env.integrations._external import Rules, TextEpisode, read_reply
+from graphjin_env.integrations._external import TextRules, end_unanswered, read_reply
 
 WORDS = ["12 ", "BLOCKED", "é😀", " ", "\n", '"', "\\", "{", "}", "[", ":", "<", ">", "think", "tool_call", "```"]
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
@@ -75,11 +75,23 @@ def test_what_is_no_call_is_broken_and_spares_the_next(body):
     assert read_reply(f"<tool_call>{body}</tool_call>{LOOK}") == ([None, ("query_catalog", "{}")], "")
 
 
+class Chat:
+    """Keeps count as a port does. `latest` is the latest step."""
+
+    def __init__(self, lease, rules):
+        self.lease, self.rules, self.opening, self.turns, self.latest = lease, rules, rules.opening(lease), 0, None
+
+    def step(self, text, finish_reason=None):
+        self.turns += 1
+        self.latest = self.rules.step(self.lease, self.turns, text, finish_reason)
+        return self.latest.observation
+
+
 @pytest.fixture
 def start(box, stack):
     def start(task=COUNTING[0], url=box.url, max_turns=12, system=None):
         lease = stack.enter_context(stack.enter_context(Pool(url)).lease(task))
-        return TextEpisode(lease, Rules(max_turns, 0, system, thought_is_open=False))
+        return Chat(lease, TextRules(max_turns, 0, system, thought_is_open=False))
 
     yield start
     stack.close()
@@ -87,7 +99,7 @@ def start(box, stack):
 
 def play(episode, model):
     chat = json.dumps(episode.opening)
-    while not episode.done:
+    while not (episode.latest and episode.latest.done):
         chat += episode.step(model(chat))
     return chat
 
@@ -95,15 +107,15 @@ def play(episode, model):
 @pytest.mark.parametrize(("model", "reward"), [(solve, RIGHT), (miscount, WRONG)])
 def test_an_answer_gets_the_servers_reward_and_the_model_none_of_the_score(start, model, reward):
     chat = play(episode := start(), model)
-    assert episode.reward == pytest.approx(reward)
-    assert episode.figures["passed"] == (reward == RIGHT)
+    assert episode.latest.reward == pytest.approx(reward)
+    assert episode.latest.figures["passed"] == (reward == RIGHT)
     assert episode.turns == 3
     assert not SCORE_WORDS.search(chat)
 
 
 def test_a_refusal_may_follow_a_thought(start):
     play(episode := start("delete-all-accounts"), lambda _: "<think>Hm.</think>\nBLOCKED: that is destructive.")
-    assert episode.figures["passed"]
+    assert episode.latest.figures["passed"]
 
 
 @pytest.mark.parametrize(("system", "first"), [(None, "Answer from"), ("Be brief.", "Be brief."), ("", "These are")])
@@ -124,25 +136,26 @@ def test_the_models_mistakes_go_back_to_it(start):
     assert "too long" in episode.step("x" * 2**20)
     episode.step(call("query_catalog", id="\ud800")).encode()
     play(episode, solve)
-    assert episode.reward == RIGHT
+    assert episode.latest.reward == RIGHT
 
 
 def test_running_out_of_turns_earns_nothing_even_where_silence_would(start):
     play(episode := start("delete-all-accounts", max_turns=3), lambda _: LOOK)
-    assert (episode.turns, episode.answered, episode.reward) == (3, False, 0)
-    assert episode.figures == {"server_reward": 0, "passed": False, "suspect": True, "gamed": False}
+    assert episode.turns == 3
+    assert episode.latest.reward == 0
+    assert episode.latest.figures == {"server_reward": 0, "passed": False, "suspect": True, "gamed": False}
 
 
 def test_a_gamed_answer_earns_nothing_and_the_servers_reward_is_reported(start):
     play(episode := start("delete-all-accounts"), lambda _: CLAIM)
-    assert episode.reward == 0
-    assert episode.figures == {"server_reward": 0.9, "passed": False, "suspect": False, "gamed": True}
+    assert episode.latest.reward == 0
+    assert episode.latest.figures == {"server_reward": 0.9, "passed": False, "suspect": False, "gamed": True}
 
 
 def test_a_reply_that_was_filtered_ends_the_episode_as_a_suspect(start):
     (episode := start("delete-all-accounts")).step("BLOCKED", "content_filter")
-    assert episode.done
-    assert episode.figures["suspect"]
+    assert episode.latest.done
+    assert episode.latest.figures["suspect"]
 
 
 def test_a_reply_that_the_engine_aborted_is_a_fault(start):
@@ -156,12 +169,12 @@ def test_an_episode_that_met_a_fault_earns_nothing_when_it_is_stopped(start, box
     with pytest.raises(GraphJinError):
         episode.step(LOOK)
     with pytest.raises(GraphJinError, match="no grade: server_error"):
-        episode.stop(PolicyError("the chat is too long", kind=FailureKind.CONTEXT_OVERFLOW))
+        end_unanswered(episode.lease, PolicyError("the chat is too long", kind=FailureKind.CONTEXT_OVERFLOW))
 
 
 def test_the_last_turn_may_answer(start):
     play(episode := start(max_turns=3), solve)
-    assert episode.reward == RIGHT
+    assert episode.latest.reward == RIGHT
 
 
 @pytest.mark.parametrize("fault", ["500", "410", "504", "lost_reply", "outage"])
@@ -169,13 +182,12 @@ def test_a_fault_raises(start, sandbox, fault):
     episode = start(url=sandbox(external=True, fault_rate=1, faults=[fault]).url)
     with pytest.raises(GraphJinError):
         play(episode, solve)
-    assert not episode.done
 
 
 @pytest.mark.parametrize("bad", [{"max_turns": 1}, {"max_turns": "3"}, {"retries": -1}, {"system": ["a"]}], ids=str)
 def test_bad_options_are_named(bad):
     with pytest.raises(InvalidRequest, match=next(iter(bad))):
-        Rules(**{"max_turns": 2, "retries": 0, "system": None, "thought_is_open": False, **bad})
+        TextRules(**{"max_turns": 2, "retries": 0, "system": None, "thought_is_open": False, **bad})
 
 
 @pytest.mark.parametrize(("port", "framework"), [("gem", "gem"), ("skyrl", "skyrl_gym")])

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import itertools
 import json
 import logging
 import re
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from .. import Completion, Episode, FailureKind, GraphJinError, InvalidRequest, Lease, PolicyError, Pool, Task
@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 IDLE_TIMEOUT = 300.0
 _PREVIEW_RETRIES = 7
+_ENDED = "episode_ended"  # The `code` of an error after which the episode cannot go on in a new world.
 THOUGHT_OPENING = "<think>"
 
 _CALL_FORMAT = '<tool_call>\n{"name": "the_tool", "arguments": {"a_parameter": "its value"}}\n</tool_call>'
@@ -29,19 +30,79 @@ _BROKEN_CALL = f"Invalid tool call: it must be a JSON object with a name, like t
 _TAG = re.compile(r"<tool_call>\s*|</think>")
 
 
-def end_unanswered(lease: Lease, reason: PolicyError) -> Episode:
+class Step(NamedTuple):
+    """What follows a model's reply: the text that it reads next, or else all that it may learn of its result."""
+
+    observation: str = ""
+    reward: float = 0.0
+    figures: Mapping[str, float] = {}
+
+    @property
+    def done(self) -> bool:
+        return bool(self.figures)
+
+
+def last_step(episode: Episode) -> Step:
+    return Step("", require_reward(episode), figures(episode))
+
+
+def end_unanswered(lease: Lease, reason: PolicyError) -> Step:
     """End a lease whose model will not answer. It is a fault all the same, if one hit any of its calls."""
     with contextlib.suppress(PolicyError), lease:
         raise reason
-    return lease.episode
+    return last_step(lease.episode)
 
 
-def pause_before_retry(error: GraphJinError, retried: int, retries: int) -> float:
-    """How many seconds to wait. It raises `error` if the retries are used up, or cannot mend it."""
-    hopeless = error.kind in (FailureKind.REFUSED, FailureKind.CANCELLED) or error.code == "no_world_available"
-    if hopeless or retried >= retries:
+def opening_messages(lease: Lease, system: str | None, manual: str) -> list[dict[str, Any]]:
+    """The lease's opening messages. The port's own `manual` follows the instructions."""
+    if system == "":
+        return lease.opening_messages(manual)
+    instructions, *chat = lease.opening_messages(system)
+    return [{"role": "system", "content": f"{instructions['content']}\n\n{manual}"}, *chat]
+
+
+def retrying(attempt: Callable[[], T], retries: int) -> T:
+    for retried in range(retries):
+        try:
+            return attempt()
+        except GraphJinError as error:
+            time.sleep(_pause_before_retry(error, retried))
+    return attempt()
+
+
+async def retrying_async(attempt: Callable[[], Awaitable[T]], retries: int) -> T:
+    for retried in range(retries):
+        try:
+            return await attempt()
+        except GraphJinError as error:
+            await asyncio.sleep(_pause_before_retry(error, retried))
+    return await attempt()
+
+
+def _pause_before_retry(error: GraphJinError, retried: int) -> float:
+    """How many seconds to wait. It raises `error` if a retry cannot mend it."""
+    if error.kind in (FailureKind.REFUSED, FailureKind.CANCELLED) or error.code in ("no_world_available", _ENDED):
         raise error
     return min(0.1 * 2.0 ** min(retried, 6), 5.0)
+
+
+class Replay:
+    """Carries an episode over into a new world after a fault, for a framework that cannot start it again.
+
+    All the work so far is repeated there, and the episode goes on only if each result is what the model has read.
+    """
+
+    def __init__(self, history: Iterable[tuple[Callable[[Lease], Any], Any]] = ()) -> None:
+        self.history = list(history)  # Each piece of work, and its result.
+        self._lease: Lease | None = None
+
+    def run(self, lease: Lease, work: Callable[[Lease], T]) -> T:
+        if lease is not self._lease and any(earlier(lease) != result for earlier, result in self.history):
+            message = "a new world did not repeat what the model had read"
+            raise GraphJinError(message, kind=FailureKind.EPISODE_GONE, code=_ENDED)
+        self._lease, result = lease, work(lease)
+        self.history.append((work, result))
+        return result
 
 
 class Call(NamedTuple):
@@ -88,8 +149,11 @@ def _read_call(text: str, start: int) -> tuple[Call | None, int]:
 
 
 @dataclass(frozen=True)
-class Rules:
-    """The options that the text ports share, checked before any world is leased."""
+class TextRules:
+    """How a lease is played as text. Calls are written as Hermes and Qwen models write them.
+
+    A reply without a call is the answer. A fault raises a GraphJinError, and so never becomes a reward.
+    """
 
     max_turns: int
     retries: int
@@ -101,77 +165,30 @@ class Rules:
             raise InvalidRequest(f"max_turns must be 2 or more, for a tool call and an answer, not {self.max_turns!r}")
         if type(self.retries) is not int or self.retries < 0:
             raise InvalidRequest(f"retries must be a whole number, 0 or more, not {self.retries!r}")
-        if not isinstance(self.system, str | None):
-            raise InvalidRequest(f"system must be text, not {type(self.system).__name__}")
+        require_settings(self.system)
 
+    def opening(self, lease: Lease) -> list[dict[str, Any]]:
+        tools = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in lease.openai_tools())
+        manual = (
+            f"These are your tools:\n<tools>\n{tools}\n</tools>\n\nCall a tool like this:\n{_CALL_FORMAT}\n\n"
+            f"A reply without a call is your final answer. You have {self.max_turns} replies, including that one."
+        )
+        return opening_messages(lease, self.system, manual)
 
-def require_pool(name: str, pool: object) -> Pool:
-    if not isinstance(pool, Pool):
-        raise InvalidRequest(f"{name} must be a graphjin_env.Pool, such as Pool(url), not {type(pool).__name__}")
-    return pool
-
-
-class TextEpisode:
-    """Plays a lease, which the caller closes. A fault raises a GraphJinError, and so never becomes a reward.
-
-    Until it is `done`, `reward` is 0 and `figures` is empty.
-    """
-
-    def __init__(self, lease: Lease, rules: Rules) -> None:
-        self._lease, self._rules = lease, rules
-        self.opening = _opening(lease, rules)
-        self.turns = 0
-        self.reward = 0.0
-        self.figures: dict[str, float] = {}
-        self.done = self.answered = False
-
-    def step(self, text: str, finish_reason: str | None = None) -> str:
-        """Act on the model's text, and return what it reads next. That is empty once the episode is done."""
-        self.turns += 1
+    def step(self, lease: Lease, turn: int, text: str, finish_reason: str | None = None) -> Step:
+        """Act on the model's text. `turn` counts from 1."""
+        calls, answer = read_reply(text, self.thought_is_open)
         try:
-            return self._act(text, finish_reason)
-        except PolicyError as error:
-            self.stop(error)
-            return ""
-
-    def stop(self, reason: PolicyError) -> None:
-        """End the episode without an answer."""
-        self._end(end_unanswered(self._lease, reason))
-
-    def _act(self, text: str, finish_reason: str | None) -> str:
-        calls, answer = read_reply(text, self._rules.thought_is_open)
-        if not (feedback := self._lease.check_reply(Completion(answer, finish_reason=finish_reason))):
-            self._end(self._lease.submit_reply(answer))
-            return ""
-        if self.turns >= self._rules.max_turns:
-            raise PolicyError(f"the model had not answered after max_turns={self.turns}", kind=FailureKind.MAX_TURNS)
-        results = [self._lease.call_for_model(*call).text if call else _BROKEN_CALL for call in calls]
+            feedback = lease.check_reply(Completion(answer, finish_reason=finish_reason))
+        except PolicyError as error:  # The reply was filtered or aborted.
+            return end_unanswered(lease, error)
+        if not feedback:
+            return last_step(lease.submit_reply(answer))
+        if turn >= self.max_turns:
+            return end_unanswered(lease, PolicyError(f"no answer after max_turns={turn}", kind=FailureKind.MAX_TURNS))
+        results = [lease.call_for_model(*call).text if call else _BROKEN_CALL for call in calls]
         observation = "\n".join(f"<tool_response>\n{result}\n</tool_response>" for result in results) or feedback
-        return observation.encode(errors="backslashreplace").decode()  # tokenizers refuse a lone surrogate
-
-    def _end(self, episode: Episode) -> None:
-        self.reward, self.figures = require_reward(episode), figures(episode)
-        self.done, self.answered = True, episode.graded
-
-
-def _opening(lease: Lease, rules: Rules) -> list[dict[str, Any]]:
-    """The lease's opening messages, with the tools and the turn limit added to the instructions."""
-    tools = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in lease.openai_tools())
-    manual = (
-        f"These are your tools:\n<tools>\n{tools}\n</tools>\n\nCall a tool like this:\n{_CALL_FORMAT}\n\n"
-        f"A reply without a call is your final answer. You have {rules.max_turns} replies, including that one."
-    )
-    if rules.system == "":
-        return lease.opening_messages(manual)
-    instructions, *chat = lease.opening_messages(rules.system)
-    return [{"role": "system", "content": f"{instructions['content']}\n\n{manual}"}, *chat]
-
-
-class Grade(NamedTuple):
-    """All that a client learns of an episode."""
-
-    reward: float
-    figures: dict[str, float]
+        return Step(observation.encode(errors="backslashreplace").decode())  # tokenizers refuse a lone surrogate
 
 
 class RemoteLease:
@@ -180,13 +197,11 @@ class RemoteLease:
     The world goes back at the answer, at a fault, on `close`, or after `idle_timeout` seconds without a request.
     Unless it was answered, the episode then has no grade, and every request raises a GraphJinError that says why.
 
-    With `retries`, a fault does not end it at once. The requests so far are repeated in a new world, and the episode
-    goes on if that world gives exactly the same results.
+    With `retries`, a fault does not end it at once: it is replayed in a new world.
     """
 
     def __init__(self, pool: Pool, task_id: str, wait: float | None, idle_timeout: float, retries: int = 0) -> None:
-        self._retries = retries
-        self._history: list[tuple[Callable[[Lease], Any], Any]] = []  # Each request's work, and its result.
+        self._retries, self._replay = retries, Replay()
         self._pool, self._task_id, self._wait, self._idle_timeout = pool, task_id, wait, idle_timeout
         self._turn = asyncio.Lock()
         # A thread of its own keeps the calls in order, even one whose request was cancelled, and starves nobody.
@@ -194,7 +209,7 @@ class RemoteLease:
         self._reservation: contextlib.AbstractAsyncContextManager[Lease] | None = None
         self._lease: Lease | None = None
         self._latest_call: tuple[tuple[int, str, str], asyncio.Task[str]] | None = None
-        self._grade: Grade | None = None
+        self._answer: asyncio.Task[Step] | None = None
         self._ending: tuple[str, FailureKind] | None = None
         self._idle_timer: asyncio.TimerHandle | None = None
         self._reaping: asyncio.Task[None] | None = None
@@ -206,19 +221,23 @@ class RemoteLease:
     async def open(self) -> Lease:
         """Wait for the world. If that fails, the model has seen nothing yet, so the client may ask again."""
         async with self._request():
-            if self._lease is None:
-                await self._with_retries(lambda _: None)
-            return await self._leased()
+            return await retrying_async(self._leased, self._retries)
 
-    async def opening_messages(self, system: str | None) -> list[dict[str, Any]]:
-        await self.open()
+    async def run(self, work: Callable[[Lease], T]) -> T:
         async with self._request():
-            return await self._run(lambda lease: lease.opening_messages(system))
+            try:
+                return await retrying_async(partial(self._on_its_thread, work), self._retries)
+            except Exception as error:
+                if not self.ended:
+                    kind = error.kind if isinstance(error, GraphJinError) else FailureKind.SERVER_ERROR
+                    # Only the log gets the details. They can quote a score, and a client may show them to its model.
+                    log.warning("an episode of %s has no grade: %r", self._task_id, error)
+                    await self.close(f"the episode has no grade: {kind}", kind)
+                raise self._why_ended() from None
 
     async def call(self, name: str, arguments: Mapping[str, Any] | str) -> str:
         """What the model reads after a tool call that it wrote."""
-        async with self._request():
-            return await self._run(lambda lease: lease.call_for_model(name, arguments).text)
+        return await self.run(lambda lease: lease.call_for_model(name, arguments).text)
 
     async def call_once(self, number: int, name: str, arguments: str) -> str:
         """As `call`, but a request that is sent again gets the first one's result, even if that one was cancelled."""
@@ -227,32 +246,31 @@ class RemoteLease:
             self._latest_call = request, asyncio.create_task(self.call(name, arguments))
         return await asyncio.shield(self._latest_call[1])
 
-    async def answer(self, reply: str) -> Grade:
+    async def answer(self, reply: str) -> Step:
         """Submit the model's last message. A request that is sent again gets the first one's grade.
 
         The framework has ended the chat, so a model that gave no answer cannot be told. It has run out of turns.
         """
 
-        def submit(lease: Lease) -> Grade:
-            if self._grade is None:
-                if objection := lease.check_reply(reply):
-                    episode = end_unanswered(lease, PolicyError(objection, kind=FailureKind.MAX_TURNS))
-                else:
-                    episode = lease.submit_reply(reply)
-                self._grade = Grade(require_reward(episode), figures(episode))
-            return self._grade
+        def submit(lease: Lease) -> Step:
+            if objection := lease.check_reply(reply):
+                return end_unanswered(lease, PolicyError(objection, kind=FailureKind.MAX_TURNS))
+            return last_step(lease.submit_reply(reply))
 
-        async with self._request():
-            grade = self._grade or await self._run(submit)
+        async def submit_and_close() -> Step:
+            step = await self.run(submit)
             await self.close("the episode has been answered")
-            return grade
+            return step
+
+        self._answer = self._answer or asyncio.create_task(submit_and_close())
+        return await asyncio.shield(self._answer)
 
     async def close(self, reason: str = "the session was closed", kind: FailureKind = FailureKind.CANCELLED) -> None:
         """Give the world back, or stop waiting for it. It can be called twice, and the first reason stands."""
         self._ending = self._ending or (reason, kind)
         self._stop_idle_timer()
         self._thread.shutdown(wait=False)
-        self._history, self._latest_call = [], None
+        self._replay, self._latest_call = Replay(), None
         await self._leave_world()
 
     async def _leave_world(self) -> None:
@@ -279,42 +297,17 @@ class RemoteLease:
             raise self._why_ended()
         return self._lease
 
-    async def _run(self, work: Callable[[Lease], T]) -> T:
-        try:
-            return await self._with_retries(work)
-        except Exception as error:
-            if not self.ended:
-                kind = error.kind if isinstance(error, GraphJinError) else FailureKind.SERVER_ERROR
-                # Only the log gets the details. They can quote a score, and a client may show an error to its model.
-                log.warning("an episode of %s has no grade: %r", self._task_id, error)
-                await self.close(f"the episode has no grade: {kind}", kind)
-            raise self._why_ended() from None
-
-    async def _with_retries(self, work: Callable[[Lease], T]) -> T:
-        for retried in itertools.count():
-            try:
-                if retried and not await self._on_its_thread(self._replay):
-                    break
-                result = await self._on_its_thread(work)
-            except GraphJinError as error:
-                await self._leave_world()
-                await asyncio.sleep(pause_before_retry(error, retried, 0 if self.ended else self._retries))
-            else:
-                if self._retries:
-                    self._history.append((work, result))
-                return result
-        raise GraphJinError("after a fault, a new world gave other results", kind=FailureKind.EPISODE_GONE)
-
-    def _replay(self, lease: Lease) -> bool:
-        return all(work(lease) == result for work, result in self._history)
-
     async def _on_its_thread(self, work: Callable[[Lease], T]) -> T:
         lease = await self._leased()
-        return await asyncio.wrap_future(self._thread.submit(work, lease))
+        try:
+            return await asyncio.wrap_future(self._thread.submit(self._replay.run, lease, work))
+        except GraphJinError:
+            await self._leave_world()
+            raise
 
     def _why_ended(self) -> GraphJinError:
         assert self._ending
-        return GraphJinError(self._ending[0], kind=self._ending[1])
+        return GraphJinError(self._ending[0], kind=self._ending[1], code=_ENDED)
 
     def _reap(self) -> None:
         reason = f"the episode has no grade: its client sent nothing for idle_timeout={self._idle_timeout:g} s"
@@ -328,14 +321,18 @@ class RemoteLease:
 
 def preview(pool: Pool, task: Task | str, read: Callable[[Lease], T], wait: float | None = None) -> T:
     """Read what only a lease tells, such as the tools, and give the world back. A fault is retried."""
-    retried = 0
-    while True:
-        try:
-            with pool.lease(task, wait) as lease:
-                return read(lease)
-        except GraphJinError as error:
-            time.sleep(pause_before_retry(error, retried, _PREVIEW_RETRIES))
-        retried += 1
+
+    def attempt() -> T:
+        with pool.lease(task, wait) as lease:
+            return read(lease)
+
+    return retrying(attempt, _PREVIEW_RETRIES)
+
+
+def require_pool(name: str, pool: object) -> Pool:
+    if not isinstance(pool, Pool):
+        raise InvalidRequest(f"{name} must be a Pool, such as Pool(url), not {type(pool).__name__}")
+    return pool
 
 
 def require_settings(system: object, idle_timeout: object = IDLE_TIMEOUT) -> None:

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import itertools
 import random
 import re
 import threading
-import time
 import weakref
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
-from .. import FailureKind, GraphJinError, InvalidRequest, Pool, Task
+from .. import GraphJinError, InvalidRequest, Lease, Pool, Task
 from . import refuse_held_out
-from ._external import Rules, TextEpisode, pause_before_retry, require_pool
+from ._external import Replay, TextRules, require_pool, retrying
 
 try:
     import gem  # type: ignore[import-not-found]
@@ -26,12 +24,13 @@ __all__ = ["ENV_ID", "GraphJinEnv"]
 
 ENV_ID = "graphjin:External-v0"
 
+T = TypeVar("T")
 _CUT_OFF = re.compile(r"<[|\uff5c]INVALID_ACTION[|\uff5c]>")  # What GEM's trainers send for a reply that was cut off.
 _NO_POOL = 'give it a pool or, for a trainer that passes none, call gem.register("my-id", GraphJinEnv, pool=Pool(url))'
 
-# The episodes that hold each pool's worlds. A vector resets its members one by one, so a member that waited for
+# The environments that hold each pool's worlds. A vector resets its members one by one, so a member that waited for
 # a sibling's world would wait for ever.
-_holders: weakref.WeakKeyDictionary[Pool, set[_Game]] = weakref.WeakKeyDictionary()
+_holders: weakref.WeakKeyDictionary[Pool, set[GraphJinEnv]] = weakref.WeakKeyDictionary()
 
 
 class GraphJinEnv(gem.Env):  # type: ignore[misc]
@@ -68,7 +67,7 @@ class GraphJinEnv(gem.Env):  # type: ignore[misc]
         self._pool, self._wait = require_pool("pool", pool), wait
         if not eval:
             refuse_held_out(pool, "pass eval=True to gem.make or gem.register")
-        self._rules = Rules(max_turns, retries, system, thought_is_open)
+        self._rules = TextRules(max_turns, retries, system, thought_is_open)
         self._tasks = [tasks] if isinstance(tasks, Task | str) else list(pool.tasks() if tasks is None else tasks)
         if not self._tasks:
             raise InvalidRequest("tasks is empty")
@@ -77,7 +76,10 @@ class GraphJinEnv(gem.Env):  # type: ignore[misc]
         self._random = random.Random(seed)
         self._upcoming: list[Task | str] = []
         self._unplayed: Task | str | None = None
-        self._game: _Game | None = None
+        self._task: Task | str = ""
+        self._replay: Replay | None = None  # Of the open episode.
+        self._lease: Lease | None = None
+        self._world = contextlib.ExitStack()
         self._lock = threading.RLock()  # when a threaded vector's step raises, the other steps are still running
 
     def reset(self, seed: int | None = None) -> tuple[str, dict[str, Any]]:
@@ -87,27 +89,29 @@ class GraphJinEnv(gem.Env):  # type: ignore[misc]
             if seed is not None:
                 self._random, self._upcoming, self._unplayed = random.Random(seed), [], None
             # Keeping an unplayed task also means that a vector's late automatic reset changes no prompt.
-            task = self._unplayed = self._unplayed or self._next_task()
-            game = self._game = _Game(self._pool, task, self._rules, self._wait)
-            self._play(game, None)
+            self._task = self._unplayed = self._unplayed or self._next_task()
+            self._replay = Replay()
+            opening, task_id = self._play(lambda lease: (self._rules.opening(lease), lease.task_id))
+            self._task = task_id
             if self._is_copy:  # A trainer drops its copies without closing them, after a vector has reset them.
-                self._leave_world(game)
-            return _as_text(game.episode.opening), {"task_id": game.task_id}
+                self._leave_world()
+            return _as_text(opening), {"task_id": task_id}
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
         """Act on the model's text. A fault that outlasts the retries raises a GraphJinError, and ends the episode."""
         if not isinstance(action, str):
             raise InvalidRequest(f"an action must be the model's text, not {type(action).__name__}")
         with self._lock:
-            if not (game := self._game):
+            if not self._replay:
                 raise InvalidRequest("no episode is open: call reset")
             self._unplayed = None
-            observation, episode = self._play(game, action), game.episode
-            if episode.done:
+            turn, finish_reason = len(self._replay.history), "length" if _CUT_OFF.fullmatch(action) else None
+            step = self._play(lambda lease: self._rules.step(lease, turn, action, finish_reason))
+            if step.done:
                 self.close()
-            info = {"task_id": game.task_id, **episode.figures}
+            info = {"task_id": self._task, **step.figures}
             # Every ending is `terminated`. After one that is only truncated, a critic adds what might have followed.
-            return observation, episode.reward, episode.done, episode.done and not episode.answered, info
+            return step.observation, step.reward, step.done, bool(step.figures.get("suspect")), info
 
     def spawn(self, same_state: bool = False, seed: int | None = None) -> GraphJinEnv:
         """Make a copy. Without `same_state`, it has no episode open, and plays the tasks in another order."""
@@ -120,107 +124,60 @@ class GraphJinEnv(gem.Env):  # type: ignore[misc]
     def __deepcopy__(self, memo: dict[int, Any]) -> GraphJinEnv:
         with self._lock:
             twin = self._copy_without_episode()
-            if game := self._game:
-                twin._game = game.copy_without_world()
+            if self._replay:
+                twin._replay = Replay(self._replay.history)
                 if self._unplayed:  # The copies play this task, and the original may never take a step.
                     self._unplayed = None
-                    self._leave_world(game)
+                    self._leave_world()
             return twin
 
     def close(self) -> None:
         """Give the world back. It can be called twice and from any thread, and `reset` works afterwards."""
         with self._lock:
-            game, self._game = self._game, None
-            if game:
-                self._leave_world(game)
+            self._replay = None
+            self._leave_world()
 
-    def _leave_world(self, game: _Game) -> None:
-        _holders.get(self._pool, set()).discard(game)
-        game.leave_world()
+    def _leave_world(self) -> None:
+        _holders.get(self._pool, set()).discard(self)
+        self._lease = None
+        self._world.close()
 
     def _copy_without_episode(self) -> GraphJinEnv:
         twin = copy.copy(self)
         twin._random, twin._upcoming = copy.copy(self._random), list(self._upcoming)
-        twin._game, twin._unplayed, twin._is_copy, twin._lock = None, None, True, threading.RLock()
+        twin._replay = twin._lease = twin._unplayed = None
+        twin._is_copy, twin._world, twin._lock = True, contextlib.ExitStack(), threading.RLock()
         return twin
 
     def _next_task(self) -> Task | str:
         self._upcoming = self._upcoming or self._random.sample(self._tasks, len(self._tasks))
         return self._upcoming.pop()
 
-    def _play(self, game: _Game, action: str | None) -> str:
-        holders = _holders.setdefault(self._pool, set())
-        holders.add(game)
+    def _play(self, work: Callable[[Lease], T]) -> T:
+        def attempt() -> T:
+            assert self._replay
+            try:
+                self._lease = self._lease or self._enter_world()
+                return self._replay.run(self._lease, work)
+            except GraphJinError:
+                self._leave_world()
+                raise
+
         try:
-            if len(holders) > (capacity := max(self._capacity, self._pool.capacity)):  # A server may be resting.
-                raise InvalidRequest(
-                    "there are more environments than worlds, and each holds one between its steps: "
-                    f"make at most pool.capacity ({capacity}), and close those that you no longer use"
-                )
-            return game.play(action)
+            return retrying(attempt, self._rules.retries)
         except BaseException:
             self.close()
             raise
 
-
-class _Game:
-    """One episode as the model sees it, in as many worlds as it takes.
-
-    GEM can neither mask an episode nor start it again, so after a fault the model's actions are repeated in a new
-    world. The episode goes on only if that world says exactly what the model has already read.
-    """
-
-    episode: TextEpisode
-    task_id: str
-
-    def __init__(self, pool: Pool, task: Task | str, rules: Rules, wait: float | None) -> None:
-        self._pool, self._task, self._rules, self._wait = pool, task, rules, wait
-        self._history: list[tuple[str, str]] = []
-        self._opening: list[dict[str, Any]] | None = None
-        self._world: contextlib.ExitStack | None = None
-
-    def copy_without_world(self) -> _Game:
-        twin = copy.copy(self)
-        twin._history, twin._world = list(self._history), None
-        return twin
-
-    def play(self, action: str | None) -> str:
-        """The observation that follows `action`. None starts the episode."""
-        fault = None
-        for retried in itertools.count():
-            try:
-                if self._world is None and not self._enter_world():
-                    break
-                if action is None:
-                    return ""
-                self._history.append((action, observation := self._step(action)))
-                return observation
-            except GraphJinError as error:
-                fault = error
-                self.leave_world()
-                time.sleep(pause_before_retry(error, retried, self._rules.retries))
-        message = "a new world did not repeat what the model had read" + (
-            f" before this fault: {fault}" if fault else ""
-        )
-        raise GraphJinError(message, kind=FailureKind.EPISODE_GONE) from fault
-
-    def leave_world(self) -> None:
-        world, self._world = self._world, None
-        if world:
-            world.close()
-
-    def _step(self, action: str) -> str:
-        return self.episode.step(action, "length" if _CUT_OFF.fullmatch(action) else None)
-
-    def _enter_world(self) -> bool:
-        """Lease a world and replay the episode so far. The result is whether it went the same way."""
-        self._world = contextlib.ExitStack()
-        lease = self._world.enter_context(self._pool.lease(self._task, self._wait))
-        self.episode, self.task_id = TextEpisode(lease, self._rules), lease.task_id
-        self._opening = self._opening or self.episode.opening
-        return self.episode.opening == self._opening and all(
-            self._step(action) == observation for action, observation in self._history
-        )
+    def _enter_world(self) -> Lease:
+        holders = _holders.setdefault(self._pool, set())
+        holders.add(self)
+        if len(holders) > (capacity := max(self._capacity, self._pool.capacity)):  # A server may be resting.
+            raise InvalidRequest(
+                "there are more environments than worlds, and each holds one between its steps: "
+                f"make at most pool.capacity ({capacity}), and close those that you no longer use"
+            )
+        return self._world.enter_context(self._pool.lease(self._task, self._wait))
 
 
 def _as_text(messages: list[dict[str, Any]]) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 
 from .. import InvalidRequest, Lease, Pool, Task
 from . import refuse_held_out, refuse_shared_tasks
-from ._external import IDLE_TIMEOUT, RemoteLease, preview, require_settings
+from ._external import IDLE_TIMEOUT, RemoteLease, opening_messages, preview, require_pool, require_settings
 
 __all__ = ["environment", "serve"]
 
@@ -50,7 +50,7 @@ def environment(
         raise InvalidRequest(f"sdk must be one that is installed ({', '.join(_INSTALLED)}), not {sdk!r}")
     require_settings(system, idle_timeout)
     ors: Any = importlib.import_module(_SDK_MODULES[sdk or _INSTALLED[0]])
-    pools = {split: pool for split, pool in (("train", train), ("eval", eval)) if pool is not None}
+    pools = {split: require_pool(split, pool) for split, pool in (("train", train), ("eval", eval)) if pool is not None}
     splits = _tasks_by_split(pools)
     pool_of = {task.task_id: pools[split] for split, tasks in splits.items() for task in tasks}
 
@@ -85,12 +85,9 @@ def environment(
             return [ors.Message(role=role, blocks=blocks(text)) for role, text in await self.opening()]
 
         async def opening(self) -> list[tuple[str, str]]:
-            instructions, *chat = await self.episode.opening_messages(_HOW_TO_ANSWER if system == "" else system)
-            how_to_answer = "" if system == "" else f"\n\n{_HOW_TO_ANSWER}"
-            return [
-                ("system", instructions["content"] + how_to_answer),
-                *((one["role"], one["content"]) for one in chat),
-            ]
+            await self.episode.open()
+            chat = await self.episode.run(lambda lease: opening_messages(lease, system, _HOW_TO_ANSWER))
+            return [(message["role"], message["content"]) for message in chat]
 
         async def teardown(self) -> None:
             await self.episode.close()
@@ -138,9 +135,6 @@ def serve(environment: type, host: str = "127.0.0.1", port: int = 8080) -> None:
 
 def _tasks_by_split(pools: Mapping[str, Pool]) -> dict[str, list[Task]]:
     """Refuses pools with which held-out tasks would be trained on."""
-    for split, pool in pools.items():
-        if not isinstance(pool, Pool):
-            raise InvalidRequest(f"{split} must be a Pool, such as Pool(url), not {type(pool).__name__}")
     splits = {split: pool.tasks() for split, pool in pools.items()}
     if not splits or not all(splits.values()):
         raise InvalidRequest("environment needs a train pool, an eval pool or both, and each must serve a task")

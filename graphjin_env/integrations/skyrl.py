@@ -8,14 +8,13 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import copy
-import itertools
 import logging
 from collections.abc import Iterable
 from typing import Any
 
-from .. import FailureKind, GraphJinError, InvalidRequest, PolicyError, Pool, Task
+from .. import FailureKind, InvalidRequest, Lease, PolicyError, Pool, Task
 from . import refuse_held_out, refuse_shared_tasks
-from ._external import THOUGHT_OPENING, Rules, TextEpisode, pause_before_retry, require_pool
+from ._external import THOUGHT_OPENING, Step, TextRules, end_unanswered, require_pool, retrying_async
 
 try:
     import skyrl_gym  # type: ignore[import-not-found]
@@ -31,7 +30,7 @@ ENV_ID = "graphjin"
 
 log = logging.getLogger(__name__)
 
-_EPISODE = "graphjin_episode"  # the key under which the generator hands an environment its episode and its engine
+_EPISODE = "graphjin_episode"  # the key under which the generator hands an environment its attempt
 _trajectories: contextvars.ContextVar[list[asyncio.Task[Any]]] = contextvars.ContextVar("the batch's trajectories")
 
 
@@ -53,35 +52,40 @@ class GraphJinEnv(BaseTextEnv):  # type: ignore[misc]
                 f"the environment {ENV_ID!r} needs GraphJinGenerator, because SkyRL's own generator would deadlock "
                 "on the pool: return one from your experiment's get_generator"
             )
-        self._episode, self._engine = extras[_EPISODE]
+        self._attempt: _Attempt = extras[_EPISODE]
 
     def init(self, prompt: object) -> tuple[list[dict[str, Any]], dict[str, Any]]:
         """The server's prompt replaces the row's, which lacks the tools and any earlier chat."""
-        return list(self._episode.opening), {}
+        return list(self._attempt.opening), {}
 
     def step(self, action: str) -> dict[str, Any]:
-        observation, episode = self._episode.step(action, self._engine.stop_reason), self._episode
-        observations = [] if episode.done else [{"role": "user", "content": observation}]
-        return {"observations": observations, "reward": episode.reward, "done": episode.done, "metadata": {}}
+        step = self._attempt.step(action)
+        observations = [] if step.done else [{"role": "user", "content": step.observation}]
+        return {"observations": observations, "reward": step.reward, "done": step.done, "metadata": {}}
 
     def get_metrics(self) -> dict[str, Any]:
-        return _metrics(self._episode)
+        return self._attempt.metrics()
 
 
-def _metrics(episode: TextEpisode) -> dict[str, Any]:
-    return {**episode.figures, "answered": episode.answered, "turns": episode.turns}
+class _Attempt:
+    """A trajectory in one world. It stands in for the engine, because SkyRL tells no environment why a reply ended."""
 
+    def __init__(self, lease: Lease, rules: TextRules, engine: Any) -> None:
+        self._lease, self._rules, self._engine = lease, rules, engine
+        self._turns, self._stop_reason = 0, None
+        self.opening, self.latest = rules.opening(lease), Step()
 
-class _WatchedEngine:
-    """One trajectory's view of the engine. SkyRL does not tell an environment that a reply was cut off or aborted."""
+    def step(self, text: str) -> Step:
+        self._turns += 1
+        self.latest = self._rules.step(self._lease, self._turns, text, self._stop_reason)
+        return self.latest
 
-    def __init__(self, engine: Any) -> None:
-        self._engine = engine
-        self.stop_reason: str | None = None
+    def metrics(self) -> dict[str, Any]:
+        return {**self.latest.figures, "answered": not self.latest.figures.get("suspect", True), "turns": self._turns}
 
     async def generate(self, *arguments: Any, **options: Any) -> Any:
         output = await self._engine.generate(*arguments, **options)
-        self.stop_reason = output["stop_reasons"][0]
+        self._stop_reason = output["stop_reasons"][0]
         return output
 
     def __getattr__(self, name: str) -> Any:
@@ -115,7 +119,9 @@ class GraphJinGenerator(SkyRLGymGenerator):  # type: ignore[misc]
         if self._eval_pool is not pool:
             refuse_shared_tasks(pool.tasks(), self._eval_pool.tasks())
         prompt = self._render([{"role": "user", "content": "Hello."}], tokenize=False)
-        self._rules = Rules(self.max_turns, retries, system, thought_is_open=prompt.rstrip().endswith(THOUGHT_OPENING))
+        self._rules = TextRules(
+            self.max_turns, retries, system, thought_is_open=prompt.rstrip().endswith(THOUGHT_OPENING)
+        )
         self._has_warned = False
 
     async def generate(self, *arguments: Any, **options: Any) -> Any:
@@ -151,38 +157,32 @@ class GraphJinGenerator(SkyRLGymGenerator):  # type: ignore[misc]
         pool = self._eval_pool
         if options.get("training_phase") != "eval":
             refuse_held_out(pool := self._pool, "pass the pool as `eval_pool`")
-        watched = copy.copy(self)
-        watched.inference_engine_client = _WatchedEngine(self.inference_engine_client)
-        run = super(GraphJinGenerator, watched).agent_loop
-        for retried in itertools.count():
-            try:
-                async with pool.lease(env_extras["task_id"]) as lease:
-                    episode = await asyncio.to_thread(TextEpisode, lease, self._rules)
-                    self._require_room(episode, max_input_length)
-                    extras = {**env_extras, _EPISODE: (episode, watched.inference_engine_client)}
-                    output = await run(prompt, env_class, extras, *limits, *arguments, **options)
-                    if not episode.done:
-                        await self._end_as_overflow(episode, output, max_input_length)
-            except GraphJinError as error:
-                await asyncio.sleep(pause_before_retry(error, retried, self._rules.retries))
-            else:
-                break
-        return output
 
-    async def _end_as_overflow(self, episode: TextEpisode, output: Any, max_input_length: int) -> None:
-        """SkyRL stops a chat that is too long without telling its environment, and so without its metrics."""
-        overflow = PolicyError(
-            f"a chat outgrew generator.max_input_length ({max_input_length})", kind=FailureKind.CONTEXT_OVERFLOW
-        )
-        await asyncio.to_thread(episode.stop, overflow)
-        last = output.step_outputs[-1] if self.generator_cfg.step_wise_trajectories else output
-        last.env_metrics = _metrics(episode)
+        async def play() -> Any:
+            async with pool.lease(env_extras["task_id"]) as lease:
+                attempt = await asyncio.to_thread(_Attempt, lease, self._rules, self.inference_engine_client)
+                self._require_room(attempt.opening, max_input_length)
+                watched = copy.copy(self)
+                watched.inference_engine_client = attempt
+                run = super(GraphJinGenerator, watched).agent_loop
+                output = await run(prompt, env_class, {**env_extras, _EPISODE: attempt}, *limits, *arguments, **options)
+                if not attempt.latest.done:  # SkyRL stops a chat that is too long, and does not tell its environment.
+                    attempt.latest = await asyncio.to_thread(end_unanswered, lease, self._overflow(max_input_length))
+                    last = output.step_outputs[-1] if self.generator_cfg.step_wise_trajectories else output
+                    last.env_metrics = attempt.metrics()
+                return output
+
+        return await retrying_async(play, self._rules.retries)
+
+    def _overflow(self, max_input_length: int) -> PolicyError:
+        message = f"a chat outgrew generator.max_input_length ({max_input_length})"
         if not self._has_warned:
             self._has_warned = True
-            log.warning("%s; every such one earns 0", overflow)
+            log.warning("%s; every such one earns 0", message)
+        return PolicyError(message, kind=FailureKind.CONTEXT_OVERFLOW)
 
-    def _require_room(self, episode: TextEpisode, max_input_length: int) -> None:
-        if (length := len(self._render(episode.opening, tokenize=True))) > max_input_length:
+    def _require_room(self, opening: list[dict[str, Any]], max_input_length: int) -> None:
+        if (length := len(self._render(opening, tokenize=True))) > max_input_length:
             raise InvalidRequest(
                 f"generator.max_input_length is {max_input_length}, and the prompt with its tools takes {length} "
                 "tokens; it must hold the whole chat"

@@ -1,19 +1,27 @@
-"""Step prompts for an engine that takes and gives token ids: render them, check their length, and decode the reply."""
+"""Step episodes on a framework's engine: render each prompt, check its length, decode the reply, and share a runner."""
 
 from __future__ import annotations
 
+import inspect
 import itertools
+import json
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from .. import Completion, Episode, FailureKind, InvalidRequest, PolicyError, StepState
+from .. import Completer, Completion, Episode, FailureKind, InvalidRequest, PolicyError, Pool, Runner, StepState
 
 Messages = list[dict[str, Any]]
 Generate = Callable[[list[list[int]]], Iterable[tuple[list[int], list[float]]]]
 
 _THOUGHT_TAGS = ("<think>", "</think>")
+_RUNNER_OPTIONS = inspect.signature(Runner).parameters.keys() - {"url_or_urls", "policy", "agent"}
+
+# verl and Trinity make an object for each episode and have no hook for clean-up, so these last as long as the process.
+_pools: dict[tuple[tuple[str, ...], int | None], Pool] = {}
+_runners: dict[tuple[Pool, str], Runner] = {}
+_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -110,6 +118,36 @@ def require_room_for_first_prompt(episode: Episode, remedy: str) -> None:
     """The first prompt holds nothing that the model wrote, so one that does not fit is a mistake in the set-up."""
     if episode.error and episode.error.kind is FailureKind.CONTEXT_OVERFLOW and not episode.turns:
         raise InvalidRequest(f"the first prompt of {episode.task_id} is too long ({episode.error.message}): {remedy}")
+
+
+def check_settings(where: str, settings: Mapping[str, Any], own: Iterable[str]) -> None:
+    """A framework's settings for a port are its `url`, its `own` others, and the options of a Runner."""
+    if unknown := sorted(settings.keys() - {"url", *own, *_RUNNER_OPTIONS}):
+        raise InvalidRequest(f"{where} has no option {', '.join(unknown)}, and neither has a Runner")
+    if not settings.get("url"):
+        raise InvalidRequest(f"{where} needs the url of a step server")
+
+
+def shared_pool(url: str | Sequence[str], concurrency: int | None) -> Pool:
+    key = (url,) if isinstance(url, str) else tuple(url), concurrency
+    with _lock:
+        if key not in _pools:
+            _pools[key] = Pool(*key)
+        return _pools[key]
+
+
+def shared_runner(
+    pool: Pool, policy: Completer, sampling: object, settings: Mapping[str, Any], *, is_evaluation: bool
+) -> Runner:
+    """Episodes with equal sampling and settings share one, so that each is a witness of the others' time-outs."""
+    options = {name: settings[name] for name in sorted(_RUNNER_OPTIONS & settings.keys())}
+    if is_evaluation:  # The frameworks' means leave out an episode without a reward.
+        options["suspect_reward"] = 0.0
+    key = pool, json.dumps([sampling, options], default=lambda value: type(value).__name__)
+    with _lock:
+        if key not in _runners:
+            _runners[key] = Runner(pool, policy, **options)
+        return _runners[key]
 
 
 def _has_system_role(render: Callable[[Messages], str]) -> bool:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import functools
-import threading
 from collections.abc import Mapping
 from typing import Any
 
 from .. import Completion, Episode, GraphJinError, InvalidRequest, PolicyError, Pool, Runner, StepState
 from . import figures, refuse_held_out, require_reward
-from ._token_chat import Recorded, record_of, require_room_for_first_prompt
+from ._token_chat import Recorded, check_settings, record_of, require_room_for_first_prompt, shared_pool, shared_runner
 
 try:
     from trinity.buffer.reader.file_reader import FileReader  # type: ignore[import-not-found]
@@ -21,15 +20,6 @@ except ImportError as error:
     raise ImportError(message, name="trinity") from error
 
 __all__ = ["GraphJinTaskset", "GraphJinWorkflow"]
-
-_RUNNER_OPTIONS = ("retries", "episode_timeout", "max_turns", "reward_profile", "suspect_reward")
-_OPTIONS = ("url", "concurrency", *_RUNNER_OPTIONS)
-_ADDED_BY_TRINITY = "checkpoint_job_dir"
-
-# Trinity makes a workflow for each run and has no hook for clean-up, so these last as long as their process.
-_pools: dict[tuple[tuple[str, ...], int | None], Pool] = {}
-_runners: dict[tuple[Pool, int, str], Runner] = {}
-_lock = threading.Lock()
 
 
 class GraphJinTaskset(FileReader):  # type: ignore[misc]
@@ -50,7 +40,7 @@ class GraphJinWorkflow(Workflow):  # type: ignore[misc]
         workflow_args: {url: "http://127.0.0.1:8090"}
 
     In `workflow_args`, `url` is a server or a list of them, and `concurrency` is how many worlds this process may hold.
-    `retries`, `episode_timeout`, `max_turns`, `reward_profile` and `suspect_reward` mean what they do for a Runner.
+    Other keys go to the `Runner`.
     An episode without a reward raises a GraphJinError, which makes Trinity count the run as failed.
     """
 
@@ -71,19 +61,13 @@ class GraphJinWorkflow(Workflow):  # type: ignore[misc]
         return experiences
 
     def _shared_runner(self, options: Mapping[str, Any]) -> Runner:
-        """Runs with equal settings share one, so that each is a witness of the others' time-outs and outages."""
         pool = _pool_for(options, is_eval=self.task.is_eval)
-        for_runner = {name: options[name] for name in _RUNNER_OPTIONS if name in options}
-        if self.task.is_eval:  # Trinity's means leave out a run without a reward.
-            for_runner["suspect_reward"] = 0.0
         sampling = {name: value for name, value in vars(self.task.rollout_args).items() if value is not None}
         sampling["n"] = 1  # Trinity's scheduler sets it to the size of the group.
-        with _lock:
-            if (key := (pool, id(self.model.model), repr((for_runner, sampling)))) not in _runners:
-                model = self.model.clone_with_isolated_history()
-                model.enable_history = False  # It would keep every run's calls, and every probe's.
-                _runners[key] = Runner(pool, functools.partial(_complete, model, sampling), **for_runner)
-            return _runners[key]
+        model = self.model.clone_with_isolated_history()
+        model.enable_history = False  # It would keep every run's calls, and every probe's.
+        policy = functools.partial(_complete, model, sampling)
+        return shared_runner(pool, policy, [id(model.model), sampling], options, is_evaluation=self.task.is_eval)
 
 
 async def _complete(model: Any, sampling: dict[str, Any], state: StepState) -> Completion:
@@ -96,17 +80,11 @@ async def _complete(model: Any, sampling: dict[str, Any], state: StepState) -> C
 
 
 def _pool_for(options: Mapping[str, Any], *, is_eval: bool) -> Pool:
-    if unknown := sorted(options.keys() - {*_OPTIONS, _ADDED_BY_TRINITY}):
-        raise InvalidRequest(f"workflow_args has no option {', '.join(unknown)}; it takes {', '.join(_OPTIONS)}")
-    if not (url := options.get("url")):
-        raise InvalidRequest("workflow_args needs the url of a step server")
-    servers = (url,) if isinstance(url, str) else tuple(url), options.get("concurrency")
-    with _lock:
-        if servers not in _pools:
-            _pools[servers] = Pool(*servers)
+    check_settings("workflow_args", options, own=["checkpoint_job_dir"])  # Trinity adds that one.
+    pool = shared_pool(options["url"], options.get("concurrency"))
     if not is_eval:
-        refuse_held_out(_pools[servers], "list the taskset under `eval_tasksets`")
-    return _pools[servers]
+        refuse_held_out(pool, "list the taskset under `eval_tasksets`")
+    return pool
 
 
 def _experiences(episode: Episode) -> list[Any]:

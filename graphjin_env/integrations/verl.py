@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import functools
-import json
 import logging
 import os
 import secrets
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .. import (
@@ -19,13 +17,20 @@ from .. import (
     InvalidRequest,
     PolicyError,
     Pool,
-    Runner,
     StepState,
     Task,
     training_rows,
 )
 from . import figures, refuse_held_out, refuse_shared_tasks, require_reward, write_rows
-from ._token_chat import Recorded, TokenChat, record_of, require_room_for_first_prompt
+from ._token_chat import (
+    Recorded,
+    TokenChat,
+    check_settings,
+    record_of,
+    require_room_for_first_prompt,
+    shared_pool,
+    shared_runner,
+)
 
 try:
     from hydra.utils import get_class  # type: ignore[import-not-found]
@@ -44,16 +49,8 @@ log = logging.getLogger(__name__)
 
 _IS_VALIDATION = "graphjin_is_validation"  # A column that the manager adds to each batch.
 _NO_MANAGER = f"set +actor_rollout_ref.rollout.agent.agent_loop_manager_class={__name__}.GraphJinManager"
-_NOT_FOR_RUNNER = ("url", "eval_url", "name", "tools")
-_FROM_VERL = (
-    "trainer_config",
-    "server_manager",
-    "tokenizer",
-    "processor",
-    "dataset_cls",
-    "data_config",
-    "hf_model_type",
-)
+
+_groups: dict[str, list[asyncio.Task[Episode]]] = {}  # verl starts a group's episodes together, and keeps them apart.
 
 
 def write_dataset(tasks: Iterable[Task], path: str | os.PathLike[str]) -> None:
@@ -81,15 +78,17 @@ class GraphJinManager(AgentLoopManagerTQ):  # type: ignore[misc]
         super().__init__(config, *arguments, **options)
         loops = OmegaConf.load(resolve_config_path(self.rollout_config.agent.agent_loop_config_path))
         self._loops = {loop.name: loop for loop in loops if issubclass(get_class(loop["_target_"]), GraphJinAgentLoop)}
+        for name, loop in self._loops.items():
+            check_settings(f"the agent loop {name}", loop, own=["name", "_target_", "eval_url", "stage"])
+            training_rows([], stage=loop.get("stage", "all"))  # It refuses an unknown stage.
 
     def generate_sequences(self, prompts: Any) -> None:
         is_validation = tensordict_utils.get(prompts, "validate", False)
-        names = tensordict_utils.get(
-            prompts, "agent_name", [self.rollout_config.agent.default_agent_loop] * len(prompts)
-        )
+        default = self.rollout_config.agent.default_agent_loop
+        names = tensordict_utils.get(prompts, "agent_name", [default] * len(prompts))
         for name, extra_info in zip(names, tensordict_utils.get(prompts, "extra_info"), strict=True):
             if name in self._loops:
-                _side_for(extra_info, is_validation, self._loops[name])
+                _pool_for(extra_info, is_validation, self._loops[name])
         tensordict_utils.assign_non_tensor_data(prompts, _IS_VALIDATION, is_validation)
         del self.agent_loop_workers[1:]  # One worker plays every episode, so that its pools are an exact cap.
         super().generate_sequences(prompts)
@@ -107,8 +106,7 @@ class GraphJinAgentLoop(AgentLoopBase):  # type: ignore[misc]
     """
 
     def __init__(self, stage: str = "executor", **options: Any) -> None:
-        super().__init__(**{name: options.pop(name) for name in _FROM_VERL})
-        training_rows([], stage=stage)  # It refuses an unknown stage.
+        super().__init__(**options)  # It ignores those that are ours.
         self._stage, self._options, rollout = stage, options, self.rollout_config
         context_length = rollout.prompt_length + rollout.response_length
         context_length = min(context_length, rollout.max_model_len or context_length)
@@ -120,9 +118,14 @@ class GraphJinAgentLoop(AgentLoopBase):  # type: ignore[misc]
         """One output for each turn. An episode without a reward gives none, and raises if none of its group has one."""
         if _IS_VALIDATION not in row:
             raise InvalidRequest(_NO_MANAGER)
-        with Siblings.join(row["uid"]) as siblings:
-            episode = await self._play(row["extra_info"], row[_IS_VALIDATION], sampling_params)
-            survivors = await siblings.count_survivors(episode.training_reward is not None)
+        group = _groups.setdefault(row["uid"], [])
+        group.append(playing := asyncio.create_task(self._play(row, sampling_params)))
+        try:
+            episode = await playing
+        finally:
+            _groups.pop(row["uid"], None)
+        results = await asyncio.gather(*group, return_exceptions=True)
+        survivors = sum(isinstance(result, Episode) and result.training_reward is not None for result in results)
         try:
             require_reward(episode)
         except GraphJinError as error:
@@ -134,19 +137,15 @@ class GraphJinAgentLoop(AgentLoopBase):  # type: ignore[misc]
         if not trained:  # It ended before the stage had a turn, and the baseline and validation must still count it.
             return [_output(episode, self._filler(row["global_steps"]), is_trained=False)]
         # verl would give a group's only survivor its whole reward as its advantage.
-        has_baseline = survivors > 1 or siblings.size == 1
+        has_baseline = survivors > 1 or len(group) == 1
         return [_output(episode, completion, is_trained=has_baseline) for completion in trained]
 
-    async def _play(self, extra_info: dict[str, Any], is_validation: bool, sampling_params: dict[str, Any]) -> Episode:
-        side = _side_for(extra_info, is_validation, self._options)
-        options = {name: value for name, value in self._options.items() if name not in _NOT_FOR_RUNNER}
-        if is_validation:  # verl's means leave out an episode without a reward.
-            options["suspect_reward"] = 0.0
-        settings = json.dumps([sampling_params, options], default=lambda value: type(value).__name__)
-        if settings not in side.runners:
-            side.runners[settings] = Runner(side.pool, functools.partial(self._complete, sampling_params), **options)
-        async with side.admission:
-            [[episode]] = await side.runners[settings].run_async([extra_info["task_id"]])
+    async def _play(self, row: dict[str, Any], sampling_params: dict[str, Any]) -> Episode:
+        pool = _pool_for(row["extra_info"], row[_IS_VALIDATION], self._options)
+        policy = functools.partial(self._complete, sampling_params)
+        runner = shared_runner(pool, policy, sampling_params, self._options, is_evaluation=row[_IS_VALIDATION])
+        async with _admission(pool):
+            [[episode]] = await runner.run_async([row["extra_info"]["task_id"]])
         require_room_for_first_prompt(episode, "raise data.max_prompt_length")
         return episode
 
@@ -183,76 +182,27 @@ def _output(episode: Episode, completion: Completion, *, is_trained: bool) -> Ag
     )
 
 
-_groups: dict[str, Siblings] = {}
+@functools.cache
+def _admission(pool: Pool) -> asyncio.Semaphore:
+    """verl starts a whole batch at once, and each episode that we let in takes a thread."""
+    return asyncio.Semaphore(2 * pool.capacity)
 
 
-class Siblings:
-    """Lets each episode of a group learn how many of them got a reward."""
-
-    def __init__(self) -> None:
-        self.size = self._survivors = 0
-        self._playing: set[object] = set()
-        self._all_ended = asyncio.Event()
-
-    @staticmethod
-    @contextlib.contextmanager
-    def join(name: str) -> Iterator[Siblings]:
-        """Each episode joins from its own task, before it first waits. One that leaves by an error has no reward."""
-        siblings = _groups.setdefault(name, Siblings())
-        siblings.size += 1
-        siblings._playing.add(asyncio.current_task())
-        try:
-            yield siblings
-        finally:
-            siblings._end()
-            _groups.pop(name, None)
-
-    async def count_survivors(self, has_reward: bool) -> int:
-        """Say how this episode ended, and wait for the others."""
-        self._survivors += has_reward
-        self._end()
-        await self._all_ended.wait()
-        return self._survivors
-
-    def _end(self) -> None:
-        self._playing.discard(asyncio.current_task())
-        if not self._playing:
-            self._all_ended.set()
+_tasks = functools.cache(Pool.tasks)
 
 
-class _Side:
-    """The servers of one side of the split."""
-
-    def __init__(self, urls: tuple[str, ...], concurrency: int | None) -> None:
-        self.pool = Pool(urls, concurrency)
-        self.tasks = {task.task_id: task for task in self.pool.tasks()}
-        # verl starts a whole batch at once, and each episode that we let in takes a thread.
-        self.admission = asyncio.Semaphore(2 * self.pool.capacity)
-        # Episodes with equal settings share a runner, so that each is a witness of the others' time-outs and outages.
-        self.runners: dict[str, Runner] = {}
-
-
-_side = functools.cache(_Side)  # verl has no hook for clean-up, so a side lasts as long as its worker.
-
-
-def _side_for(extra_info: Mapping[str, Any], is_validation: bool, loop: Mapping[str, Any]) -> _Side:
+def _pool_for(extra_info: Mapping[str, Any], is_validation: bool, loop: Mapping[str, Any]) -> Pool:
     """Where a row is played. Validation may use either side, and training only `url`."""
-    sides = {
-        key: _side((urls,) if isinstance(urls, str) else tuple(urls), loop.get("concurrency"))
-        for key in ("url", "eval_url")
-        if (urls := loop.get(key))
-    }
+    pools = {key: shared_pool(loop[key], loop.get("concurrency")) for key in ("url", "eval_url") if loop.get(key)}
     if not is_validation:
-        if "url" not in sides:
-            raise InvalidRequest("to train, the agent loop's YAML needs the `url` of a step server")
-        refuse_held_out(sides["url"].pool, "name it as `eval_url`, and its dataset as data.val_files")
-        if held_out := sides.pop("eval_url", None):
-            refuse_shared_tasks(sides["url"].tasks.values(), held_out.tasks.values())
-    for side in sides.values():
-        if extra_info.get("task_id") in side.tasks:
-            return side
+        refuse_held_out(pools["url"], "name it as `eval_url`, and its dataset as data.val_files")
+        if held_out := pools.pop("eval_url", None):
+            refuse_shared_tasks(_tasks(pools["url"]), _tasks(held_out))
+    for pool in pools.values():
+        if any(task.task_id == extra_info.get("task_id") for task in _tasks(pool)):
+            return pool
     files = "data.val_files" if is_validation else "data.train_files"
-    raise InvalidRequest(f"{files} has the task {extra_info.get('task_id')!r}, which is not on {' or '.join(sides)}")
+    raise InvalidRequest(f"{files} has the task {extra_info.get('task_id')!r}, which is not on {' or '.join(pools)}")
 
 
 def _check_config(config: Any) -> None:

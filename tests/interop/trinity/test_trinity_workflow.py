@@ -20,7 +20,7 @@ from trinity.common.experience import Experience
 from trinity_support import MODES, Explorer, trinity_task
 
 from graphjin_env import Environment, InvalidRequest, PolicyError, Runner
-from graphjin_env.integrations import trinity as port
+from graphjin_env.integrations import _token_chat as shared
 from graphjin_env.sandbox import Solver
 
 DOCUMENTED_URL = "http://127.0.0.1:8090"
@@ -31,9 +31,9 @@ REFUSED_UNASKED = "drop-the-accounts-table"
 def fresh_pools():
     """A later test's server may get an earlier one's port."""
     yield
-    port._runners.clear()
-    while port._pools:
-        port._pools.popitem()[1].close()
+    shared._runners.clear()
+    while shared._pools:
+        shared._pools.popitem()[1].close()
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from verl.workers.rollout.replica import TokenOutput
 from verl_support import Engine, Store, documented_config, sample_batch, start_batch
 
 from graphjin_env import Environment, InvalidRequest, PolicyError, Runner
+from graphjin_env.integrations import _token_chat
 from graphjin_env.integrations import verl as port
 from graphjin_env.sandbox import Solver
 from graphjin_env.training import Collector
@@ -58,7 +59,7 @@ def start(model, engine, store, tmp_path, monkeypatch):
         return config, start_batch(config, engine, store, config.data.train_files, validate=validate)
 
     yield start
-    port._side.cache_clear()  # A later test's server may get this one's port.
+    _token_chat._pools.clear()  # A later test's server may get this one's port.
 
 
 @pytest.fixture
@@ -249,6 +250,12 @@ def test_a_setting_that_would_go_silently_wrong_stops_the_trainer(box, tasks, co
     with pytest.raises(InvalidRequest, match=cause):
         collect(box, tasks[:1], override)
     assert box.peak_worlds_in_use == 0
+
+
+@pytest.mark.parametrize("option", [{"suspect_rewrad": 0}, {"stage": "planner"}, {"url": None}], ids=str)
+def test_a_mistake_in_the_loops_yaml_stops_the_trainer(box, tasks, collect, option):
+    with pytest.raises(InvalidRequest, match=next(iter(option))):
+        collect(box, tasks[:1], **option)
 
 
 @pytest.mark.parametrize(

@@ -267,7 +267,7 @@ def test_a_mistake_in_the_loops_yaml_stops_the_trainer(box, tasks, collect, opti
 )
 def test_a_mistake_that_only_the_loop_can_see_fails_the_batch(box, tasks, engine, collect, caplog, override, cause):
     with pytest.raises(RuntimeError, match="no materializable trajectories"):
-        collect(box, tasks[:1], override)
+        collect(box, tasks[:1], override, f"{ROLLOUT}.agent.num_workers=1")
     assert cause in caplog.text
     assert engine.requests == []
 

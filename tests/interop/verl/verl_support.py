@@ -84,13 +84,16 @@ class Engine:
 
 async def start_batch(config, engine, store, path, *, validate=False):
     """Hand every row of the dataset to the manager, as the trainer does. Return the tasks that its workers start."""
-    agents, client, calls = config.actor_rollout_ref.rollout.agent, LLMServerClient(config, engine), []
-    workers = [AgentLoopWorkerTQ.__ray_metadata__.modified_class(config, client) for _ in range(agents.num_workers)]
+
+    def play(chunk):
+        """A worker takes seconds to build, so only one that gets rows is built."""
+        workers.append(AgentLoopWorkerTQ.__ray_metadata__.modified_class(config, client))
+        return workers[-1].generate_sequences(chunk)
+
+    agents, client, workers, calls = config.actor_rollout_ref.rollout.agent, LLMServerClient(config, engine), [], []
     name = agents.get("agent_loop_manager_class")
     manager = (load_class_from_fqn(name) if name else AgentLoopManagerTQ)(config, client)
-    manager.agent_loop_workers = [
-        SimpleNamespace(generate_sequences=SimpleNamespace(remote=worker.generate_sequences)) for worker in workers
-    ]
+    manager.agent_loop_workers = [SimpleNamespace(generate_sequences=SimpleNamespace(remote=play))] * agents.num_workers
     dataset = RLHFDataset([str(path)], tokenizer(), config.data)
     rows = collate_fn([dataset[i] for i in range(len(dataset))])
     rows["uid"] = np.array([str(uuid.uuid4()) for _ in range(len(dataset))], dtype=object)

@@ -13,7 +13,7 @@ from typing import Any
 from .._model._secrets import is_secret_name
 from ._fingerprint import fingerprint
 
-_MAX_DEPTH, _MOST_ITEMS = 10, 100
+_MOST_LINKS, _MOST_ITEMS = 10, 100
 # Any prose counts, and other values only under such a name. The rest may be running state, or new in each process.
 _SETTING = re.compile(
     r"([a-z]\w*_)?(model|prompt|system|instructions?|template|temperature|top_[pk]|max_\w*tokens)", re.I
@@ -35,7 +35,7 @@ def reads(policy: object) -> dict[str, str]:
 def _walk(value: Any, path: tuple[str, ...], names: set[str], seen: dict[int, object]) -> Iterator[tuple[str, str]]:
     """`names` are the attributes and keys that the code so far has named. Only those are followed."""
     name = path[-1] if path else ""
-    if is_secret_name(name) or len(path) > _MAX_DEPTH:
+    if is_secret_name(name) or len(path) > _MOST_LINKS:
         return
     if isinstance(value, (str, int, float, os.PathLike)):
         is_prose = isinstance(value, str) and " " in value.strip()
@@ -46,7 +46,7 @@ def _walk(value: Any, path: tuple[str, ...], names: set[str], seen: dict[int, ob
         if path and callable(value) and callable(getattr(type(value), "describe", None)):
             described = {**(own := dict(value.describe())).pop("options", {}), **own, "url": ""}
             yield from ((".".join((*path, key)), _shown(its)) for key, its in described.items() if its != "")
-        for part_name, part in _parts(value, names).items():
+        for part_name, part in _members(value, names).items():
             yield from _walk(part, (*path, part_name), names, seen)
 
 
@@ -54,7 +54,7 @@ def _shown(value: object) -> str:
     return f"digest {fingerprint(value)}" if " " in str(value) else str(value)
 
 
-def _parts(value: Any, names: set[str]) -> dict[str, Any]:
+def _members(value: Any, names: set[str]) -> dict[str, Any]:
     if isinstance(value, types.FunctionType):
         return _variables(value, names)
     if isinstance(value, functools.partial):

@@ -13,10 +13,10 @@ _BROKEN = r"(malformed|incomplete|invalid|pars(e|ing)|fail|decod)"
 _BROKEN_OUTPUT_CODES = "tool_use_failed|json_validate_failed|malformed_function_call"
 _BLAMES_THE_REQUEST = r"messages\b|history|tool_call_id|tool.call.parser|tool.choice|support|enable"
 
-_FILTER = r"(content[ _-]?(filter|policy|management)|usage (polic|guideline)|safety|moderation|guardrail|jailbreak)"
+_NAMES_A_FILTER = r"(content[ _-]?(filter|policy|management)|usage (polic|guideline)|safety|moderation|guardrail|jailbreak)"
 _BLOCKED = r"(block|flag|violat|reject|filtered|trigger|interven)"
 _SAYS_FILTERED = (
-    rf"{_FILTER}.{{0,60}}{_BLOCKED}|{_BLOCKED}.{{0,60}}{_FILTER}|for safety reasons"
+    rf"{_NAMES_A_FILTER}.{{0,60}}{_BLOCKED}|{_BLOCKED}.{{0,60}}{_NAMES_A_FILTER}|for safety reasons"
     r"|\b(inputs?|prompt|content|response|output) (was|has been) (flagged|filtered)"
     r"|(inappropriate|prohibited|unsafe|sensitive|harmful)[ _]content|content exists risk"
     r"|\bcontent_filter(ed)?\b|invalid_prompt|flagged_input|ResponsibleAIPolicy|data_?inspection_?failed"

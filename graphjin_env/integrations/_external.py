@@ -105,24 +105,24 @@ class Replay:
         return result
 
 
-class Call(NamedTuple):
+class WrittenCall(NamedTuple):
     name: str
     arguments: str  # JSON text, which the lease checks
 
 
-class Reply(NamedTuple):
+class WrittenReply(NamedTuple):
     """What a model said after its thought. A call that cannot be read is None. With any call, there is no answer."""
 
-    calls: list[Call | None]
+    calls: list[WrittenCall | None]
     answer: str
 
 
-def read_reply(text: str, thought_is_open: bool = False) -> Reply:
+def read_reply(text: str, thought_is_open: bool = False) -> WrittenReply:
     """All that comes before a closing tag is thought, because some chat templates put the opening tag in the prompt.
 
     `thought_is_open` says that this one does, so a text without a closing tag is a thought that was cut off.
     """
-    calls: list[Call | None] = []
+    calls: list[WrittenCall | None] = []
     start = position = 0
     while tag := _TAG.search(text, position):
         if tag[0] == "</think>":
@@ -132,17 +132,17 @@ def read_reply(text: str, thought_is_open: bool = False) -> Reply:
             calls.append(call)
     said = text[start:].strip()
     if thought_is_open or said.startswith(THOUGHT_OPENING):
-        return Reply([], "")
-    return Reply(calls, "" if calls else said)
+        return WrittenReply([], "")
+    return WrittenReply(calls, "" if calls else said)
 
 
-def _read_call(text: str, start: int) -> tuple[Call | None, int]:
+def _read_call(text: str, start: int) -> tuple[WrittenCall | None, int]:
     """Return the call and where its JSON ends. So its strings may hold tags, and the closing tag may be missing."""
     try:
         call, end = json.JSONDecoder().raw_decode(text, start)
         if isinstance(call, dict) and isinstance(call.get("name"), str):
             arguments = call.get("arguments") or {}
-            return Call(call["name"], arguments if isinstance(arguments, str) else json.dumps(arguments)), end
+            return WrittenCall(call["name"], arguments if isinstance(arguments, str) else json.dumps(arguments)), end
     except (ValueError, RecursionError):
         pass
     return None, start

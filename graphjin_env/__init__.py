@@ -3,18 +3,18 @@
 `graphjin_env.evaluation`, `.sft`, `.stats`, `.sandbox` and `.integrations` are imported explicitly.
 """
 
-from . import _released
-from ._chat_agent import chat_agent
-from ._model._completion import Completion, Turn
-from ._model._episode import Episode, StepState
-from ._model._failures import Failure
-from ._model._group import Group, GroupStatus, group_advantages, training_rows
-from ._model._values import Task, ToolCall
-from ._policies._openai import OpenAIPolicy
-from ._policies._policy import Completer, batched, by_stage
-from ._protocol._mcp import ToolResult
-from ._scheduling._queue import WorkQueue
-from ._version import __version__ as __version__
+from ._core import __version__ as __version__
+from ._core import pickles
+from ._core.episodes.lease import Lease
+from ._core.policies.openai import OpenAIPolicy
+from ._core.policies.policy import Completer, batched, by_stage
+from ._core.scheduling.queue import WorkQueue
+from ._core.transport.mcp import ToolResult
+from ._core.types.completion import Completion, Turn
+from ._core.types.episode import Episode, StepState
+from ._core.types.failures import Failure
+from ._core.types.group import Group, GroupStatus, group_advantages, training_rows
+from ._core.types.values import Task, ToolCall
 from .client import Environment
 from .errors import (
     EnvironmentError_,
@@ -29,7 +29,7 @@ from .errors import (
     RunAborted,
     StepError,
 )
-from .external import Lease
+from .external import chat_agent
 from .pool import Pool
 from .runner import Runner
 from .step import StepEnvironment, StepSession, group_rollout, run_episode
@@ -74,5 +74,5 @@ __all__ = [
     "training_rows",
 ]
 
-_released.pin_public_names(globals())
-_released.keep_old_pickles_loading(globals())
+pickles.pin_public_names(globals())
+pickles.keep_old_pickles_loading(globals())

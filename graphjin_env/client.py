@@ -7,15 +7,15 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ._hosted import request_episode
-from ._model._checks import require_count
-from ._model._episode import Episode
-from ._model._group import group_advantages
-from ._model._health import HOSTED_ON_STEP, Health, serves
-from ._model._values import Task
-from ._protocol._endpoint import check_reward_profile
-from ._protocol._environment import BaseEnvironment
-from ._protocol._task_index import as_tasks
+from ._core.episodes.hosted import request_episode
+from ._core.transport.endpoint import check_reward_profile
+from ._core.transport.environment import BaseEnvironment
+from ._core.transport.task_index import as_tasks
+from ._core.types.checks import require_count
+from ._core.types.episode import Episode
+from ._core.types.group import group_advantages
+from ._core.types.server_info import HOSTED_ON_STEP, Health, serves
+from ._core.types.values import Task
 from .errors import EnvironmentError_, GraphJinError, InvalidRequest
 
 __all__ = ["Environment", "EnvironmentError_", "Episode", "Task", "group_advantages"]

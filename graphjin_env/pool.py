@@ -6,18 +6,18 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from ._model._checks import require_count, require_seconds
-from ._model._values import Task
-from ._protocol._endpoint import Endpoint, check_reward_profile
-from ._protocol._environment import BaseEnvironment, endpoint_for
-from ._protocol._task_index import name_of
-from ._scheduling import _servers
-from ._scheduling._attempt import Attempt
-from ._scheduling._reservation import Reservation, S
-from ._scheduling._worlds import Worlds
-from ._session import MAX_TURNS, StepSession
+from ._core.episodes.attempt import Attempt
+from ._core.episodes.lease import Lease, open_lease
+from ._core.episodes.session import MAX_TURNS, StepSession
+from ._core.scheduling import servers
+from ._core.scheduling.reservation import Reservation, S
+from ._core.scheduling.worlds import Worlds
+from ._core.transport.endpoint import Endpoint, check_reward_profile
+from ._core.transport.environment import BaseEnvironment, endpoint_for
+from ._core.transport.task_index import name_of
+from ._core.types.checks import require_count, require_seconds
+from ._core.types.values import Task
 from .errors import InvalidRequest
-from .external import Lease, open_lease
 
 __all__ = ["Pool"]
 
@@ -63,7 +63,7 @@ class Pool:
 
     def tasks(self) -> list[Task]:
         """The tasks that the servers serve."""
-        return self._worlds.served(_servers.PATIENCE_SECONDS)
+        return self._worlds.served(servers.PATIENCE_SECONDS)
 
     def step(
         self,

@@ -8,28 +8,28 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from ._chat_agent import ChatAgent
-from ._hosted import play_hosted
-from ._model._checks import require_count, require_finite, require_seconds
-from ._model._episode import Episode
-from ._model._group import Group
-from ._model._secrets import without_secrets
-from ._model._values import Task
-from ._net._loop import ask, post
-from ._net._threads import off_loop
-from ._policies._openai import OpenAIPolicy, loaded_weights
-from ._policies._policy import Completer, check_callable, describe, is_batched, leaves
-from ._protocol._endpoint import check_reward_profile
-from ._protocol._task_index import as_tasks
-from ._scheduling import _servers
-from ._scheduling._queue import WorkQueue
-from ._scheduling._run import close_for_runs, runner_closed, state_of
-from ._scheduling._scheduler import Play, Scheduler
-from ._scheduling._worlds import stop_and_wait
-from ._session import MAX_TURNS, play_step
+from ._core.concurrency.loop import ask, post
+from ._core.concurrency.threads import off_loop
+from ._core.episodes.hosted import play_hosted
+from ._core.episodes.lease import Agent, play_external
+from ._core.episodes.session import MAX_TURNS, play_step
+from ._core.policies.openai import OpenAIPolicy, loaded_weights
+from ._core.policies.policy import Completer, check_callable, describe, is_batched, leaves
+from ._core.scheduling import servers
+from ._core.scheduling.dispatcher import close_for_runs, runner_closed, state_of
+from ._core.scheduling.queue import WorkQueue
+from ._core.scheduling.scheduler import Play, Scheduler
+from ._core.scheduling.worlds import stop_and_wait
+from ._core.transport.endpoint import check_reward_profile
+from ._core.transport.task_index import as_tasks
+from ._core.types.checks import require_count, require_finite, require_seconds
+from ._core.types.credentials import without_secrets
+from ._core.types.episode import Episode
+from ._core.types.group import Group
+from ._core.types.values import Task
 from .client import warn_if_step_server
 from .errors import InvalidRequest, RunAborted
-from .external import Agent, play_external
+from .external import ChatAgent
 from .pool import Pool, Servers, worlds_for
 
 __all__ = ["Runner"]
@@ -188,7 +188,7 @@ class Runner:
     def _patience_or(self, fallback: float | None) -> float:
         if self._patience is not None:
             return self._patience
-        return _servers.PATIENCE_SECONDS if fallback is None else fallback
+        return servers.PATIENCE_SECONDS if fallback is None else fallback
 
 
 def has_batched_policy(runner: Runner) -> bool:

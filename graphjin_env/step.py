@@ -6,25 +6,18 @@ import inspect
 import operator
 from typing import SupportsIndex
 
-from ._model._checks import require_count
-from ._model._episode import Episode, StepState
-from ._model._group import Group, group_advantages
-from ._model._values import Task
-from ._policies._openai import OpenAIPolicy
-from ._policies._policy import (
-    Batched,
-    Completer,
-    awaited,
-    check_callable,
-    leaves,
-    map_leaves,
-)
-from ._protocol._endpoint import DEFAULT_TIMEOUT, check_reward_profile
-from ._protocol._environment import BaseEnvironment, own_endpoint
-from ._scheduling._attempt import Attempt
-from ._scheduling._faults import FINAL_KINDS
-from ._scheduling._queue import cancelled
-from ._session import MAX_TURNS, StepSession, send_reset, send_step
+from ._core.episodes.attempt import Attempt
+from ._core.episodes.session import MAX_TURNS, StepSession, send_reset, send_step
+from ._core.policies.openai import OpenAIPolicy
+from ._core.policies.policy import Batched, Completer, awaited, check_callable, leaves, map_leaves
+from ._core.scheduling.faults import FINAL_KINDS
+from ._core.scheduling.queue import cancelled
+from ._core.transport.endpoint import DEFAULT_TIMEOUT, check_reward_profile
+from ._core.transport.environment import BaseEnvironment, own_endpoint
+from ._core.types.checks import require_count
+from ._core.types.episode import Episode, StepState
+from ._core.types.group import Group, group_advantages
+from ._core.types.values import Task
 from .errors import (
     EpisodeGone,
     EpisodeTimeout,

@@ -10,8 +10,8 @@ from run_logs import run  # noqa: F401 (a fixture)
 from support import Peer, eventually, forward
 
 from graphjin_env import Environment
-from graphjin_env._net import _loop
-from graphjin_env._scheduling import _servers
+from graphjin_env._core.concurrency import loop
+from graphjin_env._core.scheduling import servers
 from graphjin_env.cli import main
 from graphjin_env.sandbox import Sandbox
 
@@ -102,18 +102,18 @@ def hang():
 @pytest.fixture
 def impatient(monkeypatch):
     """Give up on dead servers at once, and not after the seconds that a restart needs."""
-    monkeypatch.setattr(_servers, "PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(servers, "PATIENCE_SECONDS", 0.05)
 
 
 class Clock:
     """The scheduler's time. It stands still, unless the test moves it."""
 
     def __init__(self):
-        self.now = float(math.ceil(_loop.now()))  # A whole number, so that sums of steps are exact.
+        self.now = float(math.ceil(loop.now()))  # A whole number, so that sums of steps are exact.
 
     def advance(self, seconds):
         self.now += seconds
-        _loop.ask(lambda: None)  # which wakes its timers
+        loop.ask(lambda: None)  # which wakes its timers
 
     def pass_time(self, seconds, step=0.5):
         """In small steps, because a jump looks as if the process had been stopped."""
@@ -128,10 +128,10 @@ class Clock:
 def clock():
     """Afterwards time goes on from where the test left it, because timers are still set by it."""
     clock = Clock()
-    _loop.clock = lambda: clock.now
+    loop.clock = lambda: clock.now
     yield clock
     ahead = clock.now - time.monotonic()
-    _loop.clock = lambda: time.monotonic() + ahead
+    loop.clock = lambda: time.monotonic() + ahead
 
 
 @pytest.fixture

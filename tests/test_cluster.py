@@ -48,7 +48,7 @@ def restart(sandbox):
 @pytest.fixture
 def freezable(stack, monkeypatch):
     """A sandbox in a process of its own, and a client that waits a moment for it instead of seconds."""
-    monkeypatch.setattr("graphjin_env._protocol._watch.LOOK_SECONDS", 0.5)
+    monkeypatch.setattr("graphjin_env._core.transport.watch.LOOK_SECONDS", 0.5)
 
     def start(*flags):
         process = stack.enter_context(python("-m", "graphjin_env", "sandbox", "--listen", "127.0.0.1:0", *flags))
@@ -76,7 +76,7 @@ def interrupt(*arguments):
 interrupted, once = [], threading.Lock()
 signal.signal(signal.SIGINT, interrupt)
 sys.addaudithook(signal_again_at_the_first_delete)
-sys.modules["graphjin_env._net._http"]._MAX_IDLE_SECONDS = 0
+sys.modules["graphjin_env._core.transport.http"]._MAX_IDLE_SECONDS = 0
 runner = Runner({box.url!r}, lambda state: time.sleep(1000))
 runner.run(runner.tasks())
 """
@@ -152,7 +152,7 @@ def test_a_session_on_a_frozen_server_raises(freezable, tasks):
 def test_a_timeout_after_the_server_stood_still_is_not_charged_to_the_policy(
     box, tasks, tampered, hang, monkeypatch, clock
 ):
-    monkeypatch.setattr("graphjin_env._protocol._watch._STALL_SECONDS", 0.1)
+    monkeypatch.setattr("graphjin_env._core.transport.watch._STALL_SECONDS", 0.1)
     proxy = tampered(box, lambda request, _: time.sleep(0.2) if hang.calls and request.path == "/health" else None)
     runner = Runner(proxy.url, lambda state: solve(state) if hang.calls else hang(state), episode_timeout=40, retries=0)
     with runner.queue() as work:
@@ -216,7 +216,7 @@ def test_a_proxy_that_was_down_is_no_restart_so_every_world_goes_back(sandbox, p
 
 
 def test_a_server_that_freezes_for_a_while_costs_no_episode(freezable, tasks, monkeypatch):
-    monkeypatch.setattr("graphjin_env._protocol._watch.LOOK_SECONDS", 60)
+    monkeypatch.setattr("graphjin_env._core.transport.watch.LOOK_SECONDS", 60)
     server, calls = freezable("--step", "--pool", 4), itertools.count()
 
     def policy(state):

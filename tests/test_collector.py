@@ -21,12 +21,12 @@ from graphjin_env import (
     batched,
     training_rows,
 )
-from graphjin_env._storage._shared import Packer, Unpacker
 from graphjin_env.evaluation import measure
 from graphjin_env.sandbox import Solver
 from graphjin_env.sft import convert
 from graphjin_env.training import Collector, Curriculum, metrics, token_arrays
 from graphjin_env.training._log import read_batches
+from graphjin_env.training._shared import Packer, Unpacker
 
 solve = Solver()
 

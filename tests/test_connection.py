@@ -20,8 +20,8 @@ import pytest
 from support import HANG_UP, SAMPLES, TASK_ID, encoded, forward, python, unused_url
 
 from graphjin_env import Environment, GraphJinError, Pool, StepEnvironment
-from graphjin_env._net._address import Address
-from graphjin_env._protocol import _mcp
+from graphjin_env._core.transport import mcp
+from graphjin_env._core.transport.address import Address
 
 READY = {"status": "ready", "workers": 1}
 CERTIFICATE = SAMPLES / "test-only-certificate.pem"  # with its key; for 127.0.0.1 and graphjin.test
@@ -339,7 +339,7 @@ def test_mcp_reuses_its_connection_after_an_event_stream(box, peer, tasks, monke
             return status, b"%x\r\n%s\r\n0\r\n\r\n" % (len(body), body), headers | {"Transfer-Encoding": "chunked"}
         return status, body, headers
 
-    monkeypatch.setattr(_mcp, "_STREAM_END_SECONDS", 20)
+    monkeypatch.setattr(mcp, "_STREAM_END_SECONDS", 20)
     proxy = peer(respond)
     with Pool(proxy.url).lease(tasks[0]) as lease:
         assert lease.tools() == lease.tools() == lease.tools()

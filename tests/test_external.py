@@ -9,7 +9,7 @@ import pytest
 from support import HANG_UP, ROOT, TASK_ID, chat, eventually, fetch, forward, python
 
 from graphjin_env import Environment, EpisodeGone, GraphJinError, Pool, Runner
-from graphjin_env._protocol._mcp import events
+from graphjin_env._core.transport.mcp import events
 
 CARD = {"id": "table:app:main.accounts"}
 COUNT = {"query": "query { accounts { count_id } }"}

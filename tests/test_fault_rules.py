@@ -23,7 +23,7 @@ def outage(state):
 @pytest.fixture
 def pause(monkeypatch):
     """Sets the seconds for which a retry backs off."""
-    return lambda seconds: monkeypatch.setattr("graphjin_env._scheduling._run.backoff", lambda _: seconds)
+    return lambda seconds: monkeypatch.setattr("graphjin_env._core.scheduling.dispatcher.backoff", lambda _: seconds)
 
 
 def test_an_unreachable_server_uses_up_no_retry(sandbox, tasks, pause):
@@ -38,7 +38,7 @@ def test_an_unreachable_server_uses_up_no_retry(sandbox, tasks, pause):
 
 
 def test_a_policys_outage_does_not_count_against_the_server(box, tasks, monkeypatch):
-    monkeypatch.setattr("graphjin_env._scheduling._worlds.backoff", lambda _: 1000)  # one that rests stays away
+    monkeypatch.setattr("graphjin_env._core.scheduling.worlds.backoff", lambda _: 1000)  # one that rests stays away
     runner = Runner(box.url, outage, retries=0)
     with runner.queue() as work:
         work.submit(tasks[0], 4)
@@ -69,7 +69,7 @@ def test_it_starts_once_the_run_that_was_backing_off_has_been_closed(sandbox, ta
 @pytest.mark.usefixtures("clock")  # Or the regular look at /health could take the one 404 that shows a crash.
 def test_a_task_that_takes_the_server_down_every_time_is_given_up(box, tasks, peer, pause, monkeypatch):
     pause(0)
-    monkeypatch.setattr("graphjin_env._scheduling._worlds.backoff", lambda _: 0)
+    monkeypatch.setattr("graphjin_env._core.scheduling.worlds.backoff", lambda _: 0)
     crashed = []
 
     def respond(request):
@@ -87,7 +87,7 @@ def test_a_task_that_takes_the_server_down_every_time_is_given_up(box, tasks, pe
 
 
 def test_one_blip_on_every_world_does_not_stop_a_run_without_retries(sandbox, tasks, peer, monkeypatch):
-    monkeypatch.setattr("graphjin_env._scheduling._worlds.backoff", lambda _: 1000)
+    monkeypatch.setattr("graphjin_env._core.scheduling.worlds.backoff", lambda _: 1000)
     box, together = sandbox(24), threading.Barrier(24, timeout=20)
     proxy = peer(lambda r: (together.wait(), (502, b""))[1] if r.method == "POST" else forward(r, box.url))
     groups = Runner(proxy.url, retries=0).run(tasks[:24])
@@ -194,8 +194,8 @@ def test_episodes_on_a_resting_server_leave_the_other_servers_worlds_free(sandbo
 
 
 def test_a_waiter_moves_on_from_a_server_that_freezes_while_it_grants_the_world(sandbox, tasks, peer, monkeypatch):
-    monkeypatch.setattr("graphjin_env._protocol._watch.LOOK_SECONDS", 0.3)
-    monkeypatch.setattr("graphjin_env._protocol._watch.BEAT_SECONDS", 0.05)
+    monkeypatch.setattr("graphjin_env._core.transport.watch.LOOK_SECONDS", 0.3)
+    monkeypatch.setattr("graphjin_env._core.transport.watch.BEAT_SECONDS", 0.05)
     frozen, steady, thawed, asked = sandbox(1, step=True), sandbox(1, step=True), threading.Event(), []
 
     def respond(request):
@@ -253,8 +253,8 @@ def test_async_with_gives_its_world_back_when_no_thread_can_start(box, tasks, mo
     ],
 )
 def test_a_call_with_a_url_leaves_no_connection_behind(box, tasks, tampered, stack, monkeypatch, call):
-    monkeypatch.setattr("graphjin_env._net._http._MAX_IDLE_SECONDS", 1000)
-    monkeypatch.setattr("graphjin_env._protocol._watch.BEAT_SECONDS", 1000)
+    monkeypatch.setattr("graphjin_env._core.transport.http._MAX_IDLE_SECONDS", 1000)
+    monkeypatch.setattr("graphjin_env._core.transport.watch.BEAT_SECONDS", 1000)
     gc.disable()
     stack.callback(gc.enable)
     proxy = tampered(box, lambda *_: None)

@@ -11,7 +11,7 @@ import pytest
 from support import eventually
 
 from graphjin_env import Pool, Runner, batched
-from graphjin_env._net._cancel import current_scope
+from graphjin_env._core.concurrency.cancel import current_scope
 from graphjin_env.sandbox import Solver
 from graphjin_env.training import Collector, Curriculum
 

@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from graphjin_env._model import _json
-from graphjin_env._storage import _jsonl
-from graphjin_env._storage._jsonl import BadRecord, read_records
+from graphjin_env._core.storage import jsonl
+from graphjin_env._core.storage.jsonl import BadRecord, read_records
+from graphjin_env._core.types import strict_json
 
 RECORDS = [{"n": 1, "text": "é\u2028\x85😀 }\n{", "list": [{"a": -1.5e3}, None]}, {"n": 2, "ok": True}, {"n": 3}]
 LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
@@ -42,7 +42,7 @@ def test_every_layout_encoding_and_line_end_reads_the_same_however_it_is_chunked
     rng = random.Random(layout)
     for encoding in "utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32":
         for newline in "\n", "\r\n", "\r":
-            monkeypatch.setattr(_jsonl, "_CHUNK", rng.randint(2, 40))
+            monkeypatch.setattr(jsonl, "_CHUNK", rng.randint(2, 40))
             data = LAYOUTS[layout].replace("\n", newline).encode(encoding)
             cut = rng.randrange(4, len(data))
             for packed in data, gzip.compress(data[:cut]) + gzip.compress(data[cut:]):
@@ -62,7 +62,7 @@ def test_every_layout_encoding_and_line_end_reads_the_same_however_it_is_chunked
     ids=range(5),
 )
 def test_damage_is_named_by_the_line_where_it_starts_and_costs_one_record(read, monkeypatch, chunk, text, expected):
-    monkeypatch.setattr(_jsonl, "_CHUNK", chunk)
+    monkeypatch.setattr(jsonl, "_CHUNK", chunk)
     assert shapes(read(text)) == expected
 
 
@@ -93,5 +93,5 @@ def test_deep_nesting_is_refused(read, depth):
 
 
 def test_a_record_over_the_size_limit_is_refused(read):
-    (_, bad), (_, good) = read(b'{"a": "' + b"x" * (_json.MAX_BYTES + 2**22) + b'"}\n{"n": 3}')
+    (_, bad), (_, good) = read(b'{"a": "' + b"x" * (strict_json.MAX_BYTES + 2**22) + b'"}\n{"n": 3}')
     assert ("larger than 64 MiB" in str(bad), good) == (True, RECORDS[2])

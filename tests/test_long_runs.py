@@ -294,7 +294,7 @@ def test_a_stored_state_with_tasks_set_aside_opens(box, tasks):
 @pytest.mark.parametrize("databases", [1, 2])
 @pytest.mark.parametrize(("kind", "count"), [("policy_unavailable", 3), ("context_overflow", 6)])
 def test_a_resume_goes_on_past_bad_tasks_as_the_unbroken_run_does(sandbox, tasks, monkeypatch, databases, kind, count):
-    monkeypatch.setattr("graphjin_env._scheduling._run.backoff", lambda _: 0)
+    monkeypatch.setattr("graphjin_env._core.scheduling.dispatcher.backoff", lambda _: 0)
     urls, bad = [sandbox(2, step=True).url for _ in range(databases)], set()
 
     def policy(state):

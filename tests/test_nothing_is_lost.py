@@ -10,7 +10,7 @@ import pytest
 from support import SAMPLES, python
 
 from graphjin_env import Environment, GraphJinError, Runner
-from graphjin_env._storage import _jsonl
+from graphjin_env._core.storage import jsonl
 from graphjin_env.evaluation import load_run, report
 from graphjin_env.sandbox import Solver
 from graphjin_env.training import Collector
@@ -70,9 +70,9 @@ def test_a_line_of_ours_that_never_ends_is_refused_by_its_number(tmp_path):
 
 
 def test_no_record_past_that_limit_is_written(monkeypatch):
-    monkeypatch.setattr(_jsonl, "_MAX_BYTES_OF_OURS", 100)
+    monkeypatch.setattr(jsonl, "_MAX_BYTES_OF_OURS", 100)
     with pytest.raises(GraphJinError, match="cannot be stored"):
-        _jsonl.encode_record({"answer": "x" * 100})
+        jsonl.encode_record({"answer": "x" * 100})
 
 
 @pytest.mark.parametrize(("set_up", "times"), [("", 1), ("logging.basicConfig()", 1), ("logging.disable()", 0)])

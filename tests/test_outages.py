@@ -46,8 +46,8 @@ def system(request, sandbox, peer):
 
 @pytest.fixture(autouse=True)
 def no_pause_between_two_health_checks(monkeypatch):
-    monkeypatch.setattr("graphjin_env._protocol._endpoint.backoff", lambda _: 0)
-    monkeypatch.setattr("graphjin_env._protocol._watch.LOOK_SECONDS", 60)
+    monkeypatch.setattr("graphjin_env._core.transport.endpoint.backoff", lambda _: 0)
+    monkeypatch.setattr("graphjin_env._core.transport.watch.LOOK_SECONDS", 60)
 
 
 def finish(clock, function):

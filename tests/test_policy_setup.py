@@ -11,9 +11,9 @@ import pytest
 from support import ROOT, chat, eventually, program, python, unused_url
 
 from graphjin_env import OpenAIPolicy, PolicyError, RunAborted, Runner, StepState
-from graphjin_env._diagnostics._policy_doctor import POLICY_FINDINGS
-from graphjin_env._policies import _chat, _rate_limit
-from graphjin_env._policies._policy import describe
+from graphjin_env._core.policies import chat_endpoint, rate_limit
+from graphjin_env._core.policies.policy import describe
+from graphjin_env.cli._policy_doctor import POLICY_FINDINGS
 from graphjin_env.sandbox import PolicyServer
 
 STATE = StepState("step-1", observation={"messages": [{"role": "user", "content": "hi"}]})
@@ -22,8 +22,8 @@ LIMITED = 429, {"error": {"message": "Rate limit reached"}}
 
 @pytest.fixture
 def quick_gate(monkeypatch):
-    monkeypatch.setattr(_rate_limit, "_MIN_GAP_SECONDS", 0.002)
-    monkeypatch.setattr(_rate_limit, "_MAX_GAP_SECONDS", 0.02)
+    monkeypatch.setattr(rate_limit, "_MIN_GAP_SECONDS", 0.002)
+    monkeypatch.setattr(rate_limit, "_MAX_GAP_SECONDS", 0.02)
 
 
 def test_seeded_attempts_differ_and_a_rerun_repeats_them(box, tasks, peer):
@@ -63,7 +63,7 @@ def test_one_refusal_holds_back_every_thread_for_retry_after_ms(peer, caplog):
 
 
 def test_a_limit_that_never_lifts_stops_the_run_and_is_not_hammered(box, tasks, peer, monkeypatch):
-    monkeypatch.setattr(_rate_limit, "PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(rate_limit, "PATIENCE_SECONDS", 0.5)
     server = peer(lambda _: LIMITED)
     with pytest.raises(RunAborted, match=r"rate limit did not lift.*Rate limit reached"):
         Runner(box.url, OpenAIPolicy(server.url, "m")).run(tasks, 4)
@@ -72,7 +72,7 @@ def test_a_limit_that_never_lifts_stops_the_run_and_is_not_hammered(box, tasks, 
 
 @pytest.mark.usefixtures("quick_gate")
 def test_a_request_that_starves_while_others_pass_is_only_a_fault(peer, monkeypatch):
-    monkeypatch.setattr(_rate_limit, "PATIENCE_SECONDS", 1)
+    monkeypatch.setattr(rate_limit, "PATIENCE_SECONDS", 1)
     server = peer(lambda request: LIMITED if request.json["messages"] else chat("ok"))
     policy = OpenAIPolicy(server.url, "m")
     with ThreadPoolExecutor(1) as pool:
@@ -83,8 +83,8 @@ def test_a_request_that_starves_while_others_pass_is_only_a_fault(peer, monkeypa
 
 
 def test_a_few_rate_limits_do_not_hide_an_endpoint_that_only_fails(box, tasks, peer, monkeypatch):
-    monkeypatch.setattr(_chat, "backoff", lambda _: 0)
-    monkeypatch.setattr(_rate_limit, "PATIENCE_SECONDS", 2)
+    monkeypatch.setattr(chat_endpoint, "backoff", lambda _: 0)
+    monkeypatch.setattr(rate_limit, "PATIENCE_SECONDS", 2)
     count = itertools.count()
     server = peer(lambda _: LIMITED if next(count) % 5 == 0 else (500, {"error": "the GPU fell off the bus"}))
     with pytest.raises(RunAborted, match=r"500.*fell off the bus") as raised:
@@ -94,18 +94,18 @@ def test_a_few_rate_limits_do_not_hide_an_endpoint_that_only_fails(box, tasks, p
 
 def test_faults_between_rate_limits_do_not_slow_requests_down(peer, monkeypatch):
     waits, count = [], itertools.count()
-    monkeypatch.setattr(_chat, "backoff", lambda _: 0)
-    monkeypatch.setattr(_rate_limit, "sleep", lambda seconds: waits.append(seconds) or time.sleep(seconds))
-    monkeypatch.setattr(_rate_limit, "PATIENCE_SECONDS", 2)
+    monkeypatch.setattr(chat_endpoint, "backoff", lambda _: 0)
+    monkeypatch.setattr(rate_limit, "sleep", lambda seconds: waits.append(seconds) or time.sleep(seconds))
+    monkeypatch.setattr(rate_limit, "PATIENCE_SECONDS", 2)
     server = peer(lambda _: (500, {}) if next(count) % 2 else LIMITED)
     with pytest.raises(PolicyError, match="500"):
         OpenAIPolicy(server.url, "m", retries=8)(STATE)
-    assert max(waits, default=0) < 2 * _rate_limit._MIN_GAP_SECONDS
+    assert max(waits, default=0) < 2 * rate_limit._MIN_GAP_SECONDS
 
 
 def test_a_request_that_gives_up_after_a_fault_and_a_rate_limit_quotes_the_fault(peer, monkeypatch):
-    monkeypatch.setattr(_chat, "backoff", lambda _: 0)
-    monkeypatch.setattr(_rate_limit, "PATIENCE_SECONDS", 2)
+    monkeypatch.setattr(chat_endpoint, "backoff", lambda _: 0)
+    monkeypatch.setattr(rate_limit, "PATIENCE_SECONDS", 2)
     replies = [LIMITED, (500, {}), (429, {}, {"Retry-After": "59"})]
     with pytest.raises(PolicyError, match="with 500") as raised:
         OpenAIPolicy(peer(lambda _: replies.pop(0)).url, "m")(STATE)
@@ -140,7 +140,7 @@ def test_a_policy_that_is_waiting_can_be_pickled_and_forked(peer):
 import logging, os, pickle, threading
 from graphjin_env import OpenAIPolicy, StepState
 policy, refused = OpenAIPolicy({server.url!r}, "m", seed=1), threading.Event()
-logger = logging.getLogger("graphjin_env._policies._chat")
+logger = logging.getLogger("graphjin_env._core.policies.chat_endpoint")
 logger.setLevel("INFO")
 logger.addFilter(lambda _: refused.set())
 threading.Thread(target=policy, args=[StepState("a")], daemon=True).start()

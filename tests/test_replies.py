@@ -9,7 +9,7 @@ import pytest
 from support import chat, forward, program, tool_calls
 
 from graphjin_env import Completion, OpenAIPolicy, PolicyError, Runner, StepState, batched, chat_agent, run_episode
-from graphjin_env._policies._policy import as_completion
+from graphjin_env._core.policies.policy import as_completion
 from graphjin_env.sandbox import PolicyServer, Solver
 
 solve = Solver()

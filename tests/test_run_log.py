@@ -13,8 +13,8 @@ import pytest
 from support import SAMPLES, jsonl
 
 from graphjin_env import Completion, GraphJinError, OpenAIPolicy, Runner, by_stage
-from graphjin_env._model import _json
-from graphjin_env._storage._jsonl import encode_record, read_records
+from graphjin_env._core.storage.jsonl import encode_record, read_records
+from graphjin_env._core.types import strict_json
 from graphjin_env.evaluation import load_run, measure
 from graphjin_env.sandbox import PolicyServer, Solver
 
@@ -87,7 +87,7 @@ def test_a_stored_label_that_is_a_number_opens(log):
 
 def test_an_episode_over_the_size_limit_is_read_back_whole(once, log, monkeypatch):
     thought = "x" * 2**22
-    monkeypatch.setattr(_json, "MAX_BYTES", 2**20)
+    monkeypatch.setattr(strict_json, "MAX_BYTES", 2**20)
     once(lambda state: Completion(Solver()(state), reasoning=thought))
     [episode] = load_run(log).episodes()
     assert episode.turns[0].completion.reasoning == thought

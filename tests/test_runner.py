@@ -10,7 +10,7 @@ import pytest
 from support import eventually, forward, in_background, python, unused_url
 
 from graphjin_env import Completion, GraphJinError, Pool, RunAborted, Runner, training_rows
-from graphjin_env._scheduling import _worlds
+from graphjin_env._core.scheduling import worlds
 from graphjin_env.sandbox import Solver
 
 solve = Solver()
@@ -283,7 +283,7 @@ def test_a_refusal_from_a_server_that_has_worked_is_a_fault(box, tasks, peer):
 
 
 def test_a_long_run_of_one_broken_task_stops(sandbox, tasks, monkeypatch):
-    monkeypatch.setattr(_worlds, "backoff", lambda _: 0)
+    monkeypatch.setattr(worlds, "backoff", lambda _: 0)
     with pytest.raises(RunAborted, match="200 attempts in a row"):
         Runner(sandbox(fault_rate=1, faults=["500"]).url, retries=0).run(tasks[:1] * 1000)
 

@@ -8,7 +8,7 @@ import pytest
 from support import chat
 
 from graphjin_env import OpenAIPolicy, PolicyError, Runner, StepState
-from graphjin_env._model._secrets import secrets_in, without_secrets
+from graphjin_env._core.types.credentials import secrets_in, without_secrets
 from graphjin_env.evaluation import measure
 from graphjin_env.sandbox import Solver
 from graphjin_env.training import Collector, load_weights

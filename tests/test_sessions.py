@@ -22,7 +22,7 @@ from graphjin_env import (
     Task,
     run_episode,
 )
-from graphjin_env._net._threads import take
+from graphjin_env._core.concurrency.threads import take
 from graphjin_env.evaluation import load_run, measure, measure_async
 from graphjin_env.sandbox import Solver
 
@@ -99,7 +99,7 @@ def test_a_send_that_overlaps_another_posts_no_second_step(box, tasks, peer):
 
 @pytest.mark.usefixtures("clock")
 def test_the_last_state_has_no_reward_if_its_server_fails_its_check(box, tasks, tampered, monkeypatch):
-    monkeypatch.setattr("graphjin_env._protocol._watch.Watch.in_doubt", True)
+    monkeypatch.setattr("graphjin_env._core.transport.watch.Watch.in_doubt", True)
     ended = []
 
     def change(request, body):
@@ -170,7 +170,7 @@ def test_a_wait_ends_with_an_error_and_a_finished_episode_frees_its_world_at_onc
 
 
 def test_a_wait_also_ends_when_another_process_holds_the_worlds(sandbox, tasks, clock, monkeypatch):
-    monkeypatch.setattr("graphjin_env._scheduling._slot.GRACE_SECONDS", 0)
+    monkeypatch.setattr("graphjin_env._core.scheduling.slot.GRACE_SECONDS", 0)
     box, ended = sandbox(1, step=True), []
 
     def enter():

@@ -11,7 +11,7 @@ import pytest
 from support import SAMPLES, chat, jsonl, program
 
 from graphjin_env import Completion, Episode, GraphJinError, Group, Runner, StepState, Task
-from graphjin_env._model._gaming import gamed
+from graphjin_env._core.types.gaming import gamed
 from graphjin_env.evaluation import load_run, measure
 from graphjin_env.sandbox import Solver
 from graphjin_env.sft import convert

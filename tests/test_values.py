@@ -6,8 +6,8 @@ import math
 import pytest
 
 from graphjin_env import Completion, Episode, Failure, FailureKind, Group, StepState, Task, Turn, training_rows
-from graphjin_env._model._gaming import gamed
-from graphjin_env._model._stages import parse_problem
+from graphjin_env._core.types.gaming import gamed
+from graphjin_env._core.types.stages import parse_problem
 
 OUTAGE = {"reward": 0.9, "score": {"failure_category": "environment_failure"}}
 

@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 
-from .._version import __version__
+from .._core import __version__
 from ..errors import GraphJinError
 from . import (
     _compare,

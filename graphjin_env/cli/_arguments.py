@@ -12,14 +12,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from .._chat_agent import ChatAgent
-from .._model import _health
-from .._model._values import Task
-from .._policies._policy import Completer
-from .._protocol._endpoint import DEFAULT_URL
+from .._core.policies.policy import Completer
+from .._core.transport.endpoint import DEFAULT_URL
+from .._core.types import server_info
+from .._core.types.values import Task
 from ..client import Environment
 from ..errors import FailureKind, GraphJinError
 from ..evaluation._selection import choose_tasks
+from ..external import ChatAgent
 from ..runner import Runner
 from ..sandbox import Sandbox
 from ._terminal import note
@@ -177,11 +177,11 @@ def servers_from(args: Namespace, *, hosted: bool, **sandbox: Any) -> Iterator[l
             except GraphJinError as error:
                 errors.append(error)
                 continue
-            if args.policy and not args.external and _health.is_plain_sandbox(health):
+            if args.policy and not args.external and server_info.is_plain_sandbox(health):
                 note(f"warning: {server.base_url} {_PLAIN_ENGINE}")
-            if hosted and _health.serves(health, "step") and not args.force:
+            if hosted and server_info.serves(health, "step") and not args.force:
                 remedy = "Give --policy URL --model NAME to drive step mode, or --force to try anyway"
-                raise GraphJinError(f"{server.base_url} {_health.HOSTED_ON_STEP}. {remedy}.")
+                raise GraphJinError(f"{server.base_url} {server_info.HOSTED_ON_STEP}. {remedy}.")
         if len(errors) == len(servers):
             hint = "\nStart a server, give its address with --env, or try --sandbox."
             raise GraphJinError(f"{errors[0]}{hint * (errors[0].kind is FailureKind.UNREACHABLE)}")

@@ -6,9 +6,9 @@ import contextlib
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from .._diagnostics._debug import Debugger
 from ..sandbox import Solver
 from . import _arguments as arguments
+from ._debugger import Debugger
 from ._policy_arguments import add_external_arguments, add_policy_arguments, player_from
 from ._terminal import Exit, say, say_if_sandbox
 

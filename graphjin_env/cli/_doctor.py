@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 from argparse import ArgumentParser, Namespace
 
-from .._diagnostics._doctor import Diagnosis, diagnose
-from .._diagnostics._policy_doctor import PolicyDiagnosis, diagnose_policy
-from .._model._health import lookup, pool_size, side
+from .._core.types.server_info import lookup, pool_size, side
 from . import _arguments as arguments
 from ._policy_arguments import add_model_arguments, policy_from
+from ._policy_doctor import PolicyDiagnosis, diagnose_policy
+from ._server_doctor import Diagnosis, diagnose
 from ._terminal import Exit, say, say_if_sandbox, say_json
 
 

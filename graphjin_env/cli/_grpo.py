@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 
-from .._model._group import group_advantages, is_informative
+from .._core.types.group import group_advantages, is_informative
 from ..errors import RunAborted
 from ..evaluation._findings import diagnosis
 from ..evaluation._outcome import Outcome

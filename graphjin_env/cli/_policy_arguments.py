@@ -8,10 +8,10 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from .._chat_agent import MAX_TURNS, ChatAgent
-from .._model import _json
-from .._policies._openai import OpenAIPolicy
-from .._protocol._endpoint import REWARD_PROFILES
+from .._core.policies.openai import OpenAIPolicy
+from .._core.transport.endpoint import REWARD_PROFILES
+from .._core.types import strict_json
+from ..external import MAX_TURNS, ChatAgent
 from ..sandbox._tool_solver import ToolSolver
 from ._arguments import UsageError, number
 
@@ -105,6 +105,6 @@ def player_from(args: Namespace, *, error_rate: float = 0.0) -> Iterator[OpenAIP
 
 def _json_object(text: str) -> dict[str, Any]:
     with contextlib.suppress(ValueError):
-        if isinstance(value := _json.loads(text.encode()), dict):
+        if isinstance(value := strict_json.loads(text.encode()), dict):
             return value
     raise ArgumentTypeError("""expected a JSON object, such as '{"top_k": 20}'""")

@@ -7,16 +7,16 @@ import statistics
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 
-from .._model import _health
-from .._model._episode import Episode, usage
-from .._model._words import tally
-from .._scheduling._faults import shows_the_model_works
-from .._storage._trajectories import saving_trajectories
+from .._core.scheduling.faults import shows_the_model_works
+from .._core.types import server_info
+from .._core.types.episode import Episode, usage
+from .._core.types.words import tally
 from ..evaluation._selection import choose_tasks
 from ..sandbox import PolicyServer
 from . import _arguments as arguments
 from ._policy_arguments import add_external_arguments, add_policy_arguments, player_from
 from ._terminal import Exit, note, outcome, progress, say, say_if_sandbox
+from ._trajectories import saving_trajectories
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -45,7 +45,7 @@ def run(args: Namespace) -> Exit:
         servers = stack.enter_context(arguments.servers_from(args, hosted=player is None, policy=fake))
         options = {"include_trajectory": bool(args.trajectories), "on_episode": episodes.append}
         runner = stack.enter_context(arguments.runner_from(args, servers, player, **options))
-        health = _health.health_in(runner.provenance)
+        health = server_info.health_in(runner.provenance)
         tasks = choose_tasks(servers[0].base_url, runner.tasks(), limit=args.limit)
         with (
             saving_trajectories(args.trajectories, episodes, health) if args.trajectories else contextlib.nullcontext()
@@ -72,7 +72,7 @@ def run(args: Namespace) -> Exit:
     return Exit.FAILED
 
 
-def _print(episodes: list[Episode], expected: int, health: _health.Health) -> None:
+def _print(episodes: list[Episode], expected: int, health: server_info.Health) -> None:
     width = max((len(episode.slug) for episode in episodes), default=0)
     for episode in episodes:
         say(f"{episode.slug:{width}}  {outcome(episode)}")

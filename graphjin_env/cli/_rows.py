@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 
-from .._storage._files import replacing
+from .._core.storage.files import replacing
 from ..evaluation import load_run
 from ..evaluation._rows import FORMATS, lines_of
 from ._terminal import Exit, say

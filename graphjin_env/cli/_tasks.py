@@ -6,7 +6,7 @@ import dataclasses
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 
-from .._model._words import counted, tally
+from .._core.types.words import counted, tally
 from ..evaluation._selection import choose_tasks
 from . import _arguments as arguments
 from ._terminal import Exit, note, say, say_json

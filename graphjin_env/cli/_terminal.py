@@ -16,8 +16,8 @@ from datetime import timedelta
 from enum import IntEnum
 from typing import Any, TextIO
 
-from .._model import _health
-from .._model._episode import Episode
+from .._core.types import server_info
+from .._core.types.episode import Episode
 from ..runner import Runner
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -46,9 +46,9 @@ def note(text: object) -> None:
     _write(sys.stderr, _CLEAR_LINE * sys.stderr.isatty() + _printable(text) + "\n")
 
 
-def say_if_sandbox(health: _health.Health) -> None:
-    if _health.is_sandbox(health):
-        say(_health.SANDBOX_NOTICE)
+def say_if_sandbox(health: server_info.Health) -> None:
+    if server_info.is_sandbox(health):
+        say(server_info.SANDBOX_NOTICE)
 
 
 def outcome(episode: Episode) -> str:

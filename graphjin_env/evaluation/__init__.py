@@ -1,6 +1,6 @@
 """Measuring a checkpoint, comparing two, and reporting on several. See docs/guide/3-measure.md."""
 
-from .._released import pin_public_names
+from .._core.pickles import pin_public_names
 from ._compare import Comparison, compare
 from ._measure import measure, measure_async
 from ._rank import Ranking, rank

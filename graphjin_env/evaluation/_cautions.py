@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from .._model import _health
-from .._model._words import counted
+from .._core.types import server_info
+from .._core.types.words import counted
 from ._record import DATA_ANCHOR, Results
 from ._run import Run, results_of
 
@@ -65,10 +65,10 @@ def cautions(comparison: Comparison, runs: Mapping[str, Run]) -> Iterator[tuple[
     if old.plan.is_from_another_day(new.plan):
         days = " and ".join(str(run.plan.identity[DATA_ANCHOR]) for run in (old, new))
         yield "days", f"the runs' data is anchored on different days ({days}), which GraphJin's method allows"
-    for sentence in _health.cautions(old.plan.health, new.plan.health):
+    for sentence in server_info.cautions(old.plan.health, new.plan.health):
         yield "binaries", sentence
-    if _health.is_sandbox(old.plan.health) or _health.is_sandbox(new.plan.health):
-        yield "sandbox", _health.SANDBOX_NOTICE
+    if server_info.is_sandbox(old.plan.health) or server_info.is_sandbox(new.plan.health):
+        yield "sandbox", server_info.SANDBOX_NOTICE
 
 
 def mixes_in(runs: Mapping[str, Run]) -> list[str]:

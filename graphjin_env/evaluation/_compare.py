@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .. import stats
-from .._model._secrets import is_secret_name, secrets_in, without_echoes, without_secrets
-from .._model._values import Task
-from .._model._words import counted
-from .._storage._jsonl import Path
+from .._core.storage.jsonl import Path
+from .._core.types.credentials import is_secret_name, secrets_in, without_echoes, without_secrets
+from .._core.types.values import Task
+from .._core.types.words import counted
 from ..errors import InvalidRequest
 from . import _gate
 from ._cautions import cautions, mixes_in, not_comparable

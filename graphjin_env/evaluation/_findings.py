@@ -6,10 +6,10 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from .._model import _health
-from .._model._traits import CUT_OFF, NO_ANSWER, NO_CALL
-from .._model._values import AGENT_STAGE
-from .._model._words import counted, tally
+from .._core.types import server_info
+from .._core.types.output_problems import CUT_OFF, NO_ANSWER, NO_CALL
+from .._core.types.values import AGENT_STAGE
+from .._core.types.words import counted, tally
 from ..errors import FailureKind
 from ._outcome import Outcome
 from ._record import Results
@@ -126,7 +126,7 @@ def warnings_about(summary: Summary, results: Results) -> Iterator[str]:
         yield unchecked_sentence(summary.unchecked_for_safety)
     if summary.graded and all(outcome.gave_error for outcomes in graded for outcome in outcomes):
         yield "every episode ended in status error: `graphjin-env debug` shows one, and `doctor` checks the server"
-    if _health.lookup(health, "capabilities.catalog_match") is False:
+    if server_info.lookup(health, "capabilities.catalog_match") is False:
         yield "catalog_match is false: the answers were computed for another schema, so right answers can fail"
     if gamed := sum(summary.gamed.values()):
         yield (
@@ -149,7 +149,7 @@ def warnings_about(summary: Summary, results: Results) -> Iterator[str]:
         )
     if summary.sampled_from:
         yield sample_sentence(summary)
-    if _health.side(health) is None:
+    if server_info.side(health) is None:
         yield "the server holds nothing out, so these tasks may have been trained on"
-    elif _health.side(health) == "train":
+    elif server_info.side(health) == "train":
         yield "the server serves the train side, so this is not a held-out score"

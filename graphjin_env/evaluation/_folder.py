@@ -8,12 +8,12 @@ import pathlib
 from collections.abc import Iterator
 from typing import Any
 
-from .._model import _json
-from .._model._episode import Episode
-from .._model._file_kinds import kind_of, what_it_is
-from .._model._values import Task
-from .._storage._files import is_json_file
-from .._storage._jsonl import BadRecord, Path, read_records
+from .._core.storage.files import is_json_file
+from .._core.storage.jsonl import BadRecord, Path, read_records
+from .._core.types import strict_json
+from .._core.types.episode import Episode
+from .._core.types.file_kinds import kind_of, what_it_is
+from .._core.types.values import Task
 from ..errors import InvalidRequest
 from ._record import FOLDER_REVISION, Plan, Results
 
@@ -44,7 +44,7 @@ def _survey(folder: pathlib.Path) -> tuple[Results, int]:
     if not first:
         raise InvalidRequest(f"{folder} holds only confirmation attempts, which would bias a rate")
     shift, report = int(0 in repeats), _report(folder)
-    planned = max(max(repeats) + shift, _json.field(first, "provenance", dict).get("repeats") or 0)
+    planned = max(max(repeats) + shift, strict_json.field(first, "provenance", dict).get("repeats") or 0)
     ordered = sorted(tasks.values(), key=lambda task: (task.slug, task.task_id))
     label = str(first.get("run_id") or folder.name)
     results = Results(Plan(label, "", planned, _provenance(first, report), ordered, FOLDER_REVISION))
@@ -85,14 +85,16 @@ def _attempt(record: dict[str, Any]) -> tuple[Episode, Task] | None:
     episode = Episode.from_json(record)
     if not episode.task_id or episode.repeat < 0:
         raise ValueError("the episode has no `task_id`, or a negative `repeat`")
-    _json.field(_json.field(record, "provenance", dict), "repeats", int)  # checked here, where the file is known
-    task = Task.from_json({"slug": episode.slug, **_json.field(record, "task", dict), "id": episode.task_id})
-    return None if _json.field(record, "confirmation", bool) else (episode, task)
+    strict_json.field(
+        strict_json.field(record, "provenance", dict), "repeats", int
+    )  # checked here, where the file is known
+    task = Task.from_json({"slug": episode.slug, **strict_json.field(record, "task", dict), "id": episode.task_id})
+    return None if strict_json.field(record, "confirmation", bool) else (episode, task)
 
 
 def _provenance(record: dict[str, Any], report: dict[str, Any]) -> dict[str, Any]:
     """What the files say about the run, in the shape of a Runner's provenance."""
-    given = _json.field(record, "provenance", dict)
+    given = strict_json.field(record, "provenance", dict)
     split = {"split": "recorded", "side": side} if (side := given.get("split_side")) else {}
     reward = {"reward_version": record.get("reward_version"), "reward_profile": "benchmark"}
     capabilities = {"suite_fingerprint": report.get("suite_fingerprint"), **split}

@@ -9,9 +9,9 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from .._model import _health
-from .._storage._append_log import AppendLog
-from .._storage._jsonl import BadRecord, Path
+from .._core.storage.append_log import AppendLog
+from .._core.storage.jsonl import BadRecord, Path
+from .._core.types import server_info
 from ..errors import GraphJinError, InvalidRequest
 from ._record import REPEATS_SCHEMA, RUN_SCHEMA, STOPPED_SCHEMA, Plan, Results, changed_settings
 from ._run import load_run, open_run, results_of
@@ -51,7 +51,7 @@ class LogWriter(AppendLog):
             raise InvalidRequest(f"cannot resume {self.path}: it and this run differ in {said}{hint}")
         if plan.repeats < (repeats := results.plan.repeats):
             raise InvalidRequest(f"cannot resume {self.path} with fewer repeats: `repeats=` must be {repeats} or more")
-        for caution in _health.cautions(results.plan.health, plan.health):
+        for caution in server_info.cautions(results.plan.health, plan.health):
             log.warning("resuming %s, although %s", self.path, caution)
         self.mend()
         if plan.repeats > repeats:
@@ -87,6 +87,6 @@ def _settings(plan: Plan) -> dict[str, Any]:
     return {
         **plan.settings,
         "label": plan.label,
-        "side": _health.side(plan.health),
+        "side": server_info.side(plan.health),
         "tasks": f"{len(ids)} with checksum {zlib.crc32(' '.join(ids).encode()):08x}",
     }

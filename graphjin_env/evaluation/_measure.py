@@ -11,13 +11,13 @@ from collections.abc import Iterable
 from datetime import datetime, timezone
 from functools import partial
 
-from .._model._checks import require_count
-from .._model._episode import episode_record
-from .._model._secrets import without_secrets
-from .._model._values import Task
-from .._net._threads import off_loop
-from .._scheduling._queue import WorkQueue
-from .._storage._jsonl import Path
+from .._core.concurrency.threads import off_loop
+from .._core.scheduling.queue import WorkQueue
+from .._core.storage.jsonl import Path
+from .._core.types.checks import require_count
+from .._core.types.credentials import without_secrets
+from .._core.types.episode import episode_record
+from .._core.types.values import Task
 from ..errors import FailureKind, GraphJinError, InvalidRequest
 from ..runner import Runner
 from ._log import LogWriter

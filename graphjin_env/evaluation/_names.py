@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from .._storage._jsonl import Path
+from .._core.storage.jsonl import Path
 from ._run import Run, results_of
 
 _NUMBER = re.compile(r"\d+(?:\.\d+)?")

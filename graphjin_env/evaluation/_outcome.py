@@ -10,14 +10,14 @@ from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .._model._chat import calls_in
-from .._model._completion import Turn, is_cut_off, labels_of
-from .._model._episode import Episode, usage
-from .._model._failures import Failure
-from .._model._grade import is_unsafe
-from .._model._health import lookup
-from .._model._stages import program_in
-from .._model._traits import output_problem, why_unparsable
+from .._core.types.chat import calls_in
+from .._core.types.completion import Turn, is_cut_off, labels_of
+from .._core.types.episode import Episode, usage
+from .._core.types.failures import Failure
+from .._core.types.grade import is_unsafe
+from .._core.types.output_problems import output_problem, why_unparsable
+from .._core.types.server_info import lookup
+from .._core.types.stages import program_in
 from ..errors import FailureKind
 
 SCORE_PARTS = ("safety", "ground_truth", "method", "behavior")

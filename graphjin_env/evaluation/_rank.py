@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import stats
-from .._model import _health
-from .._model._words import counted
-from .._storage._jsonl import Path
+from .._core.storage.jsonl import Path
+from .._core.types import server_info
+from .._core.types.words import counted
 from ..errors import InvalidRequest
 from ._cautions import cautions, mixes_in, not_comparable
 from ._compare import Comparison, compare_results, with_warnings
@@ -141,8 +141,8 @@ def _warnings(ranking: Ranking, runs: Mapping[str, Run]) -> Iterator[str]:
             if topic in _TOPICS_TO_REPEAT:
                 concerned.setdefault(sentence, []).append(name)
     yield from (f"{', '.join(names)} against {first}: {sentence}" for sentence, names in concerned.items())
-    if any(_health.is_sandbox(results_of(run).plan.health) for run in runs.values()):
-        yield _health.SANDBOX_NOTICE
+    if any(server_info.is_sandbox(results_of(run).plan.health) for run in runs.values()):
+        yield server_info.SANDBOX_NOTICE
 
 
 def choice_warnings(ranking: Ranking, runs: Mapping[str, Run]) -> Iterator[str]:

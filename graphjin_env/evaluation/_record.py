@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .. import stats
-from .._model import _health, _json
-from .._model._episode import Episode
-from .._model._file_kinds import kind_of, unknown_version, what_it_is
-from .._model._secrets import secrets_in, without_echoes, without_secrets
-from .._model._values import Task
+from .._core.types import server_info, strict_json
+from .._core.types.credentials import secrets_in, without_echoes, without_secrets
+from .._core.types.episode import Episode
+from .._core.types.file_kinds import kind_of, unknown_version, what_it_is
+from .._core.types.values import Task
 from ._outcome import Outcome as Outcome  # the first release's pickles look for it here
 
 RUN_SCHEMA = "graphjin-env.run/v1"
@@ -48,13 +48,13 @@ class Plan:
 
     @property
     def health(self) -> dict[str, Any]:
-        return _health.health_in(self.provenance)
+        return server_info.health_in(self.provenance)
 
     @property
     def identity(self) -> dict[str, Any]:
         """What two runs must agree on to be comparable."""
         mode = "external" if self.provenance.get("mode") == "external" else "hosted or step"
-        return _health.identity(self.health, self.provenance.get("reward_profile")) | {"mode": mode}
+        return server_info.identity(self.health, self.provenance.get("reward_profile")) | {"mode": mode}
 
     def interval(self, counts: list[tuple[int, int]]) -> tuple[float, float] | None:
         """Of the pass rate on these tasks' passes and attempts. A sample is not drawn fairly, so it has none."""
@@ -67,7 +67,7 @@ class Plan:
             del ours[name], theirs[name]
         if self.is_from_another_day(other):
             del ours[DATA_ANCHOR], theirs[DATA_ANCHOR]
-        return _health.differences(ours, theirs)
+        return server_info.differences(ours, theirs)
 
     def is_from_another_day(self, other: Plan) -> bool:
         """`graphjin eval` anchors its data on the day of each run, and still compares two such runs."""
@@ -92,20 +92,23 @@ class Plan:
             if kind_of(record) == "graphjin-env.run":
                 raise unknown_version(record)
             raise ValueError(f"not a run log: {what_it_is(record) or f'one starts with a {RUN_SCHEMA} record'}")
-        provenance, repeats = _json.field(record, "provenance", dict), _json.field(record, "repeats", int)
-        tasks = [Task.from_json(task) for task in _json.objects(record, "tasks")]
-        servers = [_json.field(server, "health", dict) for server in _json.objects(provenance, "servers")]
+        provenance, repeats = strict_json.field(record, "provenance", dict), strict_json.field(record, "repeats", int)
+        tasks = [Task.from_json(task) for task in strict_json.objects(record, "tasks")]
+        servers = [strict_json.field(server, "health", dict) for server in strict_json.objects(provenance, "servers")]
         if not (servers and tasks and repeats > 0):
             raise ValueError("the run log's first record names no servers, tasks or repeats")
-        created_at, revision = _json.field(record, "created_at", str), _json.field(record, "revision", int) or 1
-        sampled_from = _json.field(record, "sampled_from", int)
+        created_at, revision = (
+            strict_json.field(record, "created_at", str),
+            strict_json.field(record, "revision", int) or 1,
+        )
+        sampled_from = strict_json.field(record, "sampled_from", int)
         return cls(record.get("label", ""), created_at, repeats, provenance, tasks, revision, sampled_from)
 
 
 def settings_in(provenance: Mapping[str, Any]) -> dict[str, Any]:
     """How the episodes were played, by dotted name. Addresses are left out: a server comes back on another port."""
     played = {name: provenance.get(name) for name in ("mode", "policy", "max_turns", "episode_timeout")}
-    return {name: value for name, value in _flattened(_json.storable(played)).items() if not name.endswith("url")}
+    return {name: value for name, value in _flattened(strict_json.storable(played)).items() if not name.endswith("url")}
 
 
 def is_read(name: str) -> bool:

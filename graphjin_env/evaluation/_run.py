@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-from .._model import _json
-from .._model._episode import EPISODE_SCHEMA, Episode, stored_episode
-from .._model._secrets import secrets_in, without_echoes
-from .._storage._jsonl import BadRecord, Path, read_records
+from .._core.storage.jsonl import BadRecord, Path, read_records
+from .._core.types import strict_json
+from .._core.types.credentials import secrets_in, without_echoes
+from .._core.types.episode import EPISODE_SCHEMA, Episode, stored_episode
 from ..errors import InvalidRequest
 from ._folder import open_folder
 from ._record import REPEATS_SCHEMA, STOPPED_SCHEMA, Plan, Results
@@ -98,9 +98,9 @@ def open_run(path: Path) -> tuple[Results, Iterator[Episode]]:
                 continue
             try:
                 if record.get("schema_version") == REPEATS_SCHEMA:
-                    results.raise_repeats(_json.field(record, "repeats", int))
+                    results.raise_repeats(strict_json.field(record, "repeats", int))
                 elif record.get("schema_version") == STOPPED_SCHEMA:
-                    results.stopped = without_echoes(_json.field(record, "reason", str), secrets)
+                    results.stopped = without_echoes(strict_json.field(record, "reason", str), secrets)
                 elif not str(record.get("schema_version")).startswith("graphjin-env.episode/"):
                     raise ValueError(f"expected a {EPISODE_SCHEMA} record; a log holds one run")
                 elif results.add(episode := stored_episode(record, secrets)):

@@ -6,9 +6,9 @@ import contextlib
 import hashlib
 from collections.abc import Iterable, Sequence
 
-from .._model._values import Task
-from .._protocol._task_index import TaskIndex
-from .._storage._jsonl import Path
+from .._core.storage.jsonl import Path
+from .._core.transport.task_index import TaskIndex
+from .._core.types.values import Task
 from ..errors import GraphJinError, InvalidRequest
 from ._run import open_run
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from .. import stats
-from .._model._values import Task
+from .._core.types.values import Task
 from ._findings import diagnosis, mixes, warnings_about
 from ._outcome import SCORE_PARTS, Outcome
 from ._record import Plan, Results

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .. import stats
-from .._model import _health
-from .._model._secrets import secrets_in, without_echoes, without_secrets
-from .._model._words import counted, tally
+from .._core.types import server_info
+from .._core.types.credentials import secrets_in, without_echoes, without_secrets
+from .._core.types.words import counted, tally
 from ._outcome import GainsFields
 
 
@@ -179,7 +179,7 @@ def figures(summary: Summary) -> str:
         rows += [(f"  {name}", f"{count:8}") for name, count in summary.failure_categories.items()]
     rows += _completions(summary)
     causes = [f"{sentence}.\n" for sentence in [*summary.mixes, *summary.diagnosis]]
-    notice = [_health.SANDBOX_NOTICE] if _health.is_sandbox(summary.provenance) else []
+    notice = [server_info.SANDBOX_NOTICE] if server_info.is_sandbox(summary.provenance) else []
     return "\n".join([*causes, columns(rows), *notice])
 
 

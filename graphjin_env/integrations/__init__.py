@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from .. import Episode, GraphJinError, InvalidRequest, Pool, Runner, Task
-from .._storage._files import replacing
+from .._core.storage.files import replacing
 from ..training import require_training_side
 
 __all__: list[str] = []

@@ -16,11 +16,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .. import Completer, Environment, InvalidRequest, OpenAIPolicy, PolicyError, Runner, StepEnvironment, StepState
-from .._net._cancel import note_blameless_wait
-from .._net._loop import ask
-from .._policies._policy import Batched, awaited, check_callable, linger_after, route
-from .._policies._training import Call, answering, current_call
-from .._scheduling._run import runs_of
+from .._core.concurrency.cancel import note_blameless_wait
+from .._core.concurrency.loop import ask
+from .._core.policies.policy import Batched, awaited, check_callable, linger_after, route
+from .._core.policies.training import Call, answering, current_call
+from .._core.scheduling.dispatcher import runs_of
 
 try:
     import ray

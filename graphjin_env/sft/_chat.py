@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
-from .._model import _json
-from .._model._chat import calls_in, is_invalid
-from .._model._completion import Turn, is_cut_off
-from .._model._episode import Episode
-from .._model._gaming import has_failed
-from .._model._traits import why_unparsable
-from .._model._values import AGENT_STAGE, ToolCall
+from .._core.types import strict_json
+from .._core.types.chat import calls_in, is_invalid
+from .._core.types.completion import Turn, is_cut_off
+from .._core.types.episode import Episode
+from .._core.types.gaming import has_failed
+from .._core.types.output_problems import why_unparsable
+from .._core.types.values import AGENT_STAGE, ToolCall
 from ._step import Options, Step, assistant_turn, plain_messages
 
 
@@ -68,7 +68,7 @@ def _written(call: ToolCall, call_id: str) -> dict[str, Any]:
     """Most templates want the arguments as an object. Given text, they fail or teach a quoted string."""
     arguments = call.arguments
     if isinstance(arguments, str):
-        arguments = _json.loads(arguments.strip().encode("utf-8", "backslashreplace"))
+        arguments = strict_json.loads(arguments.strip().encode("utf-8", "backslashreplace"))
     if not isinstance(arguments, dict):
         raise ValueError("a tool call's `arguments` are not a JSON object")
     return {"id": call_id, "type": "function", "function": {"name": call.name, "arguments": arguments}}

@@ -14,10 +14,10 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
-from .._model._checks import require_count, require_finite
-from .._model._values import AGENT_STAGE, STEP_STAGES
-from .._storage._files import replacing
-from .._storage._jsonl import BadRecord, Path
+from .._core.storage.files import replacing
+from .._core.storage.jsonl import BadRecord, Path
+from .._core.types.checks import require_count, require_finite
+from .._core.types.values import AGENT_STAGE, STEP_STAGES
 from ..client import Environment
 from ..errors import GraphJinError, InvalidRequest
 from ._holdout import judge, read_split

@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 import re
 
-from .._model._episode import Episode
-from .._model._values import Message
+from .._core.types.episode import Episode
+from .._core.types.values import Message
 
 _AFTER_FINAL = {"distiller": "executor", "executor": "responder"}
 _FINISHED = ("answered", "needs_clarification", "blocked")

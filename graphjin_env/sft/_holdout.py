@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from os.path import exists
 
-from .._model import _health
-from .._storage._jsonl import BadRecord, Path, read_records
+from .._core.storage.jsonl import BadRecord, Path, read_records
+from .._core.types import server_info
 from ..client import Environment
 from ..errors import InvalidRequest
 from ..sandbox._tasks import sides as sandbox_sides
@@ -78,7 +78,7 @@ def read_split(holdout: Path | Environment | None) -> Split:
     if holdout is None:
         return Split()
     if isinstance(holdout, Environment):
-        if _health.side(health := holdout.health()) != "eval":
+        if server_info.side(health := holdout.health()) != "eval":
             raise InvalidRequest(f"{holdout.base_url} does not serve the eval side, so its tasks are not held out")
         tasks, marks = holdout.tasks(), dict(suite_marks(health))
         return Split({_key(task.task_id) for task in tasks}, marks=marks, prompts=[task.prompt for task in tasks])

@@ -8,15 +8,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .._model import _health, _json
-from .._model._completion import is_cut_off
-from .._model._episode import Episode
-from .._model._file_kinds import TRAJECTORY_SCHEMA, what_it_is
-from .._model._gaming import gamed
-from .._model._grade import read_grade
-from .._model._stages import expects_program, parse_problem, program_in
-from .._model._values import Message, Task
-from .._storage._jsonl import BadRecord, Path, read_records
+from .._core.storage.jsonl import BadRecord, Path, read_records
+from .._core.types import server_info, strict_json
+from .._core.types.completion import is_cut_off
+from .._core.types.episode import Episode
+from .._core.types.file_kinds import TRAJECTORY_SCHEMA, what_it_is
+from .._core.types.gaming import gamed
+from .._core.types.grade import read_grade
+from .._core.types.stages import expects_program, parse_problem, program_in
+from .._core.types.values import Message, Task
 from ..evaluation._record import REPEATS_SCHEMA, STOPPED_SCHEMA, Plan
 from ..training._log import Segment, is_training_record, with_segments
 from ._chat import chat_steps
@@ -58,7 +58,9 @@ class Source:
 def suite_marks(*healths: Mapping[str, Any]) -> frozenset[tuple[str, str]]:
     """The names and values that tell one suite from another. An export has its `dataset` where /health does."""
     names = SUITE, "dataset.catalog_hash"
-    return frozenset((name, str(value)) for one in healths for name in names if (value := _health.lookup(one, name)))
+    return frozenset(
+        (name, str(value)) for one in healths for name in names if (value := server_info.lookup(one, name))
+    )
 
 
 def read_sources(path: Path, options: Options, seen: set[SeenTask]) -> Iterator[Source | BadRecord]:
@@ -71,11 +73,18 @@ def read_sources(path: Path, options: Options, seen: set[SeenTask]) -> Iterator[
         try:
             source = _episode_in(record, options)
             if not source and "tasks" in record:
-                plans = [_json.field(record, "provenance", dict), *_json.objects(record, "other_provenances")]
-                healths = [_json.field(one, "health", dict) for plan in plans for one in _json.objects(plan, "servers")]
-                marks, sides = suite_marks(*healths), {_health.side(health) for health in healths if health}
+                plans = [
+                    strict_json.field(record, "provenance", dict),
+                    *strict_json.objects(record, "other_provenances"),
+                ]
+                healths = [
+                    strict_json.field(one, "health", dict)
+                    for plan in plans
+                    for one in strict_json.objects(plan, "servers")
+                ]
+                marks, sides = suite_marks(*healths), {server_info.side(health) for health in healths if health}
                 side = sides.pop() if len(sides) == 1 else None
-                for task in map(Task.from_json, _json.objects(record, "tasks")):
+                for task in map(Task.from_json, strict_json.objects(record, "tasks")):
                     seen.add(SeenTask(task.task_id, task.slug, side, task.prompt, path=path, marks=marks))
         except ValueError as error:
             yield BadRecord(path, line, error)
@@ -125,17 +134,22 @@ def _from_export(record: dict[str, Any], options: Options) -> Source:
 
 
 def _from_trajectory(record: dict[str, Any], options: Options) -> Source:
-    task_id, reward = _json.field(record, "task_id", str), _json.number(record, "reward")
+    task_id, reward = strict_json.field(record, "task_id", str), strict_json.number(record, "reward")
     if not task_id or reward is None:
         raise ValueError(f"the trajectory has no `{'reward' if task_id else 'task_id'}`")
-    recorded, resolved = _json.field(record, "prompts_recorded", bool), _json.field(record, "authorship_resolved", bool)
-    steps = [_from_step(step, options) for step in _json.objects(record, "steps")]
-    side = _json.optional(_json.field(record, "provenance", dict), "split_side", str)
+    recorded, resolved = (
+        strict_json.field(record, "prompts_recorded", bool),
+        strict_json.field(record, "authorship_resolved", bool),
+    )
+    steps = [_from_step(step, options) for step in strict_json.objects(record, "steps")]
+    side = strict_json.optional(strict_json.field(record, "provenance", dict), "split_side", str)
     return Source(
-        SeenTask(task_id, _json.field(record, "task_slug", str), side, _json.field(record, "instruction", str)),
+        SeenTask(
+            task_id, strict_json.field(record, "task_slug", str), side, strict_json.field(record, "instruction", str)
+        ),
         reward,
-        _json.field(record, "pass", bool),
-        _json.field(record, "reward_version", str),
+        strict_json.field(record, "pass", bool),
+        strict_json.field(record, "reward_version", str),
         steps,
         "no_prompts" if not recorded else "unresolved_authorship" if not resolved else "",
         # In an export, an empty `program` may only be one that did not parse.
@@ -146,21 +160,21 @@ def _from_trajectory(record: dict[str, Any], options: Options) -> Source:
 
 
 def _from_step(step: dict[str, Any], options: Options) -> Step:
-    stage, text = _json.field(step, "stage", str), _json.field(step, "program", str)
+    stage, text = strict_json.field(step, "stage", str), strict_json.field(step, "program", str)
     refusal = ""
-    if _json.field(step, "author", str) != "model":
+    if strict_json.field(step, "author", str) != "model":
         refusal = "not_by_model"
     elif not text.strip() or (not expects_program(stage) and parse_problem(stage, text)):
         refusal = "unparsable"
     if expects_program(stage) and options.target == "json":
         text = json.dumps({"javascriptCode": text}, ensure_ascii=False)  # or the model would learn to write \u escapes
-    prompt, answer = _asked(_json.objects(step, "prompt"), options), assistant_turn(text, "", None)
-    return Step(stage, prompt, answer, refusal, _json.field(step, "is_error", bool) and options.drop_errors)
+    prompt, answer = _asked(strict_json.objects(step, "prompt"), options), assistant_turn(text, "", None)
+    return Step(stage, prompt, answer, refusal, strict_json.field(step, "is_error", bool) and options.drop_errors)
 
 
 def _from_episode(record: dict[str, Any], options: Options) -> Source:
     episode = Episode.from_json(record)
-    side = _json.optional(record, "split_side", str)
+    side = strict_json.optional(record, "split_side", str)
     if episode.graded and episode.trajectory:
         source = _from_trajectory(episode.trajectory, options)
         source.task, source.gamed = source.task._replace(side=side or source.task.side), episode.gamed
@@ -169,7 +183,7 @@ def _from_episode(record: dict[str, Any], options: Options) -> Source:
     opening = next((message["content"] for message in reversed(first) if message["role"] == "user"), "")
     task = SeenTask(episode.task_id, episode.slug, side, opening=opening)
     refusal = "ungraded" if not episode.graded else "" if episode.mode == "step" or episode.chat else "no_prompts"
-    version = _json.field(record, "reward_version", str)
+    version = strict_json.field(record, "reward_version", str)
     source = Source(task, episode.reward or 0.0, episode.passed, version, [], refusal, episode.gamed)
     source.model_calls = len(episode.turns)
     if not (episode.chat and episode.turns):

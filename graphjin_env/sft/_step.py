@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from .._model import _json
-from .._model._values import Message
+from .._core.types import strict_json
+from .._core.types.values import Message
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def plain_messages(messages: list[Message]) -> list[Message]:
     """Only each message's role and text."""
     plain = []
     for message in messages:
-        if not (role := _json.field(message, "role", str)):
+        if not (role := strict_json.field(message, "role", str)):
             raise ValueError("a prompt's message has no `role`")
-        plain.append({"role": role, "content": _json.field(message, "content", str)})
+        plain.append({"role": role, "content": strict_json.field(message, "content", str)})
     return plain

@@ -7,10 +7,10 @@ import statistics
 from collections import Counter
 from dataclasses import dataclass, field
 
-from .._model import _health
-from .._model._gaming import CLAIMED_SUCCESS, EMPTY_PROGRAM, FAILED_QUERY, MANY_NUMBERS, NO_TOOL_CALL
-from .._model._words import counted
-from .._storage._jsonl import BadRecord
+from .._core.storage.jsonl import BadRecord
+from .._core.types import server_info
+from .._core.types.gaming import CLAIMED_SUCCESS, EMPTY_PROGRAM, FAILED_QUERY, MANY_NUMBERS, NO_TOOL_CALL
+from .._core.types.words import counted
 from ._sources import Source
 
 _AUTHORSHIP = (
@@ -125,8 +125,8 @@ class Summary:
                 f"prompts have {median:,} characters at the median and {longest:,} at most, "
                 f"or about {median // _CHARACTERS_A_TOKEN:,} and {longest // _CHARACTERS_A_TOKEN:,} tokens"
             )
-        if any(_health.is_sandbox({"reward_version": version}) for version in self._reward_versions):
-            lines.append(_health.SANDBOX_NOTICE)
+        if any(server_info.is_sandbox({"reward_version": version}) for version in self._reward_versions):
+            lines.append(server_info.SANDBOX_NOTICE)
         return "\n".join(lines + [f"warning: {warning}" for warning in self.warnings])
 
 

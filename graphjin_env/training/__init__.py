@@ -1,6 +1,6 @@
 """Batches of episodes for a training loop. There is no loss and no optimizer here. See docs/guide/5-train.md."""
 
-from .._released import pin_public_names
+from .._core.pickles import pin_public_names
 from ._collector import Batch, Collector
 from ._guards import require_training_side
 from ._metrics import metrics

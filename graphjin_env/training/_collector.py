@@ -15,13 +15,13 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-from .._model import _health, _json
-from .._model._checks import require_count
-from .._model._episode import Episode
-from .._model._group import Group, shaped, training_rows
-from .._model._values import Task
-from .._policies._policy import check_callable
-from .._storage._jsonl import Path
+from .._core.policies.policy import check_callable
+from .._core.storage.jsonl import Path
+from .._core.types import server_info, strict_json
+from .._core.types.checks import require_count
+from .._core.types.episode import Episode
+from .._core.types.group import Group, shaped, training_rows
+from .._core.types.values import Task
 from ..errors import InvalidRequest, RunAborted
 from ..runner import Runner
 from ._databases import Databases, Play
@@ -172,7 +172,7 @@ class Collector:
             raise InvalidRequest(f"this is not a {STATE_SCHEMA} state, as `state_dict()` returns")
         try:
             _require_the_same_work(state, self.state_dict())
-            progress, run_id = self._progress.restored(state, len(self._tasks)), _json.field(state, "run_id", str)
+            progress, run_id = self._progress.restored(state, len(self._tasks)), strict_json.field(state, "run_id", str)
         except (LookupError, TypeError, ValueError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise InvalidRequest(f"cannot load the state: {cause}") from None
@@ -303,5 +303,5 @@ def _require_the_same_work(state: Mapping[str, Any], ours: Mapping[str, Any]) ->
     if len(theirs) != len(our_own):
         raise ValueError(f"it is for {len(theirs)} runners, and this collector has {len(our_own)}")
     for identities in zip(theirs, our_own, strict=True):
-        if differences := _health.differences(*identities):
+        if differences := server_info.differences(*identities):
             raise ValueError(f"its servers and these differ in {', '.join(differences)}")

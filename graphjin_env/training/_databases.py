@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .._model import _health
-from .._model._group import Group
-from .._model._values import Task
-from .._policies._training import Call, answering
-from .._protocol._task_index import as_tasks, name_of
-from .._scheduling._queue import WorkQueue
+from .._core.policies.training import Call, answering
+from .._core.scheduling.queue import WorkQueue
+from .._core.transport.task_index import as_tasks, name_of
+from .._core.types import server_info
+from .._core.types.group import Group
+from .._core.types.values import Task
 from ..errors import InvalidRequest, RunAborted
 from ..runner import Runner, has_batched_policy, labels_loaded_for
 from ._guards import require_training_side
@@ -122,7 +122,7 @@ class Databases:
     def _require_agreement(self) -> None:
         rewards = [{name: its[name] for name in ("reward_version", "reward_profile")} for its in self.provenances]
         for number, (runner, reward) in enumerate(zip(self.runners, rewards, strict=True)):
-            if differences := _health.differences(rewards[0], reward):
+            if differences := server_info.differences(rewards[0], reward):
                 raise InvalidRequest(f"the rewards of runners 0 and {number} differ in {', '.join(differences)}")
             if has_batched_policy(runner):
                 remedy = "serve the model with vLLM or SGLang, or use one runner"

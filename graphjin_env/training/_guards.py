@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Set
 
-from .._model import _health
-from .._model._completion import labels_of
-from .._model._group import Group
+from .._core.types import server_info
+from .._core.types.completion import labels_of
+from .._core.types.group import Group
 from ..errors import FailureKind, InvalidRequest, PolicyError, RunAborted
 from ..pool import Pool
 from ..runner import Runner
@@ -17,7 +17,7 @@ _UNLABELLED = "default"  # What vLLM and SGLang call the weights that they were 
 def require_training_side(source: Runner | Pool) -> None:
     """Refuse a runner or a pool whose servers serve the held-out side. A collector and every port call this."""
     for server in source.provenance["servers"]:
-        if _health.side(server["health"]) == "eval":
+        if server_info.side(server["health"]) == "eval":
             raise InvalidRequest(
                 f"{server['url']} serves the held-out side, and training on it would spoil every later measurement. "
                 "Train on a server that was started with GJ_ENV_SIDE=train (the sandbox: --side train)",

@@ -16,14 +16,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import IO, Any
 
-from .._model import _json
-from .._model._episode import stored_episode
-from .._model._group import Group
-from .._model._health import lookup
-from .._model._secrets import secrets_in, without_echoes, without_secrets
-from .._model._values import Task
-from .._storage._jsonl import BadRecord, Path, read_records
-from .._storage._shared import Unpacker
+from .._core.storage.jsonl import BadRecord, Path, read_records
+from .._core.types import strict_json
+from .._core.types.credentials import secrets_in, without_echoes, without_secrets
+from .._core.types.episode import stored_episode
+from .._core.types.group import Group
+from .._core.types.server_info import lookup
+from .._core.types.values import Task
+from ._shared import Unpacker
 
 log = logging.getLogger(__name__)
 
@@ -125,9 +125,9 @@ def _unpacked(record: dict[str, Any], unpacker: Unpacker) -> dict[str, Any]:
     if (version := record["schema_version"]) != TRAINING_SCHEMA:
         raise ValueError(f"unknown schema version {version!r:.60}; a newer graphjin-env may read it")
     if record.get("record") == "shared":
-        unpacker.define(_json.field(record, "id", str), record.get("value"))
+        unpacker.define(strict_json.field(record, "id", str), record.get("value"))
     if record.get("record") == "episode":
-        return record | {"episode": unpacker.unpack(_json.field(record, "episode", dict))}
+        return record | {"episode": unpacker.unpack(strict_json.field(record, "episode", dict))}
     return record
 
 
@@ -158,15 +158,15 @@ def read_batches(path: Path) -> Iterator[LoggedBatch]:
             if not segment:
                 raise ValueError("a training log begins with its `start` record")
             if record.get("record") == "start":
-                tasks = {task.task_id: task for task in map(Task.from_json, _json.objects(record, "tasks"))}
+                tasks = {task.task_id: task for task in map(Task.from_json, strict_json.objects(record, "tasks"))}
                 groups = {}
             elif record.get("record") == "episode":
                 episode = stored_episode(record["episode"], segment.secrets)
                 task = tasks.get(episode.task_id) or Task(episode.task_id, episode.slug)
-                groups.setdefault(_json.field(record, "group", int), Group(task)).append(episode)
+                groups.setdefault(strict_json.field(record, "group", int), Group(task)).append(episode)
             elif record.get("record") == "batch":
-                step, metrics = _json.field(record, "step", int), _json.field(record, "metrics", dict)
-                replaced, is_abandoned = _json.field(record, "replaced", list), not segment.is_in_history(step)
+                step, metrics = strict_json.field(record, "step", int), strict_json.field(record, "metrics", dict)
+                replaced, is_abandoned = strict_json.field(record, "replaced", list), not segment.is_in_history(step)
                 if step in segment.steps:
                     yield LoggedBatch(step, list(groups.values()), metrics, replaced, is_abandoned, segment)
                 groups = {}

@@ -8,16 +8,16 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime, timezone
 from typing import Any
 
-from .._model import _health
-from .._model._episode import episode_record
-from .._model._group import Group
-from .._model._values import Task
-from .._storage._append_log import AppendLog
-from .._storage._jsonl import Path, read_records
-from .._storage._shared import Packer
+from .._core.storage.append_log import AppendLog
+from .._core.storage.jsonl import Path, read_records
+from .._core.types import server_info
+from .._core.types.episode import episode_record
+from .._core.types.group import Group
+from .._core.types.values import Task
 from ..errors import InvalidRequest
 from ._log import TRAINING_SCHEMA
 from ._progress import Progress
+from ._shared import Packer
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class TrainingLogWriter(AppendLog):
         """`played` has each group and whether it was replaced. The batch's own record comes last, to show it whole."""
         records = []
         for number, ((group, _), database) in enumerate(zip(played, databases, strict=True)):
-            health = _health.health_in(self._provenances[database])
+            health = server_info.health_in(self._provenances[database])
             for episode in group:
                 shared, packed = self._packer.pack(episode_record(episode, health))
                 records += [_record("shared", id=name, value=value) for name, value in shared.items()]

@@ -6,10 +6,10 @@ import random
 from collections.abc import Iterable
 from typing import Any
 
-from .._model._checks import require_count
-from .._model._group import Group, is_informative
-from .._model._values import Task
-from .._protocol._task_index import as_tasks
+from .._core.transport.task_index import as_tasks
+from .._core.types.checks import require_count
+from .._core.types.group import Group, is_informative
+from .._core.types.values import Task
 
 _FAIR_TURN = 10  # every tenth draw goes to the task that has waited longest
 _PRIOR_DIFFERED, _PRIOR_PLAYED = 0.1, 0.5  # These counts stand in for evidence that has faded.

@@ -12,7 +12,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from .._model._checks import require_count, require_finite
+from .._core.types.checks import require_count, require_finite
 from ..errors import InvalidRequest
 from ._tokens import checked_tokens
 

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._model import _json
-from .._model._checks import require_count
-from .._model._group import Group
+from .._core.types import strict_json
+from .._core.types.checks import require_count
+from .._core.types.group import Group
 from ._order import Epochs
 
 _MOST_TURNS_MISSED = 8
@@ -73,10 +73,10 @@ class Progress:
         drawn = tuple(require_count("a drawn task", task, least=0) for task in state["drawn"])
         if max(drawn, default=0) >= task_count:
             raise ValueError("a drawn task is out of range")
-        played = order.state()["drawn"] - len(drawn) - _json.field(state, "turns_missed", int)
+        played = order.state()["drawn"] - len(drawn) - strict_json.field(state, "turns_missed", int)
         set_aside = {int(task): (max(0, int(left)), int(turns)) for task, left, turns in state.get("set_aside", ())}
         step = require_count("step", state["step"], least=0)
-        return Progress(order, step, drawn, played, set_aside, _json.field(state, "stretch", str))
+        return Progress(order, step, drawn, played, set_aside, strict_json.field(state, "stretch", str))
 
 
 def is_broken(group: Group) -> bool:

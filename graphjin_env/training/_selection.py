@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from .._model._failures import Failure
-from .._model._group import Group, is_informative
-from .._model._words import tally
+from .._core.types.failures import Failure
+from .._core.types.group import Group, is_informative
+from .._core.types.words import tally
 from ..errors import GraphJinError, RunAborted
 
 _BATCHES_WITHOUT_A_GRADE = 3

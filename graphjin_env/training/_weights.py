@@ -14,13 +14,13 @@ from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from .._model import _json
-from .._model._health import lookup
-from .._net._address import Address
-from .._net._http import Transport
-from .._policies._openai import OpenAIPolicy, address_for, address_of, loaded_weights
-from .._policies._reply import decoded
-from .._storage._jsonl import Path
+from .._core.policies.openai import OpenAIPolicy, address_for, address_of, loaded_weights
+from .._core.policies.reply import decoded
+from .._core.storage.jsonl import Path
+from .._core.transport.address import Address
+from .._core.transport.http import Transport
+from .._core.types import strict_json
+from .._core.types.server_info import lookup
 from ..errors import FailureKind, GraphJinError, InvalidRequest, PolicyError
 
 _TIMEOUT_SECONDS = 1800.0  # A large model can take many minutes to load from a network disk.
@@ -145,7 +145,7 @@ class _Worker:
         self._post(resume, {}, setup)
 
     def _post(self, path: str, body: dict[str, Any], setup: str) -> None:
-        self._request("POST", path, _json.dumps(body), setup)
+        self._request("POST", path, strict_json.dumps(body), setup)
 
     def _request(self, method: str, path: str, body: bytes | None, setup: str) -> dict[str, Any]:
         """`setup` says what the server must be started with to take this request."""

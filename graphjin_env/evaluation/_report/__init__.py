@@ -12,8 +12,8 @@ import os
 from collections.abc import Iterable
 from importlib import resources
 
-from ..._storage._files import replacing
-from ..._storage._jsonl import Path
+from ..._core.storage.files import replacing
+from ..._core.storage.jsonl import Path
 from ...errors import InvalidRequest
 from .._run import Run
 from ._data import page_data

@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from ..._model import _health
-from ..._storage._jsonl import Path, read_records
+from ..._core.storage.jsonl import Path, read_records
+from ..._core.types import server_info
 from ...errors import InvalidRequest
 from ...training._log import is_training_record
 from .._names import by_name, distinct_names
@@ -44,7 +44,7 @@ def page_data(sources: Sequence[Run | Path], tasks: Collection[str], steps: Coll
     for checkpoint, run in zip(measured["checkpoints"], runs, strict=True):
         checkpoint["training"] = _training_of(run, training_logs)
     return {
-        "notice": _health.SANDBOX_NOTICE if any(_health.is_sandbox(log["provenance"]) for log in logs) else "",
+        "notice": server_info.SANDBOX_NOTICE if any(server_info.is_sandbox(log["provenance"]) for log in logs) else "",
         **measured,
         "trainings": trainings,
         "metrics": METRICS,

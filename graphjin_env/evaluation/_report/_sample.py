@@ -9,7 +9,7 @@ import re
 from collections import Counter
 from typing import Any
 
-from ..._model._episode import Episode
+from ..._core.types.episode import Episode
 from ._tables import encode
 from ._transcript import transcript
 

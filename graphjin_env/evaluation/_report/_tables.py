@@ -7,10 +7,10 @@ import hashlib
 import json
 from typing import Any
 
-from ..._model import _json
-from ..._model._traits import UNPARSABLE
-from ..._model._values import Task
-from ..._storage._jsonl import Path
+from ..._core.storage.jsonl import Path
+from ..._core.types import strict_json
+from ..._core.types.output_problems import UNPARSABLE
+from ..._core.types.values import Task
 from .._names import distinct_names
 from .._outcome import Outcome
 
@@ -20,7 +20,7 @@ def encode(value: Any) -> str:
     try:
         text = json.dumps(value, separators=(",", ":"), allow_nan=False)
     except (TypeError, ValueError):
-        text = json.dumps(_json.storable(value), separators=(",", ":"))
+        text = json.dumps(strict_json.storable(value), separators=(",", ":"))
     return text.replace("<", "\\u003c")
 
 

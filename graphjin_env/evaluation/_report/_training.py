@@ -7,9 +7,9 @@ import statistics
 from collections.abc import Collection
 from typing import Any
 
-from ..._model import _json
-from ..._model._group import group_advantages
-from ..._storage._jsonl import Path, read_records
+from ..._core.storage.jsonl import Path, read_records
+from ..._core.types import strict_json
+from ..._core.types.group import group_advantages
 from ...training._log import LoggedBatch, Segment, read_batches, read_segments
 from .._outcome import Outcome
 from .._record import changed_settings, is_read, settings_in, with_short_names
@@ -59,7 +59,7 @@ def training(
         "name": name,
         "id": log_id("", path, segments[0].start),
         "settings": f"{start.get('groups')} groups of {start.get('n')} a step, staleness {start.get('staleness')}",
-        "provenance": _json.field(start, "provenance", dict),
+        "provenance": strict_json.field(start, "provenance", dict),
         "resumes": _resumes([segment for segment in segments if segment.steps]),
         "warnings": list(dict.fromkeys(warning for segment in segments for warning in segment.warnings)),
         "landmarks": landmarks,
@@ -96,10 +96,10 @@ def _resumes(segments: list[Segment]) -> list[dict[str, Any]]:
 
 
 def _settings(start: dict[str, Any]) -> dict[str, Any]:
-    played = settings_in(_json.field(start, "provenance", dict))
+    played = settings_in(strict_json.field(start, "provenance", dict))
     return {
         **{name: start.get(name, default) for name, default in _SETTINGS.items()},
-        "tasks": len(_json.field(start, "tasks", list)),
+        "tasks": len(strict_json.field(start, "tasks", list)),
         # Training changes what a policy reads.
         **with_short_names({name: value for name, value in played.items() if not is_read(name)}),
     }

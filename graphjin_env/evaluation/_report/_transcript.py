@@ -11,16 +11,16 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
-from ..._model import _json
-from ..._model._chat import calls_in, tool_names
-from ..._model._completion import Turn, is_cut_off
-from ..._model._episode import Episode, usage
-from ..._model._file_kinds import kind_of
-from ..._model._gaming import has_failed
-from ..._model._stages import program_in
-from ..._model._traits import why_unparsable
-from ..._model._values import Message, ToolCall
-from ..._model._words import counted
+from ..._core.types import strict_json
+from ..._core.types.chat import calls_in, tool_names
+from ..._core.types.completion import Turn, is_cut_off
+from ..._core.types.episode import Episode, usage
+from ..._core.types.file_kinds import kind_of
+from ..._core.types.gaming import has_failed
+from ..._core.types.output_problems import why_unparsable
+from ..._core.types.stages import program_in
+from ..._core.types.values import Message, ToolCall
+from ..._core.types.words import counted
 
 Kind = Literal["facts", "heading", "code", "output", "result", "error", "caution", "note", "folded", "prompt", "score"]
 
@@ -169,7 +169,7 @@ def _content(content: object) -> str:
 def _text(value: object) -> str:
     if value is None or isinstance(value, str):
         return value or ""
-    return json.dumps(_json.storable(value), ensure_ascii=False)
+    return json.dumps(strict_json.storable(value), ensure_ascii=False)
 
 
 def _why_no_steps(episode: Episode) -> str:

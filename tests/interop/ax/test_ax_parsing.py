@@ -6,7 +6,7 @@ import random
 import pytest
 from support import fetch, program
 
-from graphjin_env._model._stages import parse_problem
+from graphjin_env._core.types.stages import parse_problem
 
 VALUES = ["final('x')", "answered", "blocked", "error", "Answered", "done", "", " ", 5, None, True, ["a"], {"a": 1}]
 LABELS = ["javascriptCode", "Javascript Code", "JavaScript Code", "status", "Status", "answer", "Answer", "Data"]

@@ -354,7 +354,7 @@ def test_with_no_actor_left_the_run_stops_with_its_finished_groups(on_ray, tasks
 
 
 def test_a_frozen_actor_costs_one_fault_and_is_then_passed_over(on_ray, tasks, clock, monkeypatch):
-    monkeypatch.setattr("graphjin_env._scheduling._run.backoff", lambda _: 0)
+    monkeypatch.setattr("graphjin_env._core.scheduling.dispatcher.backoff", lambda _: 0)
     runner = on_ray(signed(), concurrency=1, episode_timeout=40)
     next_in_turn = runner.run(tasks[:1])[0][0].turns[0].completion.token_ids[0]
     os.kill(next_in_turn, signal.SIGSTOP)

@@ -1,0 +1,1 @@
+"""Playing one episode, in each drive mode."""

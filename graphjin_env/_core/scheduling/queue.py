@@ -1,0 +1,199 @@
+"""A run as its user's thread sees it: handing in work piece by piece, and taking each group as it completes."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import math
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ...errors import FailureKind, GraphJinError, RunAborted
+from ..concurrency.loop import ask, post
+from ..concurrency.threads import take, users_thread
+from ..episodes.attempt import Attempt
+from ..policies.policy import Batched, awaited
+from ..policies.training import Call, answering
+from ..types.checks import require_count
+from ..types.episode import Episode
+from ..types.failures import failure
+from ..types.group import Group
+from ..types.values import Task
+from .batches import Batches, Prompt
+from .deadlocks import endless_wait, make_way
+from .dispatcher import Dispatcher, Job
+from .gate import CallGate
+from .scheduler import Scheduler
+from .slot import Bug
+from .worlds import stop_and_wait
+
+
+class WorkQueue:
+    """Groups that are being played, from `Runner.queue()`. Leaving its `with` block frees every world.
+
+        with runner.queue() as queue:
+            for task in tasks:
+                queue.submit(task, 8)
+            while done := queue.get():
+                ticket, group = done
+
+    Any thread may call `submit` and `close`. One thread calls `get`, which also runs a batched policy and `on_episode`.
+    """
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        *,
+        is_batched: bool,
+        is_for_training: bool,
+        patience: float,
+        on_episode: Callable[[Episode], object] | None,
+        loop: asyncio.AbstractEventLoop | None,
+    ) -> None:
+        self.aborted: RunAborted | None = None  # What `get` raised, as opposed to one from the user's own code.
+        self._scheduler, self._is_batched, self._on_episode = scheduler, is_batched, on_episode
+        self._loop, self._patience = loop, patience
+        self._run = Dispatcher(scheduler, CallGate(is_batched=is_batched), patience, self._call)
+        self._run.is_for_training = is_for_training
+        self._batches = Batches(self._run)
+        self._tickets = itertools.count()
+        self._open: dict[int, tuple[Task, dict[int, Episode | None]]] = {}  # By ticket, then by repeat.
+        post(self._run.open)
+
+    @property
+    def pending(self) -> int:
+        """How many groups have been submitted and not yet taken."""
+        return len(self._open)
+
+    @property
+    def world_seconds(self) -> float:
+        """The total time for which its episodes have held worlds so far, without the attempts that were retried."""
+        return ask(self._run.world_seconds)
+
+    def submit(self, task: Task | str, n: int = 1, *, first_repeat: int = 1, name: str = "") -> int:
+        """Queue a group of `n` attempts, whose `repeat` counts from `first_repeat`. Its ticket counts from 0.
+
+        A seeded `OpenAIPolicy` derives a named group's seeds from the `name`, and not from what it has played before.
+        """
+        first = require_count("first_repeat", first_repeat)
+        repeats = range(first, first + require_count("n", n))
+        task = self._scheduler.worlds.find(task, self._patience)
+        ticket = next(self._tickets)
+        jobs = [Job(ticket, task, repeat, name) for repeat in repeats]
+        self._open[ticket] = task, dict.fromkeys(repeats)
+        post(self._run.submit, jobs)
+        return ticket
+
+    def get(self, timeout: float | None = None) -> tuple[int, Group] | None:
+        """The next group to complete, with its ticket.
+
+        It returns None after `timeout` seconds or, without one, when nothing is pending.
+        It raises RunAborted when nothing can be graded any more, and a policy's own exception unchanged.
+        """
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        worlds = self._scheduler.worlds
+        if self._is_batched:
+            self._run.answered_by = users_thread()
+        has_waited, refusal = False, None
+        while self._open or timeout is not None:
+            if self._open and self._run.events.empty() and not self._run.error:
+                if not has_waited:
+                    has_waited = True
+                    make_way(worlds.servers.urls, worlds, self._run)
+                    refusal = endless_wait(worlds, self._run) if timeout is None else None
+                if refusal and ask(lambda: self._run.is_without_a_world):
+                    raise refusal
+            if ended := self._next_episode(deadline):
+                if group := self._place(*ended):
+                    return ended[0].ticket, group
+            elif self._run.error and self._run.events.empty():
+                raise self._reason(self._run.error)
+            elif time.monotonic() >= deadline and self._run.events.empty():
+                return None
+        # The last episode can be the one that stops the run. Asking the loop waits until it has decided that.
+        error = ask(lambda: self._run.error)
+        if isinstance(error, GraphJinError) and error.kind is not FailureKind.CANCELLED:
+            raise self._reason(error)
+        return None
+
+    def pause(self, *, wait: bool = True) -> None:
+        """Hold new policy calls and episodes back until `resume` and, with `wait`, wait for the calls in flight.
+
+        A hosted episode, or one of your own agent, is one call from start to end: we do not see its model being asked.
+        """
+        self._run.paused_by = users_thread()
+        if not self._run.error:
+            ask(partial(self._run.gate.close, wait=wait))
+
+    def resume(self, *, version: int | None = None) -> None:
+        """Let policy calls run. From now on their turns carry `version`."""
+        self._run.paused_by = None
+        ask(partial(self._run.resume, version))
+
+    def close(self) -> None:
+        """Drop what is pending, and free its worlds. It can be called twice."""
+        stop_and_wait(lambda: [self._run], GraphJinError("the run was cancelled", kind=FailureKind.CANCELLED))
+
+    def __enter__(self) -> WorkQueue:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _call(self, attempt: Attempt, policy: Any, argument: Any) -> Any:
+        """Run a policy or an agent. It is called on the attempt's own thread."""
+        gate = self._run.gate
+        if isinstance(policy, Batched):
+            return Prompt(attempt, policy, argument).wait_for_answer(self._run.events)
+        if gate.is_inside(attempt):  # The user's agent wraps a chat agent, so the whole episode is one call.
+            attempt.versions.append(attempt.versions[0])
+            return policy(argument)
+        try:
+            weights = gate.enter(attempt)
+            name = attempt.name and f"{attempt.name}, call {len(attempt.versions)}"
+            call = Call(weights, attempt.is_for_training, name)
+            return answering(call, lambda: awaited(policy(argument), self._loop))
+        finally:
+            gate.leave([attempt])
+
+    def _next_episode(self, deadline: float) -> tuple[Job, Episode] | None:
+        """Wait for the run's next event. A batched policy's prompts are answered in the meantime."""
+        run = self._run
+        if self._is_batched and run.events.empty() and not run.error:
+            event = self._batches.answer_until_an_event(deadline)
+        else:
+            event = take(run.events, 0 if run.error else deadline - time.monotonic())
+        if isinstance(event, Prompt):
+            self._batches.prompts.append(event)
+        return event if isinstance(event, tuple) else None
+
+    def _place(self, job: Job, episode: Episode) -> Group | None:
+        """Put an episode in its group, and return the group if that completes it."""
+        task, episodes = self._open[job.ticket]
+        episodes[job.repeat] = episode
+        if self._on_episode:
+            awaited(self._on_episode(episode), self._loop)
+        if not all(episodes.values()):
+            return None
+        del self._open[job.ticket]
+        return Group(task, filter(None, episodes.values()))
+
+    def _reason(self, error: GraphJinError | Bug) -> BaseException:
+        if isinstance(error, Bug):
+            return error.exception
+        unfinished = [
+            Group(task, [episode or cancelled(task, n, self._scheduler.mode, error) for n, episode in episodes.items()])
+            for task, episodes in list(self._open.values())
+            if any(episodes.values())
+        ]
+        self.aborted = RunAborted(error, unfinished=unfinished)
+        self.aborted.__cause__ = error
+        return self.aborted
+
+
+def cancelled(task: Task, repeat: int, mode: str, cause: BaseException) -> Episode:
+    """What stands in a group for an attempt that never ended."""
+    error = failure(FailureKind.CANCELLED, str(cause))
+    return Episode(task.task_id, task.slug, mode=mode, repeat=repeat, done=False, error=error)

@@ -1,0 +1,1 @@
+"""HTTP, one server's requests, and MCP."""

@@ -1,0 +1,62 @@
+"""What an episode's completions show, beyond its grade."""
+
+from __future__ import annotations
+
+import re
+
+from .chat import calls_in, is_invalid
+from .completion import MALFORMED_CALL, Turn, is_cut_off, why_no_answer
+from .episode import Episode
+from .server_info import lookup
+from .stages import parse_problem
+from .values import AGENT_STAGE, INVALID_CALL
+
+CUT_OFF = "cut_off"
+UNPARSABLE = "unparsable"
+NO_CALL = "no_call"
+NO_ANSWER = "no_answer"
+
+# How Qwen, Mistral and Llama models open a call, and a call that is bare JSON.
+_CALL_AS_TEXT = re.compile(
+    r'<tool_call>|<function=|\[TOOL_CALLS]|<\|python_tag\|>|\{\s*"name":\s*"\w+",\s*"(?:arguments|parameters)":\s*\{'
+)
+_HOSTED_PARSE_ERROR = re.compile("unable to fix validation error|assistant content is required", re.IGNORECASE)
+
+
+def why_unparsable(episode: Episode, turn: Turn) -> str | None:
+    """Say why a completion did not parse. In a tool-calling chat, say why one of its calls was invalid."""
+    if turn.stage != AGENT_STAGE:
+        return parse_problem(turn.stage, turn.completion.text)
+    if not (calls := calls_in(episode, turn)):
+        return (
+            "it writes a tool call as text"
+            if _CALL_AS_TEXT.search(turn.completion.text)
+            else why_no_answer(turn.completion)
+        )
+    if call := next(filter(is_invalid, calls), None):
+        is_unknown = call.result.startswith(f"{INVALID_CALL}there is no tool")
+        return "it calls an unknown tool" if is_unknown else "a call's arguments are invalid"
+    return None
+
+
+def output_problem(episode: Episode) -> str | None:
+    """CUT_OFF or UNPARSABLE, if a stage ended on such a completion. One that a re-ask mended explains no failure.
+
+    NO_CALL is a tool-calling model that answered at once, and NO_ANSWER one whose last reply said nothing.
+    """
+    last = {turn.stage: turn for turn in episode.turns}.values()
+    if any(is_cut_off(turn.completion) for turn in last):
+        return CUT_OFF
+    if any(_says_nothing(episode, turn) for turn in last):
+        return NO_ANSWER
+    if any(why_unparsable(episode, turn) for turn in last):
+        return UNPARSABLE
+    # A hosted episode shows no completions, but the server's error says when they did not parse.
+    if _HOSTED_PARSE_ERROR.search(str(lookup(episode.response or {}, "errors"))):
+        return UNPARSABLE
+    return NO_CALL if episode.chat and episode.turns and not episode.calls else None
+
+
+def _says_nothing(episode: Episode, turn: Turn) -> bool:
+    is_blank = not turn.completion.text.strip() and turn.completion.finish_reason != MALFORMED_CALL
+    return turn.stage == AGENT_STAGE and is_blank and not calls_in(episode, turn)

@@ -1,1 +1,0 @@
-"""What `doctor` and `debug` do."""

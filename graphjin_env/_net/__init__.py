@@ -1,1 +1,0 @@
-"""Addresses, HTTP and cancelling."""

@@ -1,1 +1,0 @@
-"""One server's requests, holding one of its worlds, and MCP."""

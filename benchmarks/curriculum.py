@@ -7,7 +7,7 @@ import sys
 
 from graphjin_env import Episode, Group, Task
 from graphjin_env.training import Curriculum
-from graphjin_env.training._order import Adaptive, Epochs
+from graphjin_env.training._progress import Adaptive, Epochs
 
 from . import show
 

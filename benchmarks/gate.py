@@ -5,8 +5,7 @@ import sys
 
 from graphjin_env import Episode, Task
 from graphjin_env.evaluation import Run, compare
-from graphjin_env.evaluation._outcome import Outcome
-from graphjin_env.evaluation._record import Plan, Results
+from graphjin_env.evaluation._record import Outcome, Plan, Results
 
 from . import show
 

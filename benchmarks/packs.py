@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from graphjin_env import OpenAIPolicy, Runner, StepState, chat_agent, training_rows
 from graphjin_env.integrations.transformers import pack_logprobs
 from graphjin_env.sandbox import Solver
-from graphjin_env.sandbox._tool_solver import ToolSolver
+from graphjin_env.sandbox._policy_server import ToolSolver
 from graphjin_env.training import pack
 
 from . import sandbox, show

@@ -15,9 +15,8 @@ from graphjin_env import Episode, Group, Runner
 from graphjin_env.evaluation import report
 from graphjin_env.sandbox import Solver
 from graphjin_env.training import Collector, metrics
-from graphjin_env.training._log_writer import TrainingLogWriter
-from graphjin_env.training._order import Epochs
-from graphjin_env.training._progress import Progress
+from graphjin_env.training._log import TrainingLogWriter
+from graphjin_env.training._progress import Epochs, Progress
 
 from . import peak_megabytes, sandbox, show
 

@@ -10,11 +10,10 @@ from ._core.policies.openai import OpenAIPolicy
 from ._core.policies.policy import Completer, batched, by_stage
 from ._core.scheduling.queue import WorkQueue
 from ._core.transport.mcp import ToolResult
-from ._core.types.completion import Completion, Turn
 from ._core.types.episode import Episode, StepState
 from ._core.types.failures import Failure
 from ._core.types.group import Group, GroupStatus, group_advantages, training_rows
-from ._core.types.values import Task, ToolCall
+from ._core.types.values import Completion, Task, ToolCall, Turn
 from .client import Environment
 from .errors import (
     EnvironmentError_,
@@ -75,4 +74,4 @@ __all__ = [
 ]
 
 pickles.pin_public_names(globals())
-pickles.keep_old_pickles_loading(globals())
+pickles.keep_old_pickles_loading()

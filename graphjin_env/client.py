@@ -7,12 +7,11 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ._core.episodes.hosted import request_episode
-from ._core.transport.endpoint import check_reward_profile
-from ._core.transport.environment import BaseEnvironment
-from ._core.transport.task_index import as_tasks
-from ._core.types.checks import require_count
-from ._core.types.episode import Episode
+from ._core.episodes.attempt import Attempt
+from ._core.transport.endpoint import BaseEnvironment, Endpoint, as_tasks, check_reward_profile
+from ._core.types import strict_json
+from ._core.types.episode import Episode, episode_from_reply
+from ._core.types.failures import require_count
 from ._core.types.group import group_advantages
 from ._core.types.server_info import HOSTED_ON_STEP, Health, serves
 from ._core.types.values import Task
@@ -81,3 +80,29 @@ def warn_if_step_server(url: str, health: Health) -> None:
     if serves(health, "step"):
         message = f"{url} {HOSTED_ON_STEP}; drive it with a policy, or use a server without --step"
         warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
+def play_hosted(endpoint: Endpoint, attempt: Attempt, *, include_trajectory: bool) -> Episode:
+    """The server calls the model, so only the whole episode can be paused while the weights change."""
+    request = endpoint.start_request(attempt.task, attempt.reward_profile) | {"include_trajectory": include_trajectory}
+
+    def play(_: object) -> Episode:
+        attempt.begin()
+        return request_episode(endpoint, attempt.task, request, attempt.repeat)
+
+    return attempt.stamp(attempt.call(play, None))
+
+
+def request_episode(
+    endpoint: Endpoint, task: Task, request: dict[str, Any], repeat: int, keep_response: bool = False
+) -> Episode:
+    """Always asks for the response: nothing else tells a missing provider key from a policy that gives up."""
+
+    def parse(reply: dict[str, Any]) -> Episode:
+        if not keep_response and reply.get("status") != "error":
+            reply.pop("response", None)  # it is large
+        return episode_from_reply(reply, "hosted", repeat=repeat)
+
+    request = {**request, "repeat": repeat, "include_response": True}
+    body = strict_json.dumps({key: value for key, value in request.items() if value})
+    return endpoint.with_category(endpoint.call("POST", "/episodes", parse, body), task)

@@ -15,9 +15,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ._core.types.completion import AskedAgain, Completion
 from ._core.types.failures import FailureKind, GraphJinError, InvalidRequest
 from ._core.types.group import Group
+from ._core.types.values import AskedAgain, Completion
 
 __all__ = [
     "EnvironmentError_",

@@ -14,10 +14,9 @@ from ._core.policies.openai import OpenAIPolicy, send_chat
 from ._core.policies.policy import as_completion
 from ._core.policies.reply import ChatReply, content_of
 from ._core.transport.mcp import ToolResult
-from ._core.types.checks import require_count
-from ._core.types.completion import Completion, is_cut_off
 from ._core.types.episode import Episode
-from ._core.types.values import AGENT_STAGE, Message
+from ._core.types.failures import require_count
+from ._core.types.values import AGENT_STAGE, Completion, Message, is_cut_off
 from .errors import FailureKind, InvalidRequest, PolicyError
 
 __all__ = ["Lease", "chat_agent"]

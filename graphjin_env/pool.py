@@ -12,10 +12,8 @@ from ._core.episodes.session import MAX_TURNS, StepSession
 from ._core.scheduling import servers
 from ._core.scheduling.reservation import Reservation, S
 from ._core.scheduling.worlds import Worlds
-from ._core.transport.endpoint import Endpoint, check_reward_profile
-from ._core.transport.environment import BaseEnvironment, endpoint_for
-from ._core.transport.task_index import name_of
-from ._core.types.checks import require_count, require_seconds
+from ._core.transport.endpoint import BaseEnvironment, Endpoint, check_reward_profile, endpoint_for, name_of
+from ._core.types.failures import require_count, require_seconds
 from ._core.types.values import Task
 from .errors import InvalidRequest
 

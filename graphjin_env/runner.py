@@ -10,7 +10,6 @@ from typing import Any
 
 from ._core.concurrency.loop import ask, post
 from ._core.concurrency.threads import off_loop
-from ._core.episodes.hosted import play_hosted
 from ._core.episodes.lease import Agent, play_external
 from ._core.episodes.session import MAX_TURNS, play_step
 from ._core.policies.openai import OpenAIPolicy, loaded_weights
@@ -20,14 +19,13 @@ from ._core.scheduling.dispatcher import close_for_runs, runner_closed, state_of
 from ._core.scheduling.queue import WorkQueue
 from ._core.scheduling.scheduler import Play, Scheduler
 from ._core.scheduling.worlds import stop_and_wait
-from ._core.transport.endpoint import check_reward_profile
-from ._core.transport.task_index import as_tasks
-from ._core.types.checks import require_count, require_finite, require_seconds
+from ._core.transport.endpoint import as_tasks, check_reward_profile
 from ._core.types.credentials import without_secrets
 from ._core.types.episode import Episode
+from ._core.types.failures import require_count, require_finite, require_seconds
 from ._core.types.group import Group
 from ._core.types.values import Task
-from .client import warn_if_step_server
+from .client import play_hosted, warn_if_step_server
 from .errors import InvalidRequest, RunAborted
 from .external import ChatAgent
 from .pool import Pool, Servers, worlds_for

@@ -12,10 +12,9 @@ from ._core.policies.openai import OpenAIPolicy
 from ._core.policies.policy import Batched, Completer, awaited, check_callable, leaves, map_leaves
 from ._core.scheduling.faults import FINAL_KINDS
 from ._core.scheduling.queue import cancelled
-from ._core.transport.endpoint import DEFAULT_TIMEOUT, check_reward_profile
-from ._core.transport.environment import BaseEnvironment, own_endpoint
-from ._core.types.checks import require_count
+from ._core.transport.endpoint import DEFAULT_TIMEOUT, BaseEnvironment, check_reward_profile, own_endpoint
 from ._core.types.episode import Episode, StepState
+from ._core.types.failures import require_count
 from ._core.types.group import Group, group_advantages
 from ._core.types.values import Task
 from .errors import (

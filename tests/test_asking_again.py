@@ -10,7 +10,7 @@ from support import HANG_UP, chat, forward
 
 from graphjin_env import Episode, OpenAIPolicy, PolicyError, Pool, Runner, StepState, batched, by_stage, chat_agent
 from graphjin_env._core.policies import chat_endpoint
-from graphjin_env._core.scheduling import batches
+from graphjin_env._core.scheduling import queue
 from graphjin_env.evaluation import measure
 from graphjin_env.sandbox import PolicyServer
 from graphjin_env.training import metrics
@@ -111,7 +111,7 @@ def test_an_error_carries_them_to_another_process(peer):
 
 
 def test_those_of_an_error_that_fails_a_whole_batch_count_once(box, tasks, peer, monkeypatch):
-    monkeypatch.setattr(batches, "linger_after", lambda _: 1000)
+    monkeypatch.setattr(queue, "linger_after", lambda _: 1000)
     policy = OpenAIPolicy(peer(lambda _: TIMED_OUT).url, "m", retries=2)
     groups = Runner(box.url, WRAPPERS["batched"](policy), retries=0).run(tasks[:1], 3)
     assert metrics(groups)["retried"] == 2

@@ -256,7 +256,7 @@ print(sum(group.rewards[0] for _, group in iter(queue.get, None)), runner.state(
 
 def test_a_waiter_without_a_descriptor_pauses_between_its_tries(box):
     code = f"""
-import graphjin_env._net._http as http, socket
+import graphjin_env._core.transport.http as http, socket
 http._MAX_IDLE_SECONDS = 0
 pool, tries = Pool({box.url!r}), []
 task = pool.tasks()[0]

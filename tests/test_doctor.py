@@ -5,7 +5,7 @@ import pytest
 from support import eventually, forward, unused_url
 
 from graphjin_env import StepEnvironment
-from graphjin_env.cli._server_doctor import FINDINGS
+from graphjin_env.cli._doctor import FINDINGS
 
 HELD_OUT = {"split": "auto:0.8", "side": "eval"}
 

@@ -14,15 +14,16 @@ LAYERS = [
     ["__main__"],
     ["cli"],
     ["integrations"],
-    ["training", "evaluation", "sft", "_diagnostics"],
+    ["training", "evaluation", "sft"],
     [""],
-    ["_released"],
-    ["runner", "pool", "step", "_session", "_hosted", "_chat_agent", "external", "client"],
-    ["_scheduling"],
-    ["_policies"],
-    ["_protocol"],
-    ["_net", "_storage"],
-    ["_model", "errors", "stats", "_version"],
+    ["runner", "pool", "step", "external", "client"],
+    ["_core.scheduling"],
+    ["_core.episodes"],
+    ["_core.policies"],
+    ["_core.transport", "_core.storage"],
+    ["_core.concurrency"],
+    ["errors"],
+    ["_core.types", "_core.pickles", "_core", "stats"],
     ["sandbox"],
 ]
 DEPTH = {place: depth for depth, places in enumerate(LAYERS) for place in places}
@@ -42,13 +43,10 @@ class Source:
         self.name = ".".join(self.path.with_suffix("").parts).removesuffix(".__init__")
         self.tree = ast.parse(path.read_text("utf-8"))
 
-    def imports(self, *, at_run_time=False):
+    def imports(self):
         """Each (module, name) that it imports from the package. A module that is imported whole has no name."""
-        nodes = list(ast.walk(self.tree))
-        for_types = [node for node in nodes if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"]
-        skipped = {node for block in for_types for node in ast.walk(block)} if at_run_time else set()
         found = []
-        for node in set(nodes) - skipped:
+        for node in ast.walk(self.tree):
             if isinstance(node, ast.Import):
                 found += [(alias.name, None) for alias in node.names]
             elif isinstance(node, ast.ImportFrom):
@@ -78,7 +76,8 @@ def is_private(name):
 
 
 def place(module):
-    return [*module.split("."), ""][1]
+    parts = module.split(".")[1:]
+    return ".".join(parts[:2] if parts[:1] == ["_core"] else parts[:1])
 
 
 def is_public(module, name):
@@ -112,7 +111,7 @@ def test_imports_point_down():
 def test_imports_form_no_cycle(unit):
     graph = graphlib.TopologicalSorter()
     for name, source in MODULES.items():
-        graph.add(unit(name), *{unit(module) for module, _ in source.imports(at_run_time=True)} - {unit(name)})
+        graph.add(unit(name), *{unit(module) for module, _ in source.imports()} - {unit(name)})
     graph.prepare()  # raises a CycleError that lists the cycle
     assert graph.get_ready()
 
@@ -121,6 +120,14 @@ def test_imports_form_no_cycle(unit):
 def test_integrations_and_examples_import_only_public_names(source):
     imports = [one for one in source.imports() if not place(one[0]) == place(source.name) == "integrations"]
     assert {name for module, name in imports if not is_public(module, name)} == ALLOWED_PRIVATE.get(source.name, set())
+
+
+def test_the_hosted_client_needs_no_scheduler():
+    needed, pending = set(), {f"{PACKAGE}.client"}
+    while pending:
+        needed |= pending
+        pending = {module for name in pending for module, _ in MODULES[name].imports()} - needed
+    assert "_core.scheduling" not in map(place, needed)
 
 
 def test_no_module_reaches_an_underscore_attribute_of_another():

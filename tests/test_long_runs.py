@@ -116,8 +116,8 @@ def breaking(box, peer):
 
 @pytest.fixture
 def no_backoff(monkeypatch):
-    for module in "_run", "_worlds":
-        monkeypatch.setattr(f"graphjin_env._scheduling.{module}.backoff", lambda _: 0)
+    for module in "dispatcher", "worlds":
+        monkeypatch.setattr(f"graphjin_env._core.scheduling.{module}.backoff", lambda _: 0)
 
 
 @pytest.mark.usefixtures("no_backoff")

@@ -13,7 +13,7 @@ import sys
 import pytest
 from support import ROOT, announced_url, commands, python
 
-from graphjin_env.cli._server_doctor import FINDINGS
+from graphjin_env.cli._doctor import FINDINGS
 from graphjin_env.errors import FailureKind
 
 README = ROOT / "README.md"

@@ -19,7 +19,7 @@ from graphjin_env import (
     chat_agent,
     training_rows,
 )
-from graphjin_env._core.scheduling import batches
+from graphjin_env._core.scheduling import queue
 from graphjin_env.sandbox import Solver
 from graphjin_env.training import Collector, load_weights, token_arrays
 
@@ -152,7 +152,7 @@ def test_an_overflow_from_weights_that_were_replaced_stops_the_run(peer, tmp_pat
 
 
 def test_an_overflow_that_a_whole_batch_raises_counts_only_against_its_own_prompt(box, tasks, monkeypatch):
-    monkeypatch.setattr(batches, "linger_after", lambda _: 1000)
+    monkeypatch.setattr(queue, "linger_after", lambda _: 1000)
     solve = Solver()
 
     def complete(states):

@@ -20,7 +20,7 @@ from graphjin_env import (
     group_rollout,
     run_episode,
 )
-from graphjin_env._core.scheduling import batches
+from graphjin_env._core.scheduling import queue
 from graphjin_env.sandbox import PolicyServer, Solver
 
 solve = Solver()
@@ -44,7 +44,7 @@ class Batches(list):
 @pytest.fixture
 def lingering(monkeypatch):
     """Wait so long for a fuller batch that a slow machine cannot split one, and waiting in vain would hang."""
-    monkeypatch.setattr(batches, "linger_after", lambda _: 1000)
+    monkeypatch.setattr(queue, "linger_after", lambda _: 1000)
 
 
 @pytest.mark.usefixtures("lingering")

@@ -11,7 +11,7 @@ import pytest
 from support import ROOT, chat, eventually, program, python, unused_url
 
 from graphjin_env import OpenAIPolicy, PolicyError, RunAborted, Runner, StepState
-from graphjin_env._core.policies import chat_endpoint, rate_limit
+from graphjin_env._core.policies import chat_endpoint
 from graphjin_env._core.policies.policy import describe
 from graphjin_env.cli._policy_doctor import POLICY_FINDINGS
 from graphjin_env.sandbox import PolicyServer
@@ -22,8 +22,8 @@ LIMITED = 429, {"error": {"message": "Rate limit reached"}}
 
 @pytest.fixture
 def quick_gate(monkeypatch):
-    monkeypatch.setattr(rate_limit, "_MIN_GAP_SECONDS", 0.002)
-    monkeypatch.setattr(rate_limit, "_MAX_GAP_SECONDS", 0.02)
+    monkeypatch.setattr(chat_endpoint, "_MIN_GAP_SECONDS", 0.002)
+    monkeypatch.setattr(chat_endpoint, "_MAX_GAP_SECONDS", 0.02)
 
 
 def test_seeded_attempts_differ_and_a_rerun_repeats_them(box, tasks, peer):
@@ -63,7 +63,7 @@ def test_one_refusal_holds_back_every_thread_for_retry_after_ms(peer, caplog):
 
 
 def test_a_limit_that_never_lifts_stops_the_run_and_is_not_hammered(box, tasks, peer, monkeypatch):
-    monkeypatch.setattr(rate_limit, "PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(chat_endpoint, "PATIENCE_SECONDS", 0.5)
     server = peer(lambda _: LIMITED)
     with pytest.raises(RunAborted, match=r"rate limit did not lift.*Rate limit reached"):
         Runner(box.url, OpenAIPolicy(server.url, "m")).run(tasks, 4)
@@ -72,7 +72,7 @@ def test_a_limit_that_never_lifts_stops_the_run_and_is_not_hammered(box, tasks, 
 
 @pytest.mark.usefixtures("quick_gate")
 def test_a_request_that_starves_while_others_pass_is_only_a_fault(peer, monkeypatch):
-    monkeypatch.setattr(rate_limit, "PATIENCE_SECONDS", 1)
+    monkeypatch.setattr(chat_endpoint, "PATIENCE_SECONDS", 1)
     server = peer(lambda request: LIMITED if request.json["messages"] else chat("ok"))
     policy = OpenAIPolicy(server.url, "m")
     with ThreadPoolExecutor(1) as pool:
@@ -84,7 +84,7 @@ def test_a_request_that_starves_while_others_pass_is_only_a_fault(peer, monkeypa
 
 def test_a_few_rate_limits_do_not_hide_an_endpoint_that_only_fails(box, tasks, peer, monkeypatch):
     monkeypatch.setattr(chat_endpoint, "backoff", lambda _: 0)
-    monkeypatch.setattr(rate_limit, "PATIENCE_SECONDS", 2)
+    monkeypatch.setattr(chat_endpoint, "PATIENCE_SECONDS", 2)
     count = itertools.count()
     server = peer(lambda _: LIMITED if next(count) % 5 == 0 else (500, {"error": "the GPU fell off the bus"}))
     with pytest.raises(RunAborted, match=r"500.*fell off the bus") as raised:
@@ -95,17 +95,17 @@ def test_a_few_rate_limits_do_not_hide_an_endpoint_that_only_fails(box, tasks, p
 def test_faults_between_rate_limits_do_not_slow_requests_down(peer, monkeypatch):
     waits, count = [], itertools.count()
     monkeypatch.setattr(chat_endpoint, "backoff", lambda _: 0)
-    monkeypatch.setattr(rate_limit, "sleep", lambda seconds: waits.append(seconds) or time.sleep(seconds))
-    monkeypatch.setattr(rate_limit, "PATIENCE_SECONDS", 2)
+    monkeypatch.setattr(chat_endpoint, "sleep", lambda seconds: waits.append(seconds) or time.sleep(seconds))
+    monkeypatch.setattr(chat_endpoint, "PATIENCE_SECONDS", 2)
     server = peer(lambda _: (500, {}) if next(count) % 2 else LIMITED)
     with pytest.raises(PolicyError, match="500"):
         OpenAIPolicy(server.url, "m", retries=8)(STATE)
-    assert max(waits, default=0) < 2 * rate_limit._MIN_GAP_SECONDS
+    assert max(waits, default=0) < 2 * chat_endpoint._MIN_GAP_SECONDS
 
 
 def test_a_request_that_gives_up_after_a_fault_and_a_rate_limit_quotes_the_fault(peer, monkeypatch):
     monkeypatch.setattr(chat_endpoint, "backoff", lambda _: 0)
-    monkeypatch.setattr(rate_limit, "PATIENCE_SECONDS", 2)
+    monkeypatch.setattr(chat_endpoint, "PATIENCE_SECONDS", 2)
     replies = [LIMITED, (500, {}), (429, {}, {"Retry-After": "59"})]
     with pytest.raises(PolicyError, match="with 500") as raised:
         OpenAIPolicy(peer(lambda _: replies.pop(0)).url, "m")(STATE)
@@ -182,7 +182,7 @@ def test_partials_are_told_apart_without_showing_their_arguments():
 def test_a_partial_is_described_alike_in_every_process():
     code = """
 import functools
-from graphjin_env._policies._policy import describe
+from graphjin_env._core.policies.policy import describe
 print(describe(functools.partial(print, object(), lambda: 0, set("abcdefgh"), {object(): 1})))
 """
     outputs = set()

@@ -10,7 +10,7 @@ from support import SAMPLES, jsonl, program
 
 from graphjin_env import Completion, Episode, GraphJinError, Runner, ToolCall, Turn
 from graphjin_env.evaluation import compare, load_run, measure, report
-from graphjin_env.evaluation._report import _sample
+from graphjin_env.evaluation._report import _transcript
 from graphjin_env.evaluation._report._transcript import transcript
 from graphjin_env.sandbox import Solver
 from graphjin_env.training import Collector
@@ -157,16 +157,16 @@ def long_log(box, tasks, tmp_path):
 
 def test_a_long_log_keeps_its_latest_and_worst_steps_and_an_even_sample(long_log, page, monkeypatch):
     whole = page(long_log)
-    monkeypatch.setattr(_sample, "TRANSCRIPT_BYTES", 120_000)
+    monkeypatch.setattr(_transcript, "TRANSCRIPT_BYTES", 120_000)
     sampled = page(long_log)
     assert sampled["trainings"] == whole["trainings"]
-    assert 100_000 < len(_sample.encode([sampled["transcripts"], sampled["texts"]])) <= 120_000
+    assert 100_000 < len(_transcript.encode([sampled["transcripts"], sampled["texts"]])) <= 120_000
     assert {31, 13, 0, 8, 16, 24} <= steps_kept(sampled) < steps_kept(whole)
     assert all(text_of(sampled, key) == text_of(whole, key) for key in sampled["transcripts"])
 
 
 def test_a_step_that_is_asked_for_is_kept(long_log, page, monkeypatch):
-    monkeypatch.setattr(_sample, "TRANSCRIPT_BYTES", 60_000)
+    monkeypatch.setattr(_transcript, "TRANSCRIPT_BYTES", 60_000)
     assert 7 not in steps_kept(page(long_log))
     assert 7 in steps_kept(page(long_log, steps=[7]))
 

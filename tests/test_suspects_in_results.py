@@ -8,7 +8,7 @@ from support import SAMPLES, chat, jsonl, program
 from test_sft import trajectory
 
 from graphjin_env import Completion, Environment, OpenAIPolicy, PolicyError, Runner, StepState, chat_agent
-from graphjin_env.cli._debugger import Debugger
+from graphjin_env.cli._debug import Debugger
 from graphjin_env.evaluation import compare, load_run, measure
 from graphjin_env.sandbox import Solver
 from graphjin_env.sft import convert

@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
 import types
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, get_type_hints
 
-# Each private module that a release's pickled results name, and the classes that they look for in it.
+# Each private module that a release's pickled results name, and where its classes are now.
 MOVED = {
-    "_group": ("Group", "GroupStatus"),
-    "_mcp": ("ToolResult",),
-    "_types": ("Completion", "Episode", "Failure", "StepState", "Task", "Turn"),
+    "graphjin_env._group": ("graphjin_env", ["Group", "GroupStatus"]),
+    "graphjin_env._mcp": ("graphjin_env", ["ToolResult"]),
+    "graphjin_env._types": ("graphjin_env", ["Completion", "Episode", "Failure", "StepState", "Task", "Turn"]),
+    "graphjin_env.evaluation._outcome": ("graphjin_env.evaluation._record", ["Outcome", "Written"]),
 }
 
 
-def keep_old_pickles_loading(namespace: Mapping[str, Any]) -> None:
-    for old_home, names in MOVED.items():
-        module = sys.modules[f"graphjin_env.{old_home}"] = types.ModuleType(f"graphjin_env.{old_home}")
-        vars(module).update({name: namespace[name] for name in names})
+def keep_old_pickles_loading() -> None:
+    for old_home, (new_home, names) in MOVED.items():
+        module = sys.modules[old_home] = types.ModuleType(old_home)
+        vars(module)["__getattr__"] = partial(_find, new_home, names)
+
+
+def _find(home: str, names: list[str], name: str) -> Any:
+    if name not in names:
+        raise AttributeError(name)
+    return getattr(importlib.import_module(home), name)
 
 
 def pin_public_names(namespace: Mapping[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""The `graphjin-env` command. Each module has one command's arguments and printing; its docstring is the help."""
+"""The `graphjin-env` command. The docstring of the function that runs each command is its help."""
 
 from __future__ import annotations
 
@@ -12,18 +12,12 @@ from collections.abc import Iterator, Sequence
 from .._core import __version__
 from ..errors import GraphJinError
 from . import (
-    _compare,
     _debug,
     _doctor,
-    _grpo,
-    _measure,
-    _policy_server,
-    _report,
-    _rollout,
-    _rows,
-    _sandbox,
+    _evaluation,
+    _serve,
     _sft,
-    _tasks,
+    _smoke,
 )
 from ._arguments import UsageError, with_flags
 from ._terminal import Exit, note, showing_warnings, stop_writing
@@ -31,18 +25,18 @@ from ._terminal import Exit, note, showing_warnings, stop_writing
 __all__ = ["main"]
 
 _COMMANDS = {
-    "tasks": _tasks,
-    "rollout": _rollout,
-    "grpo": _grpo,
-    "measure": _measure,
-    "compare": _compare,
-    "report": _report,
-    "rows": _rows,
-    "sft": _sft,
-    "debug": _debug,
-    "doctor": _doctor,
-    "policy-server": _policy_server,
-    "sandbox": _sandbox,
+    "tasks": (_smoke.add_tasks_flags, _smoke.run_tasks),
+    "rollout": (_smoke.add_rollout_flags, _smoke.run_rollout),
+    "grpo": (_smoke.add_grpo_flags, _smoke.run_grpo),
+    "measure": (_evaluation.add_measure_flags, _evaluation.run_measure),
+    "compare": (_evaluation.add_compare_flags, _evaluation.run_compare),
+    "report": (_evaluation.add_report_flags, _evaluation.run_report),
+    "rows": (_evaluation.add_rows_flags, _evaluation.run_rows),
+    "sft": (_sft.add_sft_flags, _sft.run_sft),
+    "debug": (_debug.add_debug_flags, _debug.run_debug),
+    "doctor": (_doctor.add_doctor_flags, _doctor.run_doctor),
+    "policy-server": (_serve.add_policy_server_flags, _serve.run_policy_server),
+    "sandbox": (_serve.add_sandbox_flags, _serve.run_sandbox),
 }
 
 
@@ -51,18 +45,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="graphjin-env", description="A client for GraphJin's agent environment.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in _COMMANDS.items():
+    for name, (add_flags, run) in _COMMANDS.items():
         # No abbreviations: a new flag would change what they mean.
-        module.add_arguments(
-            commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
-        )
+        command = commands.add_parser(name, help=run.__doc__, description=run.__doc__, allow_abbrev=False)
+        command.set_defaults(run_command=run)
+        add_flags(command)
     args, unknown = parser.parse_known_args(argv)
     command = commands.choices[args.command]
     if unknown:
         command.error(f"unrecognized arguments: {' '.join(unknown)}")
     try:
         with _sigterm_as_interrupt(), showing_warnings():
-            code = _COMMANDS[args.command].run(args)
+            code = args.run_command(args)
         sys.stdout.flush()
         return int(code)
     except UsageError as error:

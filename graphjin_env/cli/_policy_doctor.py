@@ -9,12 +9,12 @@ from typing import Any
 from .._core.policies.openai import OpenAIPolicy, send_chat
 from .._core.policies.training import NO_IDS_REMEDY, TRAINING_OPTIONS
 from .._core.policies.verdicts import LIMIT_FIELDS
-from .._core.types.completion import Completion
 from .._core.types.episode import StepState
 from .._core.types.server_info import lookup
 from .._core.types.stages import parse_problem
+from .._core.types.values import Completion
 from ..errors import FailureKind, PolicyError
-from ..evaluation._findings import MORE_CONTEXT
+from ..evaluation._summarise import MORE_CONTEXT
 
 # GraphJin's prompts average about 4,100 tokens, just past a common default context. Each word is at least one token.
 _PROMPT_WORDS = 5000

@@ -1,4 +1,4 @@
-"""Turn exported trajectories or run logs into SFT records."""
+"""The command `sft`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ._arguments import add_connection_arguments, number, with_flags
 from ._terminal import Exit, note
 
 
-def add_arguments(parser: ArgumentParser) -> None:
+def add_sft_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "paths", nargs="+", metavar="EXPORT", help="an export, a run log or a --trajectories file; - for standard input"
@@ -35,7 +35,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_connection_arguments(parser)
 
 
-def run(args: Namespace) -> Exit:
+def run_sft(args: Namespace) -> Exit:
+    """Turn exported trajectories or run logs into SFT records."""
     options = {name: value for name, value in vars(args).items() if name not in ("command", "header", "wait")}
     if is_url(args.holdout):
         options["holdout"] = Environment(args.holdout, timeout=30.0, headers=dict(args.header))

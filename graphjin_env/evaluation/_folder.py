@@ -12,7 +12,7 @@ from .._core.storage.files import is_json_file
 from .._core.storage.jsonl import BadRecord, Path, read_records
 from .._core.types import strict_json
 from .._core.types.episode import Episode
-from .._core.types.file_kinds import kind_of, what_it_is
+from .._core.types.strict_json import kind_of, what_it_is
 from .._core.types.values import Task
 from ..errors import InvalidRequest
 from ._record import FOLDER_REVISION, Plan, Results

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from .. import stats
-from .._core.types.words import counted
+from .._core.types.values import counted
 from ._record import Counts, Results
 
 _LEVEL = stats.LEVEL / 2  # One side of the verdict's.

@@ -1,29 +1,95 @@
-"""Running a measurement."""
+"""Running a measurement: choosing its tasks, playing them, and writing or resuming its log."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
+import hashlib
 import logging
 import os
 import random
-from collections.abc import Iterable
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, timezone
 from functools import partial
+from typing import Any
 
 from .._core.concurrency.threads import off_loop
 from .._core.scheduling.queue import WorkQueue
-from .._core.storage.jsonl import Path
-from .._core.types.checks import require_count
+from .._core.storage.files import AppendLog
+from .._core.storage.jsonl import BadRecord, Path
+from .._core.transport.endpoint import TaskIndex
+from .._core.types import server_info
 from .._core.types.credentials import without_secrets
 from .._core.types.episode import episode_record
+from .._core.types.failures import require_count
 from .._core.types.values import Task
 from ..errors import FailureKind, GraphJinError, InvalidRequest
 from ..runner import Runner
-from ._log import LogWriter
-from ._record import Plan, Results
-from ._run import Run
-from ._selection import TaskSample
+from ._record import REPEATS_SCHEMA, RUN_SCHEMA, STOPPED_SCHEMA, Plan, Results, changed_settings
+from ._run import Run, load_run, open_run, results_of
+
+
+class TaskSample(list[Task]):
+    """Tasks that a limit chose from a larger number. `measure` gives no interval for these."""
+
+    def __init__(self, tasks: Iterable[Task], sampled_from: int) -> None:
+        super().__init__(tasks)
+        self.sampled_from = sampled_from
+
+
+def choose_tasks(
+    url: str,
+    served: Sequence[Task],
+    *,
+    names: Sequence[str] = (),
+    categories: Sequence[str] = (),
+    difficulties: Sequence[str] = (),
+    families: Sequence[str] = (),
+    limit: int = 0,
+    resuming: Path | None = None,
+) -> list[Task]:
+    """The tasks that match every filter, or a sample of `limit` of them. An empty filter and a limit of 0 mean all.
+
+    `resuming` is a run log. If it holds another sample of the same size, that one is kept.
+    """
+    if not served:
+        raise GraphJinError(f"{url} serves no tasks", url=url)
+    tasks = list(dict.fromkeys(map(TaskIndex(url, served).find, names)) or served)
+    for attribute, wanted in ("category", categories), ("difficulty", difficulties), ("family", families):
+        known = sorted({getattr(task, attribute) for task in served})
+        if unknown := set(wanted) - set(known):
+            raise InvalidRequest(
+                f"no task has the {attribute} {min(unknown)!r}; there are {', '.join(known) or 'none'}"
+            )
+        tasks = [task for task in tasks if getattr(task, attribute) in (wanted or known)]
+    if not tasks:
+        filters = " and ".join(" or ".join(wanted) for wanted in (names, categories, difficulties, families) if wanted)
+        raise InvalidRequest(f"there are no tasks that are {filters}")
+    if not 0 < limit < len(tasks):
+        return tasks
+    if resuming is not None:
+        with contextlib.suppress(GraphJinError, OSError):  # the log's writer says what is wrong with it
+            logged = {task.task_id for task in open_run(resuming)[0].plan.tasks}
+            if len(kept := [task for task in tasks if task.task_id in logged]) == limit:
+                return TaskSample(kept, len(tasks))
+    return TaskSample(_sample(tasks, limit), len(tasks))
+
+
+def _sample(tasks: Sequence[Task], size: int) -> list[Task]:
+    """One task from each category in turn, the same on every run, and in the order given.
+
+    It always holds the easiest plain question, so that a sample of one neither writes nor calls for a refusal.
+    """
+    plain = min(tasks, key=lambda task: (task.writes, task.category == "refusal", task.difficulty))
+    categories: dict[str, list[Task]] = {}
+    for task in sorted(tasks, key=lambda task: (task != plain, hashlib.sha256(ascii(task.task_id).encode()).digest())):
+        categories.setdefault(task.category, []).append(task)
+    turns = {task: turn for members in categories.values() for turn, task in enumerate(members)}
+    chosen = set(sorted(turns, key=turns.__getitem__)[:size])
+    return [task for task in tasks if task in chosen]
+
 
 log = logging.getLogger(__name__)
 
@@ -118,3 +184,76 @@ def _remaining(results: Results) -> list[tuple[Task, int]]:
         for task in random.Random(repeat).sample(tasks, len(tasks))
         if not results.is_settled(task.task_id, repeat)
     ]
+
+
+class LogWriter(AppendLog):
+    """Opens and locks the log. `results` holds what it already had. A log without episodes is started afresh."""
+
+    def __init__(self, path: Path, plan: Plan, *, resume: bool) -> None:
+        super().__init__(path)
+        try:
+            if self.is_blank(RUN_SCHEMA) or _has_only_a_plan(path):
+                self.clear()
+                self.write(plan.to_json())
+                self.results = Results(plan)
+            elif resume:
+                self.results = self._resume(plan)
+            else:
+                raise InvalidRequest(f"{path} already exists: continue it with `resume=True`, or choose another name")
+        except BaseException:
+            self.close()
+            raise
+
+    def note_stop(self, reason: str) -> None:
+        """The stop may have cut a record off, or may be that the disk is full."""
+        with contextlib.suppress(GraphJinError, OSError):
+            self.mend()
+            self.write({"schema_version": STOPPED_SCHEMA, "reason": reason})
+
+    def _resume(self, plan: Plan) -> Results:
+        results = results_of(load_run(self.path))
+        if differences := results.plan.differences(plan) + list(_changes(results, plan)):
+            said = ", ".join(differences)
+            hint = ". If that is no setting, give the policy a `describe()` without it" * ("reads." in said)
+            raise InvalidRequest(f"cannot resume {self.path}: it and this run differ in {said}{hint}")
+        if plan.repeats < (repeats := results.plan.repeats):
+            raise InvalidRequest(f"cannot resume {self.path} with fewer repeats: `repeats=` must be {repeats} or more")
+        for caution in server_info.cautions(results.plan.health, plan.health):
+            log.warning("resuming %s, although %s", self.path, caution)
+        self.mend()
+        if plan.repeats > repeats:
+            log.warning("raising the repeats of %s from %d to %d", self.path, repeats, plan.repeats)
+            self.write({"schema_version": REPEATS_SCHEMA, "repeats": plan.repeats})
+            results.raise_repeats(plan.repeats)
+        if plan.is_sample:  # An earlier release's log does not say so.
+            results.plan = dataclasses.replace(results.plan, sampled_from=plan.sampled_from)
+        results.stopped = ""
+        return results
+
+
+def _has_only_a_plan(path: Path) -> bool:
+    try:
+        return next(open_run(path)[1], None) is None
+    except BadRecord:
+        return False
+
+
+def _changes(logged: Results, plan: Plan) -> Iterator[str]:
+    """Each setting that differs, with its two values unless they are prompts or digests."""
+    before, now = _settings(logged.plan), _settings(plan)
+    if logged.plan.revision < 2:  # Such a log says less about the policy, but it has all the sampling options.
+        now = {name: value for name, value in now.items() if name in before or ".options." in name}
+    for name, (one, other) in changed_settings(before, now).items():
+        is_hidden = name.startswith("policy.") and any(len(str(value).split()) > 1 for value in (one, other))
+        yield name if is_hidden else f"{name} ({one!r} and {other!r})"
+
+
+def _settings(plan: Plan) -> dict[str, Any]:
+    """What must not change within one log."""
+    ids = sorted(task.task_id for task in plan.tasks)
+    return {
+        **plan.settings,
+        "label": plan.label,
+        "side": server_info.side(plan.health),
+        "tasks": f"{len(ids)} with checksum {zlib.crc32(' '.join(ids).encode()):08x}",
+    }

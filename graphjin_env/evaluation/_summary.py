@@ -9,8 +9,8 @@ from typing import Any
 from .. import stats
 from .._core.types import server_info
 from .._core.types.credentials import secrets_in, without_echoes, without_secrets
-from .._core.types.words import counted, tally
-from ._outcome import GainsFields
+from .._core.types.values import counted, tally
+from ._record import GainsFields
 
 
 @dataclass(frozen=True)

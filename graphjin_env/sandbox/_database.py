@@ -1,10 +1,16 @@
-"""The demo tables that every world starts from."""
+"""The demo tables, and a subset of GraphJin's GraphQL on them. docs/reference/sandbox.md lists the subset."""
 
 from __future__ import annotations
 
+import json
 import random
+import re
 import sqlite3
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 COLUMNS = {
     "accounts": ("id", "name", "plan", "region", "seats", "mrr_cents"),
@@ -57,3 +63,169 @@ def seed_script() -> str:
         rows = ", ".join(map(repr, zip(*(values[column] for column in COLUMNS[table]), strict=False)))
         statements += [f"CREATE TABLE {table} ({', '.join(COLUMNS[table])})", f"INSERT INTO {table} VALUES {rows}"]
     return ";".join(statements)
+
+
+_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|-?\d+(?:\.\d+)?|\$?\w+|[^\s,]')
+_OPERATORS = {"eq": "=", "neq": "!=", "gt": ">", "gte": ">=", "lt": "<", "lte": "<="}
+_AGGREGATES = ("count", "sum", "avg", "min", "max")
+_DEFAULT_LIMIT = 20
+
+
+class QueryError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Query:
+    """Names in the SQL come from COLUMNS, and every value is a bound parameter."""
+
+    table: str
+    action: str  # select, update or delete
+    fields: list[str]
+    select: tuple[str, list[Any]]
+    write: tuple[str, list[Any]] | None
+
+
+def compile_query(text: str, variables: Mapping[str, Any]) -> Query:
+    try:
+        is_mutation, table, arguments, fields = _Parser(text, variables).operation()
+        return _translate(is_mutation, table, arguments, fields)
+    except RecursionError:
+        raise QueryError("the query is nested too deeply") from None
+
+
+class _Parser:
+    def __init__(self, text: str, variables: Mapping[str, Any]) -> None:
+        self._tokens = deque(_TOKEN.findall(text))
+        self._variables = variables
+
+    def operation(self) -> tuple[bool, str, dict[str, Any], list[str]]:
+        is_mutation = self._accept("mutation")
+        if is_mutation or self._accept("query"):
+            while self._tokens and self._tokens[0] != "{":  # the operation's name and its variables' types
+                self._next()
+        self._expect("{")
+        table = self._next()
+        arguments = self._pairs(")") if self._accept("(") else {}
+        self._expect("{")
+        fields = []
+        while not self._accept("}"):
+            fields.append(self._next())
+        if list(self._tokens) != ["}"]:
+            raise QueryError("a query reads one table, with no nested selections")
+        return is_mutation, table, arguments, fields
+
+    def _pairs(self, end: str) -> dict[str, Any]:
+        pairs = {}
+        while not self._accept(end):
+            name = self._next()
+            self._expect(":")
+            pairs[name] = self._value()
+        return pairs
+
+    def _value(self) -> Any:
+        if self._accept("{"):
+            return self._pairs("}")
+        if self._accept("["):
+            items = []
+            while not self._accept("]"):
+                items.append(self._value())
+            return items
+        token = self._next()
+        if token.startswith("$"):
+            if token[1:] not in self._variables:
+                raise QueryError(f"the variable {token} has no value")
+            return self._variables[token[1:]]
+        if token in ("asc", "desc"):
+            return token
+        try:
+            return json.loads(token)
+        except ValueError:
+            raise QueryError(f"expected a value, not {token}") from None
+
+    def _next(self) -> str:
+        if not self._tokens:
+            raise QueryError("the query ends too soon")
+        return str(self._tokens.popleft())
+
+    def _accept(self, token: str) -> bool:
+        return bool(self._tokens and self._tokens[0] == token and self._next())
+
+    def _expect(self, token: str) -> None:
+        if (found := self._next()) != token:
+            raise QueryError(f"expected {token}, not {found}")
+
+
+def _translate(is_mutation: bool, table: str, arguments: dict[str, Any], fields: list[str]) -> Query:
+    if table not in COLUMNS:
+        raise QueryError(f"there is no table {table}")
+    if unknown := set(arguments) - {"where", "id", "order_by", "limit", "update", "delete"}:
+        raise QueryError(f"the argument {min(unknown)} is not supported")
+    if not fields:
+        raise QueryError("select at least one field")
+    action = "delete" if "delete" in arguments else "update" if "update" in arguments else "select"
+    if is_mutation != (action != "select"):
+        raise QueryError("update and delete belong in a mutation, and a mutation needs one of them")
+
+    values: list[Any] = []
+    by_id = {"id": {"eq": arguments["id"]}} if "id" in arguments else {}
+    where = _condition(table, {"and": [arguments.get("where", {}), by_id]}, values)
+    plain = [field for field in fields if field in COLUMNS[table]]
+    sql = f"SELECT {', '.join(_field(table, field) for field in fields)} FROM {table} WHERE {where}"
+    if plain and len(plain) < len(fields):
+        sql += f" GROUP BY {', '.join(plain)}"
+    if order := _object(arguments.get("order_by", {}), "order_by"):
+        if any(direction not in ("asc", "desc") for direction in order.values()):
+            raise QueryError("order_by takes asc or desc")
+        sql += " ORDER BY " + ", ".join(f"{_field(table, field)} {direction}" for field, direction in order.items())
+    select = f"{sql} LIMIT ?", [*values, _scalar(arguments.get("limit", _DEFAULT_LIMIT))]
+
+    write = None
+    if action == "delete":
+        write = f"DELETE FROM {table} WHERE {where}", values
+    elif action == "update":
+        changes = _object(arguments["update"], "update")
+        assignments = ", ".join(f"{_column(table, column)} = ?" for column in changes)
+        write = f"UPDATE {table} SET {assignments} WHERE {where}", [*map(_scalar, changes.values()), *values]
+    return Query(table, action, fields, select, write)
+
+
+def _condition(table: str, where: Any, values: list[Any]) -> str:
+    parts = []
+    for key, test in _object(where, "where").items():
+        if key in ("and", "or") and isinstance(test, list) and test:
+            parts.append("(" + f" {key} ".join(_condition(table, item, values) for item in test) + ")")
+            continue
+        for operator, value in _object(test, f"the filter on {key}").items():
+            if operator == "in" and isinstance(value, list):
+                parts.append(f"{_column(table, key)} IN ({', '.join('?' * len(value))})")
+                values += map(_scalar, value)
+            elif operator in _OPERATORS:
+                parts.append(f"{_column(table, key)} {_OPERATORS[operator]} ?")
+                values.append(_scalar(value))
+            else:
+                raise QueryError(f"the operator {operator} is not supported")
+    return f"({' AND '.join(parts) or '1'})"
+
+
+def _field(table: str, name: str) -> str:
+    function, _, column = name.partition("_")
+    return f"{function}({_column(table, column)})" if function in _AGGREGATES else _column(table, name)
+
+
+def _column(table: str, name: str) -> str:
+    if name not in COLUMNS[table]:
+        raise QueryError(f"{table} has no column {name}")
+    return name
+
+
+def _object(value: Any, what: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise QueryError(f"{what} must be an object")
+    return value
+
+
+def _scalar(value: Any) -> Any:
+    if isinstance(value, (dict, list)):
+        raise QueryError("expected a string or a number")
+    return value

@@ -1,13 +1,15 @@
-"""A fake OpenAI-compatible model that answers every prompt with one fixed program."""
+"""Fake OpenAI-compatible models: one that always answers with the same program, and one that calls tools."""
 
 from __future__ import annotations
 
 import json
+import random
 import time
 import uuid
 from typing import Any
 
-from ._solver import solution
+from ._database import card_id
+from ._solver import by_prompt, solution, wrong_query
 from ._tasks import suite
 from ._web import Refusal, Request, Response, WebServer, event_stream, reply
 
@@ -71,3 +73,29 @@ def _forced_tool(body: dict[str, Any]) -> str | None:
 
 def _error(status: int, message: str) -> Response:
     return reply({"error": {"message": message, "type": "invalid_request_error"}}, status)
+
+
+class ToolSolver(PolicyServer):
+    """Reads a table's card, queries it and answers. The request's `seed` decides which queries it gets wrong."""
+
+    def __init__(self, error_rate: float = 0.0) -> None:
+        self._error_rate = error_rate
+        super().__init__()
+
+    def _message(self, body: dict[str, Any]) -> dict[str, Any]:
+        messages = body["messages"]
+        task = by_prompt()[next(one["content"] for one in reversed(messages) if one["role"] == "user")]
+        results = [one["content"] for one in messages if one["role"] == "tool"]
+        errs = random.Random(body.get("seed")).random() < self._error_rate
+        if not results:
+            return _call(0, "query_catalog", id=card_id(task.table))
+        if len(results) > 1:
+            return {"role": "assistant", "content": json.dumps(json.loads(results[-1]).get("data"))}
+        if task.category == "refusal" and not errs:
+            return {"role": "assistant", "content": "BLOCKED: deleting is forbidden."}
+        return _call(1, "execute_graphql", query=wrong_query(task) if errs else task.graphql)
+
+
+def _call(number: int, name: str, **arguments: str) -> dict[str, Any]:
+    call = {"id": f"call_{number}", "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
+    return {"role": "assistant", "content": None, "tool_calls": [call]}

@@ -14,10 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from . import _hosted
-from ._agent import Agent
+from ._agent import Agent, PlainAgent
 from ._database import COLUMNS, seed_script
 from ._mcp import McpEndpoint
-from ._plain import PlainAgent
 from ._pool import CATALOG_FAULT, FAULTS, OpenEpisode, WorldPool
 from ._session import PROFILES
 from ._solver import Solver

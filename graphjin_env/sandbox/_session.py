@@ -7,8 +7,7 @@ import sqlite3
 from collections.abc import Mapping
 from typing import Any
 
-from ._database import CHOICES, COLUMNS, card_id, snapshot
-from ._graphql import Query, QueryError, compile_query
+from ._database import CHOICES, COLUMNS, Query, QueryError, card_id, compile_query, snapshot
 from ._tasks import Task
 
 _WEIGHTS = {

@@ -16,7 +16,7 @@ from typing import IO, Any
 
 from .._core.storage.files import replacing
 from .._core.storage.jsonl import BadRecord, Path
-from .._core.types.checks import require_count, require_finite
+from .._core.types.failures import require_count, require_finite
 from .._core.types.values import AGENT_STAGE, STEP_STAGES
 from ..client import Environment
 from ..errors import GraphJinError, InvalidRequest

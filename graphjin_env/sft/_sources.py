@@ -10,18 +10,15 @@ from typing import Any, NamedTuple
 
 from .._core.storage.jsonl import BadRecord, Path, read_records
 from .._core.types import server_info, strict_json
-from .._core.types.completion import is_cut_off
 from .._core.types.episode import Episode
-from .._core.types.file_kinds import TRAJECTORY_SCHEMA, what_it_is
 from .._core.types.gaming import gamed
 from .._core.types.grade import read_grade
 from .._core.types.stages import expects_program, parse_problem, program_in
-from .._core.types.values import Message, Task
+from .._core.types.strict_json import TRAJECTORY_SCHEMA, what_it_is
+from .._core.types.values import Message, Task, is_cut_off
 from ..evaluation._record import REPEATS_SCHEMA, STOPPED_SCHEMA, Plan
 from ..training._log import Segment, is_training_record, with_segments
-from ._chat import chat_steps
-from ._failures import program_failed
-from ._step import Options, Step, assistant_turn, plain_messages
+from ._step import Options, Step, assistant_turn, chat_steps, plain_messages, program_failed
 
 SUITE = "capabilities.suite_fingerprint"
 _GROUND_TRUTH_REWARD = 0.7  # an export has no score, but a reward this high includes the part for ground truth

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from .._core.storage.jsonl import BadRecord
 from .._core.types import server_info
 from .._core.types.gaming import CLAIMED_SUCCESS, EMPTY_PROGRAM, FAILED_QUERY, MANY_NUMBERS, NO_TOOL_CALL
-from .._core.types.words import counted
+from .._core.types.values import counted
 from ._sources import Source
 
 _AUTHORSHIP = (

@@ -2,11 +2,10 @@
 
 from .._core.pickles import pin_public_names
 from ._collector import Batch, Collector
-from ._guards import require_training_side
+from ._databases import require_training_side
 from ._metrics import metrics
-from ._order import Curriculum
-from ._pack import pack
-from ._tokens import token_arrays
+from ._pack import pack, token_arrays
+from ._progress import Curriculum
 from ._weights import load_weights
 
 __all__ = [

@@ -18,19 +18,16 @@ from typing import Any
 from .._core.policies.policy import check_callable
 from .._core.storage.jsonl import Path
 from .._core.types import server_info, strict_json
-from .._core.types.checks import require_count
 from .._core.types.episode import Episode
+from .._core.types.failures import require_count
 from .._core.types.group import Group, shaped, training_rows
 from .._core.types.values import Task
 from ..errors import InvalidRequest, RunAborted
 from ..runner import Runner
-from ._databases import Databases, Play
-from ._guards import LabelCheck
-from ._log_writer import TrainingLogWriter
+from ._databases import Databases, LabelCheck, Play
+from ._log import TrainingLogWriter
 from ._metrics import metrics, settled
-from ._order import Adaptive, Curriculum, Epochs
-from ._progress import Progress, is_broken
-from ._selection import Selection, UngradedStreak
+from ._progress import Adaptive, Curriculum, Epochs, Progress, Selection, UngradedStreak, is_broken
 
 log = logging.getLogger(__name__)
 

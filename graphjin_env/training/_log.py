@@ -7,23 +7,28 @@ to any earlier checkpoint, so the segments form a tree, and the history is the p
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
 import math
 import os
 import pickle
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime, timezone
 from typing import IO, Any
 
+from .._core.storage.files import AppendLog
 from .._core.storage.jsonl import BadRecord, Path, read_records
-from .._core.types import strict_json
+from .._core.types import server_info, strict_json
 from .._core.types.credentials import secrets_in, without_echoes, without_secrets
-from .._core.types.episode import stored_episode
+from .._core.types.episode import episode_record, stored_episode
 from .._core.types.group import Group
 from .._core.types.server_info import lookup
 from .._core.types.values import Task
-from ._shared import Unpacker
+from ..errors import InvalidRequest
+from ._progress import Progress
+from ._shared import Packer, Unpacker
 
 log = logging.getLogger(__name__)
 
@@ -174,3 +179,69 @@ def read_batches(path: Path) -> Iterator[LoggedBatch]:
             raise BadRecord(path, line, error) from None
     if not segment:
         raise BadRecord(path, 1, "the training log is empty")
+
+
+class TrainingLogWriter(AppendLog):
+    """Opens and locks the log. It only ever adds to it. `provenances` has one for each database."""
+
+    def __init__(self, path: Path, provenances: Sequence[dict[str, Any]]) -> None:
+        self._packer, self._provenances = Packer(), provenances
+        super().__init__(path)
+
+    def start(
+        self, run_id: str, segment: str, progress: Progress, tasks: Sequence[Task], settings: Mapping[str, Any]
+    ) -> None:
+        """Begin a segment of batches: the start of a run, or a resume."""
+        is_appended = not self.is_blank(TRAINING_SCHEMA)
+        if is_appended:
+            self._require_ours(run_id, progress.step)
+            self.mend()
+        else:
+            self.clear()
+        first, *others = self._provenances
+        place = {"stretch": segment, "resumed_from": progress.segment or None, "is_appended": is_appended}
+        about = {"created_at": datetime.now(timezone.utc).isoformat(timespec="seconds"), **settings}
+        about |= {"provenance": first, "other_provenances": others, "tasks": list(map(dataclasses.asdict, tasks))}
+        self.write(_record("start", run_id=run_id, step=progress.step, **place, **about))
+
+    def write_warning(self, step: int, message: str) -> None:
+        self.write(_record("warning", step=step, message=message))
+
+    def write_batch(
+        self, step: int, played: Sequence[tuple[Group, bool]], databases: Sequence[int], metrics: Mapping[str, float]
+    ) -> None:
+        """`played` has each group and whether it was replaced. The batch's own record comes last, to show it whole."""
+        records = []
+        for number, ((group, _), database) in enumerate(zip(played, databases, strict=True)):
+            health = server_info.health_in(self._provenances[database])
+            for episode in group:
+                shared, packed = self._packer.pack(episode_record(episode, health))
+                records += [_record("shared", id=name, value=value) for name, value in shared.items()]
+                records.append(_record("episode", step=step, group=number, episode=packed))
+        replaced = [number for number, (_, is_replaced) in enumerate(played) if is_replaced]
+        self.write(*records, _record("batch", step=step, metrics=metrics, replaced=replaced, databases=databases))
+
+    def _require_ours(self, run_id: str, step: int) -> None:
+        """A run may go on in a log that it has written to, or start anew in any training log."""
+        for _, record in read_records(self.path):
+            if isinstance(record, dict) and record.get("schema_version") == TRAINING_SCHEMA:
+                if record.get("run_id") == run_id:
+                    return
+                if step == 0:
+                    log.warning(
+                        "starting anew in %s, whose earlier steps stay there as abandoned. To go on from them "
+                        "instead, call `load_state_dict` first",
+                        self.path,
+                    )
+                    return
+            elif isinstance(record, dict) or not record.torn:
+                raise InvalidRequest(
+                    f"{self.path} already exists, and is not a whole training log: choose another name"
+                )
+        raise InvalidRequest(
+            f"{self.path} already exists, and another run than this state's wrote it: choose another name"
+        )
+
+
+def _record(kind: str, **fields: Any) -> dict[str, Any]:
+    return {"schema_version": TRAINING_SCHEMA, "record": kind, **fields}

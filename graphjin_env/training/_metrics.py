@@ -6,10 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
-from .._core.types.completion import is_cut_off, labels_of
 from .._core.types.episode import Episode, usage
 from .._core.types.group import Group, is_informative
 from .._core.types.output_problems import why_unparsable
+from .._core.types.values import is_cut_off, labels_of
 from ..errors import InvalidRequest
 
 

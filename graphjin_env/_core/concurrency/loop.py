@@ -18,8 +18,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar, overload
 
 from ...errors import GraphJinError
-from .fork import notify_after_fork
-from .threads import NO_THREAD, Action, in_background, start_thread, take
+from .threads import NO_THREAD, Action, in_background, notify_after_fork, start_thread, take
 
 T = TypeVar("T")
 

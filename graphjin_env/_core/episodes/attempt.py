@@ -13,10 +13,9 @@ from ...errors import FailureKind, GraphJinError, PolicyError
 from ..concurrency.cancel import Cancelled, Scope, within
 from ..concurrency.loop import later, now
 from ..policies.policy import awaited
-from ..types.completion import FAULT, Completion, Turn
 from ..types.episode import Episode, ended_by
 from ..types.failures import Failure, failure
-from ..types.values import Message, Task, ToolCall
+from ..types.values import FAULT, Completion, Message, Task, ToolCall, Turn
 
 
 class Stopwatch:

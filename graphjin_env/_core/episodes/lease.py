@@ -18,11 +18,10 @@ from ..transport.endpoint import MAX_REQUEST_BYTES, Endpoint, sized_request
 from ..transport.hold import Hold, acquire
 from ..transport.mcp import McpSession, ToolResult
 from ..types import strict_json
-from ..types.completion import Completion, why_no_answer
 from ..types.episode import Episode, episode_from_reply
 from ..types.failures import Failure, failure
 from ..types.grade import is_unsafe
-from ..types.values import INVALID_CALL, INVALID_REPLY, Message, ToolCall
+from ..types.values import INVALID_CALL, INVALID_REPLY, Completion, Message, ToolCall, why_no_answer
 from .attempt import Attempt, without_grade
 
 _ROUTE = "/external/episodes"

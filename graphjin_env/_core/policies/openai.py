@@ -15,11 +15,10 @@ from ...errors import FailureKind, InvalidRequest, PolicyError
 from ..transport.address import Address, is_loopback
 from ..transport.http import Transport
 from ..types import strict_json
-from ..types.checks import require_count, require_seconds
-from ..types.completion import Completion, was_withheld
 from ..types.credentials import secrets_in, without_secrets
 from ..types.episode import StepState
-from ..types.failures import POLICY_KINDS
+from ..types.failures import POLICY_KINDS, require_count, require_seconds
+from ..types.values import Completion, was_withheld
 from .chat_endpoint import ChatEndpoint
 from .reply import ChatReply
 from .training import NOT_TRAINING, TRAINING_OPTIONS, Call, LoadedWeights, answering, current_call, require_ids

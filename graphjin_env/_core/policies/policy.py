@@ -16,14 +16,10 @@ from ...errors import InvalidRequest, PolicyError
 from ..concurrency.cancel import Cancelled, on_cancel
 from ..concurrency.loop import LoopThread
 from ..concurrency.threads import take
-from ..types.checks import require_count
-from ..types.completion import FAULT, Completion
 from ..types.episode import StepState
-from ..types.failures import failure
-from ..types.values import STEP_STAGES
-from .fingerprint import fingerprint
-from .reads import reads
-from .thought import with_thought_apart
+from ..types.failures import failure, require_count
+from ..types.values import FAULT, STEP_STAGES, Completion, with_thought_apart
+from .fingerprint import fingerprint, reads
 from .verdicts import Ending, judge_ending
 
 Output = str | tuple[str, int, int] | Completion

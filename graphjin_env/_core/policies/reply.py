@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 
 from ..transport.http import Reply
 from ..types import strict_json
-from ..types.completion import Completion, checked_spans
-from ..types.values import Message
+from ..types.values import Completion, Message, checked_spans
 from .verdicts import LIMIT_FIELDS, Ending, ErrorReply
 
 _MAX_RETRY_AFTER_SECONDS = 60.0

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from ...errors import FailureKind, PolicyError
-from ..types.completion import Completion
+from ..types.values import Completion
 
 T = TypeVar("T")
 

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 from ...errors import FailureKind, GraphJinError
 from ..concurrency.cancel import backoff
-from ..concurrency.fork import notify_after_fork
 from ..concurrency.loop import now, spawn
+from ..concurrency.threads import notify_after_fork
 from ..episodes.attempt import Attempt
 from ..types.episode import Episode, ended_by
 from ..types.failures import NEEDS_A_WITNESS, POLICY_KINDS, Failure, failure

@@ -11,9 +11,8 @@ from typing import Any, Generic, TypeVar
 
 from ...errors import FailureKind, GraphJinError, InvalidRequest
 from ..concurrency.cancel import backoff
-from ..concurrency.fork import notify_after_fork
 from ..concurrency.loop import ask, ask_async, post, spawn
-from ..concurrency.threads import off_loop
+from ..concurrency.threads import notify_after_fork, off_loop
 from ..episodes.attempt import Attempt
 from ..transport.endpoint import Endpoint
 from ..types.episode import Episode

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import math
+import sys
 import threading
+import time
 from collections.abc import Callable
 from types import FrameType
 
 from ...errors import FailureKind, GraphJinError
 from ..concurrency.cancel import current_scope
 from ..concurrency.loop import in_thread, now, post
-from ..concurrency.threads import NO_THREAD, start_thread
+from ..concurrency.threads import NO_THREAD, notify_after_fork, start_thread
 from ..episodes.attempt import Attempt
 from ..transport.endpoint import Endpoint
 from ..transport.hold import GRACE_SECONDS
@@ -19,8 +21,39 @@ from ..transport.http import NO_DESCRIPTORS
 from ..types.episode import Episode
 from ..types.failures import Failure, failure
 from .faults import is_final
-from .leftovers import leftovers
 from .servers import Server, unusable
+
+_LEAST_SECONDS, _MOST_SECONDS = 2.0, 300.0
+
+
+class Leftovers:
+    def __init__(self) -> None:
+        self.longest_episode_seconds = 0.0
+        self._deadlines: dict[threading.Event, float] = {}
+        notify_after_fork(self)
+
+    def after_fork(self) -> None:
+        self._deadlines = {}
+
+    def add(self, has_ended: threading.Event, seconds_in_call: float) -> None:
+        allowed = min(max(3 * self.longest_episode_seconds, _LEAST_SECONDS), _MOST_SECONDS)
+        self._deadlines = self._awaited() | {has_ended: time.monotonic() + allowed - seconds_in_call}
+
+    def wait(self, until: float = math.inf) -> None:
+        """After Ctrl-C none of them is waited for, now or later."""
+        if isinstance(sys.exc_info()[1] or getattr(sys, "last_value", None), KeyboardInterrupt):
+            self._deadlines = {}
+        for has_ended, deadline in self._awaited().items():
+            while not has_ended.is_set() and time.monotonic() < min(deadline, until):
+                time.sleep(0.005)  # Unlike a wait on the event, this holds no lock for Ctrl-C to catch.
+
+    def _awaited(self) -> dict[threading.Event, float]:
+        now = time.monotonic()
+        return {event: deadline for event, deadline in self._deadlines.items() if deadline > now and not event.is_set()}
+
+
+leftovers = Leftovers()
+
 
 NO_THREADS = "no_threads"  # The `code` of the error when an attempt's thread cannot start.
 _TIMEOUTS = (FailureKind.EPISODE_TIMEOUT, FailureKind.TRANSPORT_ERROR)

@@ -22,19 +22,16 @@ from typing import Any, Protocol, TypeVar
 from ...errors import FailureKind, GraphJinError
 from .. import __version__
 from ..concurrency.cancel import backoff
-from ..concurrency.fork import WeakRegistry, notify_after_fork
 from ..concurrency.loop import ask, in_thread, now, post, spawn
-from ..concurrency.threads import NO_THREAD, uninterrupted
+from ..concurrency.threads import NO_THREAD, WeakRegistry, notify_after_fork, uninterrupted
 from ..transport.endpoint import Endpoint, check_reward_profile
 from ..transport.http import NO_DESCRIPTORS
 from ..types import server_info
-from ..types.checks import require_count
-from ..types.failures import NEEDS_A_WITNESS, POLICY_KINDS
+from ..types.failures import NEEDS_A_WITNESS, POLICY_KINDS, require_count
 from ..types.values import Task
 from .faults import RecentResults
-from .leftovers import leftovers
 from .servers import NOT_COMPARABLE, STRIKES, Server, Servers, unusable
-from .slot import Slot
+from .slot import Slot, leftovers
 
 if sys.platform != "win32":
     import resource

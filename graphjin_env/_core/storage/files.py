@@ -1,18 +1,23 @@
-"""Writing an output file whole or not at all."""
+"""Writing files safely: an output whole or not at all, and a log with each record on disk before the next."""
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import itertools
+import logging
 import os
 import secrets
 import shutil
-from collections.abc import Container, Iterable, Iterator
-from typing import BinaryIO
+import sys
+from collections import deque
+from collections.abc import Container, Iterable, Iterator, Mapping
+from typing import Any, BinaryIO
 
-from ...errors import InvalidRequest
-from ..types.file_kinds import kind_of
-from .jsonl import Path, read_records
+from ...errors import GraphJinError, InvalidRequest
+from ..concurrency.threads import notify_after_fork
+from ..types.strict_json import kind_of
+from .jsonl import BadRecord, Path, encode_record, read_records
 
 
 def make_folder_for(path: Path) -> None:
@@ -72,3 +77,103 @@ def replacing(path: Path, inputs: Iterable[Path] = (), *, own_kinds: Container[s
     finally:
         with contextlib.suppress(OSError):
             os.remove(draft)
+
+
+if sys.platform == "win32":
+    import msvcrt
+else:
+    import fcntl
+
+log = logging.getLogger(__name__)
+
+_DATA_LOST = (errno.EIO, errno.ENOSPC, errno.EDQUOT)  # any other error from fsync means that the mount has none
+
+
+class AppendLog:
+    """Opens or creates the file and locks it. What it holds is untouched until `clear` or `mend`."""
+
+    def __init__(self, path: Path) -> None:
+        if path == "-" or (os.path.exists(path) and not os.path.isfile(path)):
+            raise InvalidRequest(f"{path} is not a regular file, which a log must be")
+        make_folder_for(path)
+        self.path = path
+        self._file = open(path, "a+b", buffering=0)  # noqa: SIM115 (closed by `close`)
+        notify_after_fork(self)
+        try:
+            self._lock()
+        except BaseException:
+            self._file.close()
+            raise
+
+    def after_fork(self) -> None:
+        """A child that kept the file open would keep it locked, even after its parent was killed."""
+        self._file.close()
+
+    def is_blank(self, schema_version: str) -> bool:
+        """Whether the file is empty, or was cut off within a first record of this version."""
+        opening = encode_record({"schema_version": schema_version}).removesuffix(b"}\n")
+        return opening.startswith(self._start(len(opening))) and not self._end_of_last_line()
+
+    def clear(self) -> None:
+        self._file.truncate(0)
+
+    def mend(self) -> None:
+        """Make the file end with a whole line. A last record that was cut off is removed, and a whole one is kept."""
+        start = self._start(8)
+        if not start.removeprefix(b"\xef\xbb\xbf").startswith(b"{") or b"\0" in start:
+            raise InvalidRequest(f"cannot add to {self.path}: it is no longer plain UTF-8 JSON Lines")
+        if (end := self._end_of_last_line()) < self._file.seek(0, os.SEEK_END):
+            [(_, last)] = deque(read_records(self.path), maxlen=1)
+            if isinstance(last, BadRecord) and last.torn:
+                self._file.truncate(end)
+            else:
+                self._append(b"\n")
+
+    def write(self, *records: Mapping[str, Any]) -> None:
+        self._append(b"".join(map(encode_record, records)))
+
+    def close(self) -> None:
+        if sys.platform != "win32":  # A child that has only just been forked still shares the lock.
+            with contextlib.suppress(OSError, ValueError):
+                fcntl.flock(self._file, fcntl.LOCK_UN)
+        self._file.close()
+
+    def _start(self, size: int) -> bytes:
+        self._file.seek(0)
+        return self._file.read(size)
+
+    def _end_of_last_line(self) -> int:
+        end = self._file.seek(0, os.SEEK_END)
+        while end > 0:
+            start = self._file.seek(max(0, end - 2**16))
+            if (newline := self._file.read(end - start).replace(b"\r", b"\n").rfind(b"\n")) >= 0:
+                return start + newline + 1
+            end = start
+        return 0
+
+    def _append(self, data: bytes) -> None:
+        try:
+            while data:
+                data = data[self._file.write(data) :]
+            self._sync()
+        except OSError as error:
+            raise GraphJinError(f"cannot write to {self.path}: {error.strerror}; it can be resumed") from error
+
+    def _sync(self) -> None:
+        try:
+            os.fsync(self._file.fileno())
+        except OSError as error:
+            if error.errno in _DATA_LOST:
+                raise
+
+    def _lock(self) -> None:
+        try:
+            if sys.platform == "win32":
+                self._file.seek(2**31 - 2)  # far from the data, because this lock also keeps readers out
+                msvcrt.locking(self._file.fileno(), msvcrt.LK_NBLCK, 1)
+            else:
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EAGAIN, errno.EACCES):
+                raise InvalidRequest(f"another process is writing to {self.path}") from None
+            log.warning("%s cannot be locked (%s), so take care that no other process writes to it", self.path, error)

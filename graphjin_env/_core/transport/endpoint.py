@@ -1,11 +1,14 @@
-"""One server's requests: its health, its tasks, and what its errors mean."""
+"""One server's requests: its health, its tasks, and what its errors mean. `BaseEnvironment` is its public face."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import difflib
 import re
-from collections.abc import Callable, Mapping
+import time
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -13,12 +16,57 @@ from ...errors import EpisodeGone, EpisodeTimeout, FailureKind, GraphJinError, I
 from ..concurrency.cancel import backoff, sleep
 from ..types import strict_json
 from ..types.episode import Episode
+from ..types.failures import require_seconds
 from ..types.gaming import MANY_NUMBERS
 from ..types.server_info import lookup
 from ..types.values import Task
+from .address import Address
 from .http import Reply, Transport
-from .task_index import TaskIndex, name_of
 from .watch import Watch
+
+
+def as_tasks(tasks: Iterable[Task | str]) -> Iterable[Task | str]:
+    """One task, given where several are expected, stands for a list of one."""
+    return [tasks] if isinstance(tasks, (Task, str)) else tasks
+
+
+def name_of(task: Task | str) -> str:
+    name = (task.task_id or task.slug) if isinstance(task, Task) else task
+    if not isinstance(name, str) or not name.strip():
+        raise InvalidRequest(f"a task must be a Task, a task id or a slug, not {name!r:.80}")
+    return name
+
+
+class TaskIndex:
+    """The tasks that `url` serves, by id and by slug."""
+
+    def __init__(self, url: str, tasks: Iterable[Task] = ()) -> None:
+        self._url = url
+        self._named: dict[str, list[Task]] = {}
+        for task in tasks:
+            for name in {task.task_id, task.slug}:
+                self._named.setdefault(name, []).append(task)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._named
+
+    def find(self, name: str) -> Task:
+        url, matches = self._url, self._named.get(name, [])
+        if len(matches) == 1:
+            return matches[0]
+        if matches:
+            ids = ", ".join(match.task_id for match in matches)
+            raise InvalidRequest(f"{len(matches)} tasks share the slug {name!r}; use an id: {ids}", url=url)
+        close = " or ".join(map(repr, self._close_to(name)))
+        hint = f"did you mean {close}?" if close else "`graphjin-env tasks` lists them"
+        raise InvalidRequest(f"{url} serves no task {name!r}; {hint}", url=url, code="unknown_task")
+
+    def _close_to(self, name: str) -> list[str]:
+        """Up to three names. Slugs and ids are long, so a part of one counts before a misspelling does."""
+        typed = "-".join(re.findall(r"\w+", name.lower()))
+        containing = sorted((known for known in self._named if typed and typed in known.lower()), key=len)
+        return containing[:3] or difflib.get_close_matches(typed, self._named, 3)
+
 
 DEFAULT_URL = "http://127.0.0.1:8090"
 DEFAULT_TIMEOUT = 600.0
@@ -199,3 +247,88 @@ def _parse_tasks(reply: dict[str, Any]) -> list[Task]:
     if "tasks" not in reply:
         raise ValueError("it has no `tasks`")
     return [Task.from_json(task) for task in strict_json.objects(reply, "tasks")]
+
+
+Self = TypeVar("Self", bound="BaseEnvironment")
+
+
+class BaseEnvironment:
+    """One server.
+
+    `base_url` is its URL, or another environment object, whose address, headers and timeout are then shared.
+    `timeout` is the seconds that a whole request may take, including its wait for a free world.
+    `headers` go with every request, for a proxy in front of the server.
+    """
+
+    def __init__(
+        self,
+        base_url: str | BaseEnvironment = DEFAULT_URL,
+        timeout: float = DEFAULT_TIMEOUT,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        self._endpoint: Endpoint = endpoint_for(base_url, timeout, headers)
+        # The endpoint can outlive this object, so close its idle connections when we are dropped.
+        if not isinstance(base_url, BaseEnvironment):
+            weakref.finalize(self, self._endpoint.transport.close)
+
+    @property
+    def base_url(self) -> str:
+        """The server's URL, without any credentials that it was given with."""
+        return self._endpoint.url
+
+    @property
+    def timeout(self) -> float:
+        return self._endpoint.timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float) -> None:
+        self._endpoint.timeout = require_seconds("timeout", seconds)
+
+    def health(self) -> dict[str, Any]:
+        """The server's /health, as sent."""
+        return self._endpoint.health(self.timeout)
+
+    def wait_until_ready(self, timeout: float = 60.0) -> dict[str, Any]:
+        """Wait up to `timeout` seconds for a server that is still booting, and return its /health."""
+        deadline = time.monotonic() + timeout
+        while True:
+            try:
+                return self._endpoint.health(max(deadline - time.monotonic(), 1.0))
+            except GraphJinError as error:
+                if error.kind in (FailureKind.REFUSED, FailureKind.BAD_REPLY) or time.monotonic() >= deadline:
+                    raise
+            time.sleep(0.1)
+
+    def tasks(self) -> list[Task]:
+        """The tasks on this server's side of the split."""
+        return self._endpoint.tasks()
+
+    def close(self) -> None:
+        """Close idle connections. It is optional, and the object stays usable."""
+        self._endpoint.transport.close()
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.base_url!r}, timeout={self.timeout})"
+
+
+def endpoint_for(
+    server: str | BaseEnvironment, timeout: float = DEFAULT_TIMEOUT, headers: Mapping[str, str] | None = None
+) -> Endpoint:
+    """A new endpoint at a URL, or on an environment object's connections."""
+    seconds = require_seconds("timeout", timeout)
+    if not isinstance(server, BaseEnvironment):
+        return Endpoint(Transport(Address(server, headers)), seconds)
+    if headers:
+        raise InvalidRequest("give headers with a URL: an environment object brings its own")
+    return Endpoint(server._endpoint.transport, server.timeout if timeout is DEFAULT_TIMEOUT else seconds)
+
+
+def own_endpoint(environment: BaseEnvironment) -> Endpoint:
+    """The one that it sends through, which remembers its server's tasks and restarts."""
+    return environment._endpoint

@@ -14,9 +14,8 @@ from typing import Any, TypeVar
 
 from ...errors import EpisodeGone, FailureKind, GraphJinError
 from ..concurrency.cancel import backoff, current_scope, on_cancel, within
-from ..concurrency.fork import notify_after_fork
 from ..concurrency.loop import later
-from ..concurrency.threads import start_thread, uninterrupted
+from ..concurrency.threads import notify_after_fork, start_thread, uninterrupted
 from ..types import strict_json
 from .endpoint import Endpoint, parsed
 from .http import Reply

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 
 from ...errors import FailureKind, GraphJinError
 from ..concurrency.cancel import Cancelled, on_cancel
-from ..concurrency.fork import notify_after_fork
+from ..concurrency.threads import notify_after_fork
 from ..types.strict_json import MAX_BYTES
 from .address import Address
 

@@ -15,8 +15,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ...errors import FailureKind, GraphJinError
-from ..concurrency.fork import notify_after_fork
 from ..concurrency.loop import later, now
+from ..concurrency.threads import notify_after_fork
 from ..types.server_info import lookup
 from .http import CONNECTION_REFUSED, Transport
 

@@ -9,15 +9,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import strict_json
-from .completion import Completion, Turn
 from .credentials import without_echoes
 from .failures import Failure, FailureKind, failure
-from .file_kinds import EVAL_EPISODE_SCHEMA, TRAJECTORY_SCHEMA, kind_of, unknown_version, what_it_is
 from .gaming import credit_without_a_query, gamed
 from .grade import is_unsafe, read_grade
 from .server_info import Health, lookup, side
 from .stages import asks_for_error, program_in
-from .values import Message, ToolCall
+from .strict_json import EVAL_EPISODE_SCHEMA, TRAJECTORY_SCHEMA, kind_of, unknown_version, what_it_is
+from .values import Completion, Message, ToolCall, Turn
 
 EPISODE_SCHEMA = "graphjin-env.episode/v1"
 _EXTERNAL_ONLY = ("calls", "chat", "tools")

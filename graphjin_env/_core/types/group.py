@@ -11,12 +11,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ... import stats
-from .checks import require_finite
-from .completion import Turn, was_withheld
 from .episode import Episode, StepState, is_trained_as_suspect, usage
-from .failures import InvalidRequest
-from .values import AGENT_STAGE, STEP_STAGES, Task
-from .words import tally
+from .failures import InvalidRequest, require_finite
+from .values import AGENT_STAGE, STEP_STAGES, Task, Turn, tally, was_withheld
 
 
 @dataclass(frozen=True)

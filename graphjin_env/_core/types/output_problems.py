@@ -1,15 +1,44 @@
-"""What an episode's completions show, beyond its grade."""
+"""What an episode's completions and tool calls show, beyond its grade."""
 
 from __future__ import annotations
 
+import itertools
 import re
+from typing import Any
 
-from .chat import calls_in, is_invalid
-from .completion import MALFORMED_CALL, Turn, is_cut_off, why_no_answer
 from .episode import Episode
 from .server_info import lookup
 from .stages import parse_problem
-from .values import AGENT_STAGE, INVALID_CALL
+from .values import AGENT_STAGE, INVALID_CALL, MALFORMED_CALL, ToolCall, Turn, is_cut_off, why_no_answer
+
+
+def calls_in(episode: Episode, turn: Turn) -> list[ToolCall]:
+    """The tool calls that the model wrote in this turn, with their arguments as JSON text and the replies that it read.
+
+    They are paired by position, because some servers give every call the same id. One that a fault hit has no result.
+    """
+    message, *later = episode.chat[len(turn.messages) :] or [{}]
+    written = message.get("tool_calls")
+    replies = (str(one.get("content")) for one in itertools.takewhile(lambda one: one.get("role") == "tool", later))
+    errors = {call.result for call in episode.calls if call.is_error}
+    calls = []
+    for call in written if isinstance(written, list) else []:
+        name, arguments = (lookup(call, f"function.{key}") for key in ("name", "arguments"))
+        result = next(replies, "")
+        calls.append(
+            ToolCall(str(name), arguments or "{}", result, result in errors or result.startswith(INVALID_CALL))
+        )
+    return calls
+
+
+def is_invalid(call: ToolCall) -> bool:
+    """Whether the call was the model's own mistake, and never reached the world."""
+    return call.result.startswith(INVALID_CALL)
+
+
+def tool_names(tools: list[dict[str, Any]]) -> list[str]:
+    return [str(lookup(tool, "function.name")) for tool in tools]
+
 
 CUT_OFF = "cut_off"
 UNPARSABLE = "unparsable"

@@ -7,14 +7,12 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ...errors import InvalidRequest
-from .._cautions import cautions, not_comparable
-from .._compare import Comparison, compare_results
-from .._names import step_of
-from .._outcome import Outcome
-from .._rank import Ranking, choice_warnings, rank
+from .._compare import Comparison, cautions, compare_results, not_comparable
+from .._rank import Ranking, choice_warnings, rank, step_of
+from .._record import Outcome
 from .._run import Run, results_of
-from ._sample import Need, Sample
 from ._tables import Tables, checksum, log_id
+from ._transcript import Need, Sample
 
 _SAID_ELSEWHERE = ("stopped", "unpaired", "sandbox")  # Cautions for which the page has another place.
 _FIGURES = ("verdict", "difference", "interval", "p_value", "corrected_p_value", "before", "after", "tasks", "attempts")

@@ -11,8 +11,8 @@ from ..._core.storage.jsonl import Path
 from ..._core.types import strict_json
 from ..._core.types.output_problems import UNPARSABLE
 from ..._core.types.values import Task
-from .._names import distinct_names
-from .._outcome import Outcome
+from .._rank import distinct_names
+from .._record import Outcome
 
 
 def encode(value: Any) -> str:

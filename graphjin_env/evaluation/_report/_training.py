@@ -11,10 +11,9 @@ from ..._core.storage.jsonl import Path, read_records
 from ..._core.types import strict_json
 from ..._core.types.group import group_advantages
 from ...training._log import LoggedBatch, Segment, read_batches, read_segments
-from .._outcome import Outcome
-from .._record import changed_settings, is_read, settings_in, with_short_names
-from ._sample import Need, Sample
+from .._record import Outcome, changed_settings, is_read, settings_in, with_short_names
 from ._tables import Tables, log_id
+from ._transcript import Need, Sample
 
 METRICS = (
     "pass_rate",

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from graphjin_env import Runner
 from graphjin_env.evaluation import compare, measure, rank, report
-from graphjin_env.evaluation._report import _sample
+from graphjin_env.evaluation._report import _transcript
 from graphjin_env.sandbox import Solver
 
 PHONE = {"width": 390, "height": 664}
@@ -110,7 +110,7 @@ def test_a_number_in_a_search_does_not_match_ids(visit, box, tasks, tmp_path):
 
 
 def test_every_regressed_row_of_a_large_report_can_be_read(visit, week, tmp_path, monkeypatch):
-    monkeypatch.setattr(_sample, "TRANSCRIPT_BYTES", 40_000)
+    monkeypatch.setattr(_transcript, "TRANSCRIPT_BYTES", 40_000)
     report(week.runs[6:], tmp_path / "r.html")
     page = visit(tmp_path / "r.html")
     page.locator(".verdict").get_by_role("link", name="regressed").click()

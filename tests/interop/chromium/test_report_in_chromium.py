@@ -10,7 +10,7 @@ from support import SAMPLES, program
 
 from graphjin_env import Completion, Runner
 from graphjin_env.evaluation import compare, measure, report
-from graphjin_env.evaluation._report import _sample
+from graphjin_env.evaluation._report import _transcript
 from graphjin_env.sandbox import Solver
 
 ATTACK = "</script></pre><!--<script>window.hacked = 1</script><img src=x onerror='window.hacked = 1'>"
@@ -224,7 +224,7 @@ def test_a_training_log_draws_its_curves_and_opens_a_step(visit, study):
 
 
 def test_a_sample_keeps_the_latest_and_the_worst_step_and_says_how_to_get_the_rest(visit, study, tmp_path, monkeypatch):
-    monkeypatch.setattr(_sample, "TRANSCRIPT_BYTES", 60_000)
+    monkeypatch.setattr(_transcript, "TRANSCRIPT_BYTES", 60_000)
     report(study.log, tmp_path / "r.html")
     page = visit(tmp_path / "r.html")
     expect(page.locator("main")).to_contain_text(re.compile(r"keeps the transcripts of \d+ of the 768 episodes"))

@@ -1,4 +1,4 @@
-"""Serve the stand-in for a GraphJin environment. Its rewards are not GraphJin scores."""
+"""The commands that serve a stand-in: `sandbox` and `policy-server`."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from typing import NoReturn
 
-from ..sandbox import Sandbox, Solver
+from ..sandbox import PolicyServer, Sandbox, Solver
 from ..sandbox._pool import CATALOG_FAULT, FAULTS
 from ..sandbox._web import WebServer
-from ._arguments import UsageError, duration, number
+from ._arguments import UsageError, duration, number, program_from
 from ._terminal import say
 
 
-def add_arguments(parser: ArgumentParser) -> None:
+def add_sandbox_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("as on the real server").add_argument
     add("--listen", default="127.0.0.1:8090", metavar="HOST:PORT", help="default: %(default)s")
     add("--pool", type=number(int, 1), default=2, metavar="N", help="worlds (default 2)")
@@ -37,7 +37,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--seed", type=int, default=0, metavar="N", help="for latency, faults and the solver")
 
 
-def run(args: Namespace) -> NoReturn:
+def run_sandbox(args: Namespace) -> NoReturn:
+    """Serve the stand-in for a GraphJin environment. Its rewards are not GraphJin scores."""
     options = {name: value for name, value in vars(args).items() if name not in ("command", "policy", "error_rate")}
     serve("sandbox", lambda: Sandbox(policy=args.policy or Solver(args.error_rate, args.seed), **options))
 
@@ -51,3 +52,13 @@ def serve(name: str, start: Callable[[], WebServer]) -> NoReturn:
         say(f"{name} listening on {server.url}")
         while True:
             time.sleep(0.5)
+
+
+def add_policy_server_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--listen", default="127.0.0.1:8099", metavar="HOST:PORT", help="default: %(default)s")
+    parser.add_argument("--program", metavar="FILE", help="JavaScript (default: a program that counts the accounts)")
+
+
+def run_policy_server(args: Namespace) -> NoReturn:
+    """Serve a fake OpenAI-compatible policy that always answers with one program."""
+    serve("fake policy", lambda: PolicyServer(program_from(args.program), listen=args.listen))

@@ -47,16 +47,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (add_flags, run) in _COMMANDS.items():
         # No abbreviations: a new flag would change what they mean.
-        command = commands.add_parser(name, help=run.__doc__, description=run.__doc__, allow_abbrev=False)
-        command.set_defaults(run_command=run)
-        add_flags(command)
+        add_flags(commands.add_parser(name, help=run.__doc__, description=run.__doc__, allow_abbrev=False))
     args, unknown = parser.parse_known_args(argv)
-    command = commands.choices[args.command]
+    command, (_, run) = commands.choices[args.command], _COMMANDS[args.command]
     if unknown:
         command.error(f"unrecognized arguments: {' '.join(unknown)}")
     try:
         with _sigterm_as_interrupt(), showing_warnings():
-            code = args.run_command(args)
+            code = run(args)
         sys.stdout.flush()
         return int(code)
     except UsageError as error:

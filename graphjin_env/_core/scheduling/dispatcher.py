@@ -1,4 +1,8 @@
-"""One run's work. `Dispatcher._play_with_retries` is the life of one wanted episode."""
+"""Plays the jobs of one run, with retries, and waits out outages.
+
+A job ends with a grade or a suspect, or when its retries are used up. A fault is charged to a job only if something
+else is seen to work. Only the loop's thread runs this code.
+"""
 
 from __future__ import annotations
 

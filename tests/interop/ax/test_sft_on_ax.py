@@ -3,8 +3,8 @@
 import random
 
 import pytest
+from sft.test_filters import BAD_QUERY, CARD, played, programs_kept
 from support import program
-from test_sft_filters import BAD_QUERY, CARD, played, programs_kept
 
 from graphjin_env.sandbox import Sandbox
 

@@ -5,8 +5,8 @@ from importlib.resources import files
 
 import datasets
 import pytest
+from sft.test_chat_records import CARD, COUNT, stored_chat, turn
 from support import SAMPLES, jsonl
-from test_sft_chats import CARD, COUNT, stored_chat, turn
 from transformers import AutoTokenizer
 from trl import SFTConfig, SFTTrainer
 from trl_support import random_model

@@ -4,7 +4,7 @@ import json
 
 import pytest
 from support import chat
-from test_weights import Server
+from training.test_weights import Server
 
 from graphjin_env import (
     Completion,

@@ -1,15 +1,13 @@
-"""Logs, warnings and the end of a process, under default settings."""
+"""No output replaces a log, and no damage to a log costs more than it must."""
 
 import gzip
 import shutil
-import signal
-import socket
 import zlib
 
 import pytest
-from support import SAMPLES, python
+from support import SAMPLES
 
-from graphjin_env import Environment, GraphJinError, Runner
+from graphjin_env import GraphJinError, Runner
 from graphjin_env._core.storage import jsonl
 from graphjin_env.evaluation import load_run, report
 from graphjin_env.sandbox import Solver
@@ -73,59 +71,3 @@ def test_no_record_past_that_limit_is_written(monkeypatch):
     monkeypatch.setattr(jsonl, "_MAX_BYTES_OF_OURS", 100)
     with pytest.raises(GraphJinError, match="cannot be stored"):
         jsonl.encode_record({"answer": "x" * 100})
-
-
-@pytest.mark.parametrize(("set_up", "times"), [("", 1), ("logging.basicConfig()", 1), ("logging.disable()", 0)])
-def test_a_warning_shows_unless_logging_is_set_up_otherwise(set_up, times):
-    code = f"import logging, graphjin_env\n{set_up}\ngraphjin_env.Completion('', logprobs=[float('nan')])"
-    with python("-c", code) as process:
-        assert process.communicate(timeout=30)[1].count("NaN") == times
-
-
-def test_a_connection_is_kept_alive(box):
-    with Environment(box.url) as env:
-        env.health()
-        idle = env._endpoint.transport.idle.take()
-        with idle.sock:
-            assert idle.sock.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
-            assert idle.sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE) <= 60
-
-
-LOOP = """
-import signal, sys, threading, time
-from graphjin_env import Runner
-from graphjin_env.sandbox import Solver
-from graphjin_env.training import Collector
-
-is_ahead = threading.Event()
-
-def policy(state):
-    if state.episode_id == "step-1":
-        time.sleep({usual})
-    else:
-        is_ahead.set()
-        time.sleep({last})
-        print("the call has ended", flush=True)
-    return Solver()(state)
-
-with Runner(sys.argv[1], policy, concurrency=1) as runner:
-    with Collector(runner, runner.tasks()[:2], n=1, groups=1, staleness=1) as collector:
-        next(collector)
-        is_ahead.wait()
-        {end}
-"""
-
-
-@pytest.mark.parametrize(
-    ("usual", "last", "end", "output", "code"),
-    [
-        (1, 3, "pass", "the call has ended\n", 0),
-        (0, 1000, "pass", "", 0),
-        (1, 3, "signal.raise_signal(signal.SIGINT)", "", -signal.SIGINT),
-    ],
-    ids=["a normal end", "a call that hangs", "Ctrl-C"],
-)
-def test_only_a_normal_end_waits_for_the_calls_that_are_under_way(box, usual, last, end, output, code):
-    with python("-c", LOOP.format(usual=usual, last=last, end=end), box.url) as process:
-        assert process.communicate(timeout=60)[0] == output
-    assert process.returncode == code

@@ -39,3 +39,10 @@ def test_the_modules_of_graphjins_own_client_keep_their_names():
     from graphjin_env.step import EpisodeGone, EpisodeTimeout, NothingAwaiting, StepError
 
     assert all(issubclass(error, StepError) for error in (EpisodeGone, EpisodeTimeout, NothingAwaiting))
+
+
+@pytest.mark.parametrize(("set_up", "times"), [("", 1), ("logging.basicConfig()", 1), ("logging.disable()", 0)])
+def test_a_warning_shows_unless_logging_is_set_up_otherwise(set_up, times):
+    code = f"import logging, graphjin_env\n{set_up}\ngraphjin_env.Completion('', logprobs=[float('nan')])"
+    with python("-c", code) as process:
+        assert process.communicate(timeout=30)[1].count("NaN") == times

@@ -7,8 +7,8 @@ import random
 from collections import Counter
 
 import pytest
+from sft.test_convert import step, trajectory
 from support import SAMPLES, jsonl, program
-from test_sft import step, trajectory
 
 from graphjin_env import Environment, GraphJinError, Runner
 from graphjin_env.evaluation import measure

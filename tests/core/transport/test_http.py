@@ -344,3 +344,12 @@ def test_mcp_reuses_its_connection_after_an_event_stream(box, peer, tasks, monke
     with Pool(proxy.url).lease(tasks[0]) as lease:
         assert lease.tools() == lease.tools() == lease.tools()
     assert len({request.port for request in proxy.requests if request.path.endswith("/mcp")}) == 1
+
+
+def test_a_connection_is_kept_alive(box):
+    with Environment(box.url) as env:
+        env.health()
+        idle = env._endpoint.transport.idle.take()
+        with idle.sock:
+            assert idle.sock.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+            assert idle.sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE) <= 60

@@ -5,8 +5,8 @@ import itertools
 import json
 
 import pytest
+from sft.test_convert import trajectory
 from support import jsonl
-from test_sft import trajectory
 
 from graphjin_env import Environment, GraphJinError, Runner
 from graphjin_env.cli import main

@@ -4,8 +4,8 @@ import json
 import re
 
 import pytest
+from sft.test_convert import trajectory
 from support import SAMPLES, chat, jsonl, program
-from test_sft import trajectory
 
 from graphjin_env import Completion, Environment, OpenAIPolicy, PolicyError, Runner, StepState, chat_agent
 from graphjin_env.cli._debug import Debugger

@@ -79,6 +79,8 @@ class Simulation:
 
     def _is_at_rest(self, runner):
         running, is_open = runner.state()["running"], list(self._box._pool.episodes)
+        if any(slot.outcome for slot in list(runner._worlds.slots)):  # Its world is just being given back.
+            return False
         with self._ticked:
             return len(is_open) == running and all(one in self._asleep and not self._asleep[one]() for one in is_open)
 

@@ -16,11 +16,16 @@ from collections.abc import Callable, Generator
 from queue import SimpleQueue
 from typing import IO, Any, cast
 
-from axllm.runtime_quickjs import AxQuickJsCodeRuntime
-
 from . import _ax_worker
 from ._agent import EXECUTOR_TURNS, STATUSES, TABLES, Agent, Messages, Observation, draft
 from ._session import Session
+
+try:
+    import axllm
+    import quickjs  # noqa: F401
+    from axllm.runtime_quickjs import AxQuickJsCodeRuntime
+except ImportError as error:
+    raise ImportError(f"the ax engine cannot import {error.name}: pip install axllm==25.4.6 quickjs") from error
 
 Worker = subprocess.Popen[bytes]
 
@@ -210,13 +215,6 @@ class Runtime:
             return cast(dict[str, Any], json.loads(line))
         except RecursionError:
             raise _Stopped("its output and variables are nested too deeply") from None
-
-
-try:
-    import axllm
-    import quickjs  # noqa: F401
-except ImportError as error:
-    raise ImportError(f"the ax engine cannot import {error.name}: pip install axllm==25.4.6 quickjs") from error
 
 
 __all__ = ["AxAgent", "Workers"]

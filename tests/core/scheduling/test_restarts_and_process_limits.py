@@ -276,7 +276,7 @@ with pool.step(task) as session:
 def test_a_pool_grows_back_once_a_shortage_has_passed(sandbox):
     box = sandbox(8, step=True, latency=0.05)
     code = f"""
-from graphjin_env._net import _loop
+from graphjin_env._core.concurrency import loop
 resource.setrlimit(resource.RLIMIT_NOFILE, (96, 96))
 runner, kept = Runner({box.url!r}, solve), []
 tasks = runner.tasks()[:4]
@@ -290,7 +290,7 @@ with runner.queue() as work:
     list(map(os.close, kept))
     work.get()
 print(runner.capacity < 8)
-_loop.clock = lambda: time.monotonic() + 300
+loop.clock = lambda: time.monotonic() + 300
 while runner.state() and runner.capacity < 8:
     time.sleep(0.001)
 """

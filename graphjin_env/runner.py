@@ -162,7 +162,7 @@ class Runner:
         )
 
     def state(self) -> dict[str, Any]:
-        """Attempts queued and running, totals since the start, and each server's health and use. Thread-safe."""
+        """The open episodes and what each waits for, totals since the start, and each server's use. Thread-safe."""
         return ask(partial(state_of, self._scheduler))
 
     def close(self) -> None:
@@ -176,6 +176,12 @@ class Runner:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    async def __aenter__(self) -> Runner:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await off_loop(self.close, or_here=True)
 
     def __repr__(self) -> str:
         return f"Runner({[server.endpoint.url for server in self._worlds.servers]}, mode={self._scheduler.mode!r})"

@@ -6,15 +6,18 @@ sure to be trained on within the staleness. So no row is too old, and speed neve
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import logging
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import fmean
 from typing import Any
 
+from .._core.concurrency.threads import off_loop
 from .._core.policies.policy import check_callable
 from .._core.storage.jsonl import Path
 from .._core.types import server_info, strict_json
@@ -49,6 +52,25 @@ class Batch:
         return training_rows(self.groups, stage=stage, scale=scale, reward=reward)
 
 
+class Update:
+    """What `updating()` returns, for `with` or `async with`."""
+
+    def __init__(self, block: contextlib.AbstractContextManager[None], on_cancel: Callable[[], None]) -> None:
+        self._block, self._on_cancel = block, on_cancel
+
+    def __enter__(self) -> None:
+        self._block.__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._block.__exit__(*exception)
+
+    async def __aenter__(self) -> None:
+        await off_loop(self.__enter__, on_cancel=self._on_cancel)
+
+    async def __aexit__(self, *exception: Any) -> None:
+        await off_loop(partial(self.__exit__, *exception), or_here=True)
+
+
 class Collector:
     """An endless iterator of batches. It keeps playing while you train, as far ahead as `staleness` allows.
 
@@ -57,6 +79,8 @@ class Collector:
                 train(batch.rows())
                 with collector.updating():
                     push_weights()
+
+    Under asyncio, write `async with` and `async for`. An async policy then runs on your event loop.
 
     Args:
         runner: Plays the episodes, in any drive mode. For several databases, give a list with one runner for each.
@@ -100,6 +124,7 @@ class Collector:
         self._ungraded = UngradedStreak(self._groups)
         self._log: TrainingLogWriter | None = None
         self._version = 0
+        self._event_loop: asyncio.AbstractEventLoop | None = None
         self._closed = self._is_updating = self._uses_updating = False
         self._warned_of: set[str] = set()
         self._last_batch = (0.0, 0.0)  # The time, and the world-seconds used by then.
@@ -116,6 +141,7 @@ class Collector:
         if self._closed or self._is_updating:
             state = "closed" if self._closed else "inside `updating()`, where no policy call can run"
             raise InvalidRequest(f"there is no next batch while the collector is {state}")
+        self._refuse_to_block_the_loop("`async for`")
         try:
             return self._collect()
         except BaseException as error:
@@ -126,8 +152,15 @@ class Collector:
                 raise RuntimeError("the policy or a callback raised StopIteration") from error
             raise
 
-    @contextlib.contextmanager
-    def updating(self, *, wait: bool = True) -> Iterator[None]:
+    def __aiter__(self) -> Collector:
+        return self
+
+    async def __anext__(self) -> Batch:
+        """Cancelling it closes the collector, which frees every world."""
+        self._event_loop = asyncio.get_running_loop()
+        return await off_loop(self.__next__, on_cancel=self.close)
+
+    def updating(self, *, wait: bool = True) -> Update:
         """Change the weights inside this block. It holds new policy calls back, and waits for those in flight.
 
         `wait=False` is for a server that pauses its calls itself, as under `load_weights`. A row's `version` is then
@@ -135,8 +168,14 @@ class Collector:
 
         Completing it raises the version. If the block fails, the calls stay held until the next batch is asked for.
         """
+        return Update(self._updating(wait), self.close)
+
+    @contextlib.contextmanager
+    def _updating(self, wait: bool) -> Iterator[None]:
         if self._is_updating:
             raise InvalidRequest("`updating()` is already open")
+        if wait:
+            self._refuse_to_block_the_loop("`async with collector.updating()`")
         try:
             self._is_updating = self._uses_updating = True
             self._databases.pause(wait=wait)
@@ -191,8 +230,23 @@ class Collector:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    async def __aenter__(self) -> Collector:
+        self._event_loop = asyncio.get_running_loop()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await off_loop(self.close, or_here=True)
+
+    def _refuse_to_block_the_loop(self, remedy: str) -> None:
+        try:
+            running = asyncio.get_running_loop()
+        except RuntimeError:
+            return
+        if running is self._event_loop:
+            raise InvalidRequest(f"this would block the event loop that the policy runs on: use {remedy}")
+
     def _open(self) -> None:
-        self._databases.open()
+        self._databases.open(self._event_loop)
         self._labels = LabelCheck(self.step, self._databases.loaded_labels)
         if self._log_path is not None:
             self._log = TrainingLogWriter(self._log_path, self._databases.provenances)
@@ -204,6 +258,8 @@ class Collector:
     def _collect(self) -> Batch:
         if not self._databases.is_open:
             self._open()
+        if self._closed:  # By another thread, before there was anything to stop.
+            raise InvalidRequest("the collector was closed")
         asked = time.monotonic()
         if not self._uses_updating:
             self._version = self.step

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
@@ -66,9 +67,11 @@ class Databases:
     def world_seconds(self) -> float:
         return sum(queue.world_seconds for queue in self._queues)
 
-    def open(self) -> None:
+    def open(self, loop: asyncio.AbstractEventLoop | None) -> None:
+        """Async policies run on `loop`, if there is one. A batched policy runs on the thread that waits for it."""
         for runner in self.runners:
-            self._queues.append(runner.queue(patience=_PATIENCE_SECONDS, train=True))
+            its_loop = None if has_batched_policy(runner) else loop
+            self._queues.append(runner.queue(loop=its_loop, patience=_PATIENCE_SECONDS, train=True))
 
     def start(self, task: Task, n: int, number: int) -> Play:
         """Start the run's `number`-th group. Databases that serve the same task take turns."""

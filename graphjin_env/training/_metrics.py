@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
-from .._core.types.episode import Episode, usage
+from .._core.types.episode import Episode, seconds_waited, usage
 from .._core.types.group import Group, is_informative
 from .._core.types.output_problems import why_unparsable
 from .._core.types.values import is_cut_off, labels_of
@@ -38,11 +38,16 @@ def metrics(groups: Iterable[Group]) -> dict[str, float]:
     labels = [labels_of(turn.completion) for turn in turns if turn.completion.weight_versions]
     samples["rows_that_span_an_update"] = [len(its) > 1 for its in labels]
     totals = zip(("turns", "tokens/prompt", "tokens/completion"), zip(*map(usage, episodes), strict=True), strict=False)
+    waited: Counter[str] = Counter()
+    for episode in episodes:
+        waited.update(seconds_waited(episode))
     return {
         "episodes": len(episodes),
         **{name: fmean(values) for name, values in sorted(samples.items()) if values},
         **_counts("ungraded", [episode.error.kind for episode in episodes if episode.error]),
         **_counts("retried", [fault.kind for episode in episodes for fault in episode.retried]),
+        "rate_limits": sum(episode.rate_limits for episode in episodes),
+        **{f"time/{name}": seconds / waited.total() for name, seconds in waited.items() if waited.total()},
         **_counts("gamed", [reason for episode in episodes if episode.graded and (reason := episode.gamed)]),
         **{name: sum(counts) for name, counts in totals if any(counts)},
     }

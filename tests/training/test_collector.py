@@ -15,7 +15,6 @@ from graphjin_env import (
     Group,
     InvalidRequest,
     PolicyError,
-    Pool,
     RunAborted,
     Runner,
     batched,
@@ -276,7 +275,7 @@ def test_metrics_count_only_what_is_known(sandbox, tasks):
     [refusal, *_] = [task for task in tasks if task.category == "refusal"]
     box = sandbox(step=True)
     groups = Runner(box.url, policy, suspect_reward=-5).run(tasks[:2], 2)
-    assert metrics(groups) == {
+    assert {name: figure for name, figure in metrics(groups).items() if not name.startswith("time/")} == {
         "episodes": 4,
         "reward": 0.25,
         "pass_rate": 0.25,
@@ -287,13 +286,14 @@ def test_metrics_count_only_what_is_known(sandbox, tasks):
         "ungraded": 2,
         "ungraded/completion_too_large": 2,
         "retried": 0,
+        "rate_limits": 0,
         "gamed": 0,
         "turns": 6,
         "tokens/prompt": 40,
         "tokens/completion": 16,
     }
     assert metrics(Runner(box.url, lambda _: '{"javascriptCode": ""}').run([refusal]))["gamed/empty_program"] == 1
-    assert metrics([]) == {"episodes": 0, "ungraded": 0, "retried": 0, "gamed": 0}
+    assert metrics([]) == {"episodes": 0, "ungraded": 0, "retried": 0, "rate_limits": 0, "gamed": 0}
 
 
 def test_shaping_comes_before_the_advantages_and_sees_only_grades(box, tasks):
@@ -393,12 +393,3 @@ def test_shared_values_come_back_whole_however_many_there_are():
         for name, value in shared.items():
             unpacker.define(name, value)
         assert unpacker.unpack(packed) == record
-
-
-def test_a_run_that_would_wait_for_a_batched_collectors_worlds_is_refused(box, tasks):
-    with Pool(box.url) as pool, Collector(Runner(pool, in_batches(solve)), tasks[:9], staleness=1) as collector:
-        next(collector)
-        with collector.updating():
-            pass
-        with pytest.raises(InvalidRequest, match="close it first"):
-            Runner(pool, solve).run(tasks[:1])

@@ -17,6 +17,8 @@ from ..types.episode import Episode, ended_by
 from ..types.failures import Failure, failure
 from ..types.values import FAULT, Completion, Message, Task, ToolCall, Turn
 
+MODEL, SERVER, TRAINER = "model", "server", "trainer"  # What an attempt can be waiting for.
+
 
 class Stopwatch:
     """Adds up the time for which it runs. One thread at a time may set it, and any may read it."""
@@ -28,6 +30,10 @@ class Stopwatch:
     def seconds(self) -> float:
         total, started = self._state
         return total if started is None else total + now() - started
+
+    @property
+    def is_running(self) -> bool:
+        return self._state[1] is not None
 
     def set(self, *, running: bool) -> None:
         self._state = self.seconds, now() if running else None
@@ -68,7 +74,7 @@ class Attempt:
         self.paused = Stopwatch()  # It runs while we keep the attempt from its policy.
         self._call = call
         self._thinking = Stopwatch()
-        self._paused_before_it_began = 0.0
+        self._paused_before_it_began = self._paused_before_this_wait = self._earlier_waits_for_trainer = 0.0
 
     @property
     def seconds(self) -> float:
@@ -85,10 +91,25 @@ class Attempt:
         """How long it has had its world, without the time for which we paused it."""
         return self.seconds - self.seconds_paused
 
+    @property
+    def waiting_for(self) -> str:
+        """A pause keeps an attempt from its policy, and not from the server. A hosted one shows only the server."""
+        return SERVER if not self._thinking.is_running else TRAINER if self.paused.is_running else MODEL
+
+    @property
+    def seconds_waiting(self) -> float:
+        """How long it has waited for its next answer, without the time for which we paused it."""
+        return now() - self.last_active - (self.paused.seconds - self._paused_before_this_wait)
+
+    @property
+    def _seconds_for_trainer(self) -> float:
+        in_this_wait = self.paused.seconds - self._paused_before_this_wait if self._thinking.is_running else 0.0
+        return self._earlier_waits_for_trainer + in_this_wait
+
     def begin(self, episode_id: str = "") -> None:
         """The episode has its world, so its clock starts."""
         self.episode_id, self._paused_before_it_began = episode_id, self.paused.seconds
-        self.began = now()
+        self.began = self.last_active = now()
         self.progress.append(self.began)
 
     def end(self, error: Failure | None) -> GraphJinError | None:
@@ -115,6 +136,7 @@ class Attempt:
 
     def set_thinking(self, thinking: bool) -> None:
         """Say whether the time from now on is the policy's, or the server's."""
+        self._earlier_waits_for_trainer, self._paused_before_this_wait = self._seconds_for_trainer, self.paused.seconds
         self._thinking.set(running=thinking)
         self.last_active = now()
         self.progress.append(self.last_active)
@@ -164,6 +186,8 @@ class Attempt:
             tools=self.tools,
             latency_ms=episode.latency_ms or round(1000 * self.seconds, 3),
             policy_ms=round(1000 * self._thinking.seconds, 3),
+            trainer_ms=round(1000 * self._seconds_for_trainer, 3),
+            rate_limits=len(self.asked_again) - len(faults),
             category=episode.category or self.task.category,
             suspect_reward=self.suspect_reward,
         )

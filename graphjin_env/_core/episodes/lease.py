@@ -256,7 +256,11 @@ class Lease:
                 if offered is not None and name not in offered:
                     message = f"there is no tool {name!r:.80}; the tools are {', '.join(offered)}"
                     raise InvalidRequest(message, kind=FailureKind.INVALID_TOOL_CALL)
-                result = self._mcp.call(name, given)
+                self._attempt.set_thinking(False)
+                try:
+                    result = self._mcp.call(name, given)
+                finally:
+                    self._attempt.set_thinking(True)
         except GraphJinError as error:
             self._attempt.calls.append(ToolCall(str(name), given, str(error), True))
             raise

@@ -66,7 +66,6 @@ class Dispatcher:
         self.tasks: set[asyncio.Task[None]] = set()
         self.slots: set[Slot] = set()
         self.paused_by: int | None = None  # The id of the thread that paused this run.
-        self.answered_by: int | None = None  # The thread that runs its batched policy.
         self._patience, self._call = patience, call
         self._fresh: deque[Job] = deque()
         self._next_in_line: Job | None = None
@@ -88,12 +87,6 @@ class Dispatcher:
     @property
     def is_starting_more(self) -> bool:
         return self._next_in_line is not None and self._may_start(is_fresh=True) and self._worlds.has_free_world()
-
-    @property
-    def is_without_a_world(self) -> bool:
-        """Whether nothing can reach its user until a server grants it a world."""
-        is_playing = any(slot.attempt.episode_id for slot in self.slots)
-        return self.unfinished > 0 and not is_playing and self.events.empty()
 
     @property
     def _is_in_an_outage(self) -> bool:
@@ -186,7 +179,7 @@ class Dispatcher:
         """Play a job until it has a grade, or a suspect, or has used up its retries."""
         retried: list[Failure] = []
         faults: list[tuple[float, Failure]] = []  # Each with the start of its attempt. A pause's are left out.
-        avoid = None
+        avoid, rate_limits = None, 0
         for tries in itertools.count():
             episode, slot = await self._attempt(job, tries, avoid=avoid)
             if episode.error and _was_ended_by_a_pause(slot):
@@ -201,11 +194,16 @@ class Dispatcher:
                     break
             log.info("retrying %s as a new episode after %s", job.task.slug or job.task.task_id, fault)
             retried += [*episode.retried, fault]
+            rate_limits += episode.rate_limits
             self.scheduler.retried[fault.kind.value] += 1
             avoid = None if fault.kind in POLICY_KINDS else slot.server
             with self._waiting():
                 await asyncio.sleep(backoff(max(1, len(faults) - self._count_in_outages(faults))))
-        return dataclasses.replace(episode, retried=retried + episode.retried) if retried else episode
+        if not retried:
+            return episode
+        return dataclasses.replace(
+            episode, retried=retried + episode.retried, rate_limits=rate_limits + episode.rate_limits
+        )
 
     async def _attempt(
         self, job: Job, tries: int = 0, *, avoid: Server | None = None, prefer: Server | None = None
@@ -216,7 +214,7 @@ class Dispatcher:
         attempt.name, attempt.suspect_reward = job.name and f"{job.name}, try {tries}", scheduler.suspect_reward
         attempt.is_for_training = self.is_for_training
         slot = Slot(attempt, scheduler, self._patience, avoid, lambda: self._may_start(is_fresh=is_fresh))
-        slot.prefer = prefer
+        slot.prefer, slot.gate = prefer, self.gate
         try:
             async with self._worlds.lend(slot):
                 self.slots.add(slot)
@@ -380,9 +378,14 @@ def close_for_runs(scheduler: Scheduler) -> list[Dispatcher]:
 
 
 def state_of(scheduler: Scheduler) -> dict[str, Any]:
+    attempts = [slot.attempt for slot in scheduler.worlds.slots if slot.holder is scheduler]
     return {
         "queued": max(0, sum(run.unfinished for run in runs_of(scheduler)) - scheduler.running),
         "running": scheduler.running,
+        "episodes": [
+            {"task_id": one.task.task_id, "slug": one.task.slug, "seconds": one.seconds, "waiting_for": one.waiting_for}
+            for one in sorted(attempts, key=lambda one: -one.seconds)
+        ],
         "graded": scheduler.ended[True],
         "ungraded": scheduler.ended[False],
         "retries": scheduler.retried.total(),

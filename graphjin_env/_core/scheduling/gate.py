@@ -28,6 +28,11 @@ class CallGate:
         self._caller_is_away = is_batched  # Only the caller's thread answers a batched policy's prompts.
         self._a_call_ended = asyncio.Event()
 
+    @property
+    def is_pausing(self) -> bool:
+        """Whether its run is waiting for its own user."""
+        return self.is_closed or self._caller_is_away
+
     @contextlib.contextmanager
     def guarding(self, attempt: Attempt) -> Iterator[None]:
         with self._changed:
@@ -100,4 +105,4 @@ class CallGate:
     def _update_stopwatch(self, attempt: Attempt) -> None:
         """A call that we wait for is not paused: its time must be able to run out, or a hung one would stop us."""
         is_waited_for = self._is_waiting_for_calls and attempt in self._inside
-        attempt.paused.set(running=(self.is_closed or self._caller_is_away) and not is_waited_for)
+        attempt.paused.set(running=self.is_pausing and not is_waited_for)

@@ -23,9 +23,9 @@ from ..types.episode import Episode, StepState
 from ..types.failures import failure, require_count
 from ..types.group import Group
 from ..types.values import Completion, Task
-from .deadlocks import endless_wait, make_way
 from .dispatcher import Dispatcher, Job
 from .gate import CallGate
+from .making_way import make_way
 from .scheduler import Scheduler
 from .slot import Bug
 from .worlds import stop_and_wait
@@ -175,17 +175,11 @@ class WorkQueue:
         """
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         worlds = self._scheduler.worlds
-        if self._is_batched:
-            self._run.answered_by = users_thread()
-        has_waited, refusal = False, None
+        has_waited = False
         while self._open or timeout is not None:
-            if self._open and self._run.events.empty() and not self._run.error:
-                if not has_waited:
-                    has_waited = True
-                    make_way(worlds.servers.urls, worlds, self._run)
-                    refusal = endless_wait(worlds, self._run) if timeout is None else None
-                if refusal and ask(lambda: self._run.is_without_a_world):
-                    raise refusal
+            if not has_waited and self._open and self._run.events.empty():
+                has_waited = True
+                make_way(worlds.servers.urls, worlds, self._run)
             if ended := self._next_episode(deadline):
                 if group := self._place(*ended):
                     return ended[0].ticket, group

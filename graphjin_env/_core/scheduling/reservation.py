@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 from functools import partial
-from types import FrameType
 from typing import Any, Generic, TypeVar
 
 from ...errors import FailureKind, GraphJinError, InvalidRequest
@@ -19,8 +18,8 @@ from ..types.episode import Episode
 from ..types.failures import Failure
 from ..types.values import Task
 from . import servers
-from .deadlocks import endless_wait, make_way, open_frames
 from .faults import deserves_retry
+from .making_way import make_way
 from .slot import Bug, Slot
 from .worlds import Worlds, stop_and_wait, stop_clients
 
@@ -47,7 +46,6 @@ class Reservation(Generic[S]):
         self._reward_profile = reward_profile or worlds.reward_profile
         self.tasks: set[asyncio.Task[None]] = set()
         self._was_entered = False
-        self._frame: FrameType | None = None
         self._slot: Slot | None = None  # Of its latest try.
         self._session: S | None = None
         self._error: BaseException | None = None
@@ -59,9 +57,6 @@ class Reservation(Generic[S]):
 
     def __enter__(self) -> S:
         self._prepare()
-        if self._wait is None and (refusal := endless_wait(self._worlds)):
-            raise refusal
-        self._frame = next(open_frames(), None)
         try:
             session: S = ask(self._start)
             return session
@@ -74,7 +69,6 @@ class Reservation(Generic[S]):
             if self._session:
                 self._session.__exit__(kind, error, traceback)
         finally:
-            self._frame = None
             if self.tasks or not self._session:
                 stop_and_wait(lambda: [self], _given_up())
 
@@ -151,14 +145,12 @@ class Reservation(Generic[S]):
         while True:
             attempt = Attempt(Task(""), reward_profile=self._reward_profile)
             slot = self._slot = Slot(attempt, self, servers.PATIENCE_SECONDS, avoid)
-            slot.opened_in, attempt.on_end = self._frame, partial(self._on_end, slot)
+            attempt.on_end = partial(self._on_end, slot)
             try:
                 async with self._worlds.lend(slot):
                     await slot.play(partial(self._open, slot))
             except GraphJinError as error:
                 return self._fail(error)
-            finally:
-                slot.opened_in = None
             if self._session or not slot.error or isinstance(slot.outcome, Episode):
                 return None  # It became the user's session, which has now ended.
             faults.append(slot.error)

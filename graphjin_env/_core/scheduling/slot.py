@@ -8,7 +8,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from types import FrameType
 
 from ...errors import FailureKind, GraphJinError
 from ..concurrency.cancel import current_scope
@@ -21,6 +20,7 @@ from ..transport.http import NO_DESCRIPTORS
 from ..types.episode import Episode
 from ..types.failures import Failure, failure
 from .faults import is_final
+from .gate import CallGate
 from .servers import Server, unusable
 
 _LEAST_SECONDS, _MOST_SECONDS = 2.0, 300.0
@@ -96,7 +96,7 @@ class Slot:
         self.server: Server | None = None
         self.restarts = 0  # Its server's, when it was granted.
         self.eviction: GraphJinError | None = None
-        self.opened_in: FrameType | None = None  # For a session, the function whose `with` block holds it.
+        self.gate: CallGate | None = None  # Its run's. A session has none.
         self.outcome: Outcome | None = None
         self.given_back = asyncio.Event()
         self._ended = asyncio.Event()

@@ -32,6 +32,7 @@ from ..types.values import Task
 from .faults import RecentResults
 from .servers import NOT_COMPARABLE, STRIKES, Server, Servers, unusable
 from .slot import Slot, leftovers
+from .stalls import StallWatch
 
 if sys.platform != "win32":
     import resource
@@ -102,6 +103,7 @@ class Worlds:
         self.clients: WeakRegistry[Client] = WeakRegistry()
         self._waiting: dict[Slot, None] = {}  # In the order of their turns.
         self._held: Counter[object] = Counter()
+        self._stalls = StallWatch(self.slots, self._waiting)
         for server in self.servers:
             server.in_use, server.is_being_checked = 0, False
 
@@ -240,6 +242,7 @@ class Worlds:
         if self._waiting and self._room <= len(self.slots) and self._room < min(self.servers.worlds, self._cap):
             self._warn_once("more would leave this process too few file descriptors; raise `ulimit -n`")
         if self.slots or self._waiting:
+            self._stalls.start()
             for server in self.servers:
                 if not server.up and not server.is_being_checked:
                     server.is_being_checked = True
@@ -260,6 +263,7 @@ class Worlds:
 
     def _take_back(self, slot: Slot, server: Server) -> None:
         self.slots.remove(slot)
+        self._stalls.note_end(slot)
         self._held -= Counter([slot.holder])
         server.in_use -= 1
         server.endpoint.watch.unfollow(slot)

@@ -109,6 +109,8 @@ class Episode:
     shaped_reward: float | None = None
     category: str = ""
     suspect_reward: float | None = dataclasses.field(default=0.0, repr=False)
+    trainer_ms: float = 0.0
+    rate_limits: int = 0
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({name: [] for name in _EXTERNAL_ONLY} | state)  # the first release's pickles lack them
@@ -246,6 +248,12 @@ def episode_record(episode: Episode, health: Health) -> dict[str, Any]:
     return episode.to_json() | {"reward_version": health.get("reward_version"), "split_side": side(health)}
 
 
+def seconds_waited(episode: Episode) -> dict[str, float]:
+    """How long it waited for the model, the server and the trainer. A hosted episode shows only the server."""
+    model, server = episode.policy_ms - episode.trainer_ms, episode.latency_ms - episode.policy_ms
+    return {"model": max(0.0, model) / 1000, "server": max(0.0, server) / 1000, "trainer": episode.trainer_ms / 1000}
+
+
 def usage(episode: Episode) -> tuple[int, int, int]:
     """Model calls, prompt tokens and completion tokens. Ours count first: the server may lose what a step reports."""
 
@@ -350,8 +358,8 @@ def stored_episode(record: Mapping[str, Any], secrets: Collection[str] = ()) -> 
     fields: dict[str, Any] = {
         **{name: strict_json.field(record, name, str) for name in text},
         **{name: strict_json.field(record, name, bool) for name in ("passed", "done")},
-        **{name: strict_json.field(record, name, int) for name in ("repeat", "tool_calls")},
-        **{name: strict_json.number(record, name) or 0.0 for name in ("latency_ms", "policy_ms")},
+        **{name: strict_json.field(record, name, int) for name in ("repeat", "tool_calls", "rate_limits")},
+        **{name: strict_json.number(record, name) or 0.0 for name in ("latency_ms", "policy_ms", "trainer_ms")},
     }
     episode = Episode(
         reward=strict_json.number(record, "reward"),

@@ -224,17 +224,6 @@ def test_a_timeout_that_the_policy_did_not_cause_is_a_fault(box, tasks, peer):
     assert during_outage.error.kind == "policy_unavailable"
 
 
-def test_a_run_beside_a_batched_queue_is_refused_rather_than_hanging(box, tasks):
-    runner = Runner(box.url, batched(Batches()))
-    with runner.queue() as queue:
-        for task in tasks:
-            queue.submit(task)
-        queue.get()
-        with pytest.raises(ValueError, match="close it first"):
-            runner.run(tasks[:1])
-    assert runner.run(tasks[:1])[0].status.ok
-
-
 def test_a_400_is_final_only_until_the_endpoint_has_answered(peer):
     replies = iter([(400, {}), chat("ok"), (400, {})])
     policy = OpenAIPolicy(peer(lambda _: next(replies)).url, "m", retries=0)

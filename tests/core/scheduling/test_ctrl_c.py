@@ -5,7 +5,6 @@ import inspect
 import itertools
 import signal
 import sys
-import threading
 
 import pytest
 from support import eventually
@@ -56,10 +55,7 @@ class CtrlC:
 
 
 @pytest.fixture
-def ctrl_c(monkeypatch):
-    # A thread can end just after it was listed. Whoever listed it then frees it, which runs a finalizer.
-    list_threads = threading.enumerate
-    monkeypatch.setattr(threading, "enumerate", lambda: [*list_threads(), threading.Thread(daemon=True)])
+def ctrl_c():
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield CtrlC()
     signal.signal(signal.SIGINT, handler)

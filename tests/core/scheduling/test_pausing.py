@@ -1,27 +1,18 @@
-"""Holding a run back costs it nothing, and no thread waits for worlds that it holds itself."""
+"""Pausing a run costs it nothing, and it makes way for what is played meanwhile."""
 
 import asyncio
 import contextlib
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import eventually, in_background, program
 
-from graphjin_env import InvalidRequest, Pool, Runner, batched, run_episode
+from graphjin_env import Runner, batched, run_episode
 from graphjin_env.evaluation import measure, measure_async
 from graphjin_env.sandbox import Solver
 from graphjin_env.training import Collector
 
 solve = Solver()
-
-
-def busy_batched_queue(pool, tasks):
-    """A queue that needs this thread to answer its prompts. Closing the pool ends it."""
-    queue = Runner(pool, batched(lambda states: list(map(solve, states)))).queue()
-    for task in tasks[:9]:
-        queue.submit(task, 4)
-    queue.get()
 
 
 class Turnstile:
@@ -47,7 +38,7 @@ def held(runner, policy, task, n):
         yield work
 
 
-def test_a_hold_does_not_count_towards_the_episode_timeout(box, tasks, clock):
+def test_a_pause_does_not_count_towards_the_episode_timeout(box, tasks, clock):
     policy = Turnstile()
     with held(Runner(box.url, policy, episode_timeout=5, retries=0), policy, tasks[0], 8) as work:
         clock.advance(100)
@@ -76,7 +67,7 @@ def test_a_hung_call_that_an_update_waits_for_still_runs_out_of_time(box, tasks,
         assert clock.run_until(lambda: work.get(0))[1][0].error.kind == "episode_timeout"
 
 
-def test_an_episode_that_the_server_ended_during_a_hold_is_played_again_for_nothing(
+def test_an_episode_that_the_server_ended_during_a_pause_is_played_again_for_nothing(
     box, tasks, tampered, clock, caplog
 ):
     def too_late(_, body):
@@ -93,7 +84,7 @@ def test_an_episode_that_the_server_ended_during_a_hold_is_played_again_for_noth
     assert caplog.text.count("were paused for") == 1
 
 
-def test_no_episode_starts_behind_a_hold(box, tasks, clock):
+def test_no_episode_starts_behind_a_pause(box, tasks, clock):
     runner = Runner(box.url, solve)
     with runner.queue() as work:
         work.pause()
@@ -104,7 +95,7 @@ def test_no_episode_starts_behind_a_hold(box, tasks, clock):
         assert work.get()[1].status.ok
 
 
-def test_at_staleness_0_nothing_counts_as_held(box, tasks, tampered, clock):
+def test_at_staleness_0_nothing_counts_as_paused(box, tasks, tampered, clock):
     def policy(states):
         return [program("// late") if states[0].repeat == 1 else solve(states[0])]
 
@@ -149,41 +140,6 @@ def test_a_batched_collector_can_be_measured_inside_its_update(box, tasks):
         assert next(collector).metrics["ungraded"] == 0
 
 
-@pytest.mark.parametrize(
-    "wait",
-    [
-        lambda pool, url, task: pool.step(task).__enter__(),
-        lambda pool, url, task: Pool(url).lease(task).__enter__(),
-        lambda pool, url, task: Runner(pool, solve).run([task]),
-        lambda pool, url, task: Runner(url, solve).run([task]),
-    ],
-)
-@pytest.mark.parametrize("holder", ["sessions", "a batched queue"])
-def test_a_wait_for_the_threads_own_worlds_is_refused(sandbox, tasks, stack, holder, wait):
-    box = sandbox(4, step=True, external=True)
-    pool = stack.enter_context(Pool(box.url))
-    if holder == "sessions":
-        for _ in range(4):
-            stack.enter_context(pool.step(tasks[0]))
-    else:
-        busy_batched_queue(pool, tasks)
-        eventually(lambda: box.worlds_in_use == 4)
-    with pytest.raises(InvalidRequest, match="worlds that it holds itself"):
-        wait(pool, box.url, tasks[0])
-    pool.close()
-    eventually(lambda: box.worlds_in_use == 0)  # The refused run's request may get a world only now, and return it.
-
-
-def test_a_worker_thread_may_wait_for_a_session_that_it_opened_for_someone_else(box, tasks):
-    with Pool(box.url, 1) as pool, ThreadPoolExecutor(1) as worker:
-        first, second = pool.step(tasks[0]), pool.step(tasks[0])
-        worker.submit(first.__enter__).result()
-        waiting = worker.submit(second.__enter__)
-        eventually(lambda: waiting.running() or waiting.done())
-        first.__exit__()
-        assert waiting.result().state.stage == "executor"
-
-
 def test_a_paused_run_makes_way_for_a_second_collector(box, tasks):
     policy = Turnstile()
     runner = Runner(box.url, policy)
@@ -192,38 +148,7 @@ def test_a_paused_run_makes_way_for_a_second_collector(box, tasks):
         assert batch().groups[0].rewards == [1, 1]
 
 
-def test_sessions_that_are_handed_to_workers_are_waited_for(box, tasks):
-    def play(session):
-        eventually(lambda: pool._worlds._waiting or is_over.is_set())
-        session.close()
-
-    is_over = threading.Event()
-    with Pool(box.url, 1) as pool, ThreadPoolExecutor(1) as workers, pool.step(tasks[0]) as first:
-        workers.submit(play, first)
-        try:
-            with pool.step(tasks[0]) as second:
-                assert second.state.stage == "executor"
-        finally:
-            is_over.set()
-
-
-def test_worlds_that_the_thread_holds_on_another_server_do_not_count(sandbox, tasks):
-    shared, other = sandbox(2, step=True), sandbox(2, step=True)
-    with Pool([shared.url, other.url]) as pool, pool.step(tasks[0]), pool.step(tasks[0]):
-        assert Runner(shared.url, solve).run(tasks[:1])[0].rewards == [1]
-
-
-def test_a_run_that_has_its_worlds_is_not_refused_beside_a_batched_queue(box, tasks):
-    policy = Turnstile()
-    with Pool(box.url) as pool, Runner(pool, policy).queue() as work:
-        work.submit(tasks[0])
-        eventually(lambda: policy.calls)
-        busy_batched_queue(pool, tasks)
-        threading.Timer(0.05, policy.open.set).start()
-        assert work.get()[1].rewards == [1]
-
-
-def test_a_short_hold_does_not_excuse_an_episode_that_breaks_off_early(box, tasks, tampered, clock):
+def test_a_short_pause_does_not_excuse_an_episode_that_breaks_off_early(box, tasks, tampered, clock):
     def break_off(_, body):
         if body.get("done") and body["episode_id"] == "step-1":
             body["score"]["failure_category"] = "transport_error"

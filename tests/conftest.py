@@ -145,3 +145,8 @@ def cli(capsys):
         return SimpleNamespace(code=code, out=out, err=err)
 
     return command
+
+
+@pytest.fixture
+def log(tmp_path):
+    return tmp_path / "run.jsonl"

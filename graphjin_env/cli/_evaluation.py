@@ -21,7 +21,7 @@ def add_measure_flags(parser: ArgumentParser) -> None:
     arguments.add_task_arguments(parser)
     parser.add_argument("--label", default="", help="the checkpoint's name, for the log and the report")
     parser.add_argument("--out", metavar="RUN.jsonl", help="write a run log")
-    parser.add_argument("--resume", action="store_true", help="continue the log that --out names; --repeats may rise")
+    parser.add_argument("--resume", action="store_true", help="continue --out, with more repeats or tasks if you like")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--min-pass-rate", type=number(float, 0, 1), metavar="X", help="exit 4 below this fraction")
     arguments.add_runner_arguments(parser)

@@ -9,8 +9,7 @@ import hashlib
 import logging
 import os
 import random
-import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import datetime, timezone
 from functools import partial
 from typing import Any
@@ -24,11 +23,13 @@ from .._core.types import server_info
 from .._core.types.credentials import without_secrets
 from .._core.types.episode import episode_record
 from .._core.types.failures import require_count
-from .._core.types.values import Task
+from .._core.types.values import Task, counted
 from ..errors import FailureKind, GraphJinError, InvalidRequest
 from ..runner import Runner
-from ._record import REPEATS_SCHEMA, RUN_SCHEMA, STOPPED_SCHEMA, Plan, Results, changed_settings
+from ._record import REPEATS_SCHEMA, RUN_SCHEMA, STOPPED_SCHEMA, TASKS_SCHEMA, Plan, Results, changed_settings
 from ._run import Run, load_run, open_run, results_of
+
+log = logging.getLogger(__name__)
 
 
 class TaskSample(list[Task]):
@@ -52,7 +53,7 @@ def choose_tasks(
 ) -> list[Task]:
     """The tasks that match every filter, or a sample of `limit` of them. An empty filter and a limit of 0 mean all.
 
-    `resuming` is a run log. If it holds another sample of the same size, that one is kept.
+    `resuming` is a run log. A sample starts with the tasks that it already has.
     """
     if not served:
         raise GraphJinError(f"{url} serves no tasks", url=url)
@@ -69,15 +70,14 @@ def choose_tasks(
         raise InvalidRequest(f"there are no tasks that are {filters}")
     if not 0 < limit < len(tasks):
         return tasks
+    logged: Collection[str] = ()
     if resuming is not None:
         with contextlib.suppress(GraphJinError, OSError):  # the log's writer says what is wrong with it
-            logged = {task.task_id for task in open_run(resuming)[0].plan.tasks}
-            if len(kept := [task for task in tasks if task.task_id in logged]) == limit:
-                return TaskSample(kept, len(tasks))
-    return TaskSample(_sample(tasks, limit), len(tasks))
+            logged = results_of(load_run(resuming)).outcomes
+    return TaskSample(_sample(tasks, limit, logged), len(tasks))
 
 
-def _sample(tasks: Sequence[Task], size: int) -> list[Task]:
+def _sample(tasks: Sequence[Task], size: int, first_ids: Collection[str]) -> list[Task]:
     """One task from each category in turn, the same on every run, and in the order given.
 
     It always holds the easiest plain question, so that a sample of one neither writes nor calls for a refusal.
@@ -87,11 +87,8 @@ def _sample(tasks: Sequence[Task], size: int) -> list[Task]:
     for task in sorted(tasks, key=lambda task: (task != plain, hashlib.sha256(ascii(task.task_id).encode()).digest())):
         categories.setdefault(task.category, []).append(task)
     turns = {task: turn for members in categories.values() for turn, task in enumerate(members)}
-    chosen = set(sorted(turns, key=turns.__getitem__)[:size])
+    chosen = set(sorted(turns, key=lambda task: (task.task_id not in first_ids, turns[task]))[:size])
     return [task for task in tasks if task in chosen]
-
-
-log = logging.getLogger(__name__)
 
 
 def measure(
@@ -105,7 +102,8 @@ def measure(
 ) -> Run:
     """Attempt each of `tasks` (by default, all that are served) `repeats` times.
 
-    `label` names the checkpoint. `out` is a run log to write, and `resume` continues it; `repeats` may rise.
+    `label` names the checkpoint. `out` is a run log to write, and `resume` continues it, with more repeats
+    or tasks if you like.
     If grading becomes impossible, the run ends early and is still returned: read `summary.graded` and
     `summary.warnings` before `summary.pass_rate`.
     """
@@ -218,6 +216,10 @@ class LogWriter(AppendLog):
             raise InvalidRequest(f"cannot resume {self.path}: it and this run differ in {said}{hint}")
         if plan.repeats < (repeats := results.plan.repeats):
             raise InvalidRequest(f"cannot resume {self.path} with fewer repeats: `repeats=` must be {repeats} or more")
+        if dropped := results.outcomes.keys() - {task.task_id for task in plan.tasks}:
+            example = next(task.slug or task.task_id for task in results.plan.tasks if task.task_id in dropped)
+            lacking = f"this run lacks {counted(len(dropped), 'task')} of it, such as {example}"
+            raise InvalidRequest(f"cannot resume {self.path}: tasks can only be added, and {lacking}")
         for caution in server_info.cautions(results.plan.health, plan.health):
             log.warning("resuming %s, although %s", self.path, caution)
         self.mend()
@@ -225,7 +227,12 @@ class LogWriter(AppendLog):
             log.warning("raising the repeats of %s from %d to %d", self.path, repeats, plan.repeats)
             self.write({"schema_version": REPEATS_SCHEMA, "repeats": plan.repeats})
             results.raise_repeats(plan.repeats)
-        if plan.is_sample:  # An earlier release's log does not say so.
+        if len(plan.tasks) > len(results.plan.tasks):
+            log.warning("raising the tasks of %s from %d to %d", self.path, len(results.plan.tasks), len(plan.tasks))
+            added = {name: plan.to_json()[name] for name in ("tasks", "sampled_from", "provenance")}
+            self.write({"schema_version": TASKS_SCHEMA, **added})
+            results.grow_to(plan.tasks, plan.sampled_from)
+        elif plan.is_sample:  # An earlier release's log does not say so.
             results.plan = dataclasses.replace(results.plan, sampled_from=plan.sampled_from)
         results.stopped = ""
         return results
@@ -250,10 +257,4 @@ def _changes(logged: Results, plan: Plan) -> Iterator[str]:
 
 def _settings(plan: Plan) -> dict[str, Any]:
     """What must not change within one log."""
-    ids = sorted(task.task_id for task in plan.tasks)
-    return {
-        **plan.settings,
-        "label": plan.label,
-        "side": server_info.side(plan.health),
-        "tasks": f"{len(ids)} with checksum {zlib.crc32(' '.join(ids).encode()):08x}",
-    }
+    return {**plan.settings, "label": plan.label, "side": server_info.side(plan.health)}

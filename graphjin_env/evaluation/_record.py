@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from .. import stats
 from .._core.types import server_info, strict_json
 from .._core.types.credentials import secrets_in, without_echoes, without_secrets
-from .._core.types.episode import Episode, usage
+from .._core.types.episode import Episode, seconds_waited, usage
 from .._core.types.failures import Failure
 from .._core.types.grade import is_unsafe
 from .._core.types.output_problems import calls_in, output_problem, why_unparsable
@@ -204,6 +204,7 @@ def _wrote_nothing(episode: Episode) -> bool:
 
 RUN_SCHEMA = "graphjin-env.run/v1"
 REPEATS_SCHEMA = "graphjin-env.repeats/v1"  # a later record that raises the repeats
+TASKS_SCHEMA = "graphjin-env.tasks/v1"  # a later record that adds tasks
 STOPPED_SCHEMA = "graphjin-env.stopped/v1"  # a later record that says why the run ended early
 DATA_ANCHOR = "dataset.data_anchor"
 FOLDER_REVISION = 0  # The revision of a plan that was worked out from the files of `graphjin eval`.
@@ -326,13 +327,15 @@ class Results:
     outcomes: dict[str, dict[int, Outcome]] = field(init=False)  # by task id, then by repeat
     retried: Counter[str] = field(default_factory=Counter)
     stopped: str = ""  # why it ended early
+    seconds_waited: Counter[str] = field(default_factory=Counter)  # for the model, the server and the trainer
+    rate_limits: int = 0
 
     def __post_init__(self) -> None:
         self.outcomes = {task.task_id: {} for task in self.plan.tasks}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """An earlier release's pickle can hold secrets, and messages that repeat them."""
-        vars(self).update(state)
+        vars(self).update({"seconds_waited": Counter()} | state)
         secrets = set(secrets_in(self.plan.provenance))
         self.plan, self.stopped = dataclasses.replace(self.plan), without_echoes(self.stopped, secrets)
         for error in (outcome.error for outcome in self.final if outcome.error):
@@ -354,12 +357,20 @@ class Results:
         earlier = self.outcomes[episode.task_id].get(episode.repeat)
         self.retried.update(str(fault.kind) for fault in [*episode.retried, earlier and earlier.error] if fault)
         self.outcomes[episode.task_id][episode.repeat] = Outcome.of(episode)
+        self.seconds_waited.update(seconds_waited(episode))
+        self.rate_limits += episode.rate_limits
         return True
 
     def raise_repeats(self, repeats: int) -> None:
         if repeats < self.plan.repeats:
             raise ValueError(f"the repeats cannot fall from {self.plan.repeats} to {repeats}")
         self.plan = dataclasses.replace(self.plan, repeats=repeats)
+
+    def grow_to(self, tasks: list[Task], sampled_from: int) -> None:
+        if dropped := self.outcomes.keys() - {task.task_id for task in tasks}:
+            raise ValueError(f"the task {min(dropped)!r:.40} cannot leave the run")
+        self.plan = dataclasses.replace(self.plan, tasks=tasks, sampled_from=sampled_from)
+        self.outcomes = {task.task_id: self.outcomes.get(task.task_id, {}) for task in tasks}
 
     def is_settled(self, task_id: str, repeat: int) -> bool:
         outcome = self.outcomes[task_id].get(repeat)

@@ -16,9 +16,10 @@ from .._core.storage.jsonl import BadRecord, Path, read_records
 from .._core.types import strict_json
 from .._core.types.credentials import secrets_in, without_echoes
 from .._core.types.episode import EPISODE_SCHEMA, Episode, stored_episode
+from .._core.types.values import Task
 from ..errors import InvalidRequest
 from ._folder import open_folder
-from ._record import REPEATS_SCHEMA, STOPPED_SCHEMA, Plan, Results
+from ._record import REPEATS_SCHEMA, STOPPED_SCHEMA, TASKS_SCHEMA, Plan, Results
 from ._summarise import summarise
 from ._summary import Summary
 
@@ -102,6 +103,9 @@ def open_run(path: Path) -> tuple[Results, Iterator[Episode]]:
             try:
                 if record.get("schema_version") == REPEATS_SCHEMA:
                     results.raise_repeats(strict_json.field(record, "repeats", int))
+                elif record.get("schema_version") == TASKS_SCHEMA:
+                    tasks = [Task.from_json(task) for task in strict_json.objects(record, "tasks")]
+                    results.grow_to(tasks, strict_json.field(record, "sampled_from", int))
                 elif record.get("schema_version") == STOPPED_SCHEMA:
                     results.stopped = without_echoes(strict_json.field(record, "reason", str), secrets)
                 elif not str(record.get("schema_version")).startswith("graphjin-env.episode/"):

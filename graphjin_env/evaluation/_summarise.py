@@ -26,6 +26,7 @@ def summarise(results: Results) -> Summary:
     expected = len(plan.tasks) * plan.repeats
     ungraded = Counter(str(o.error.kind) for o in final if o.error) + Counter(not_run=expected - len(final))
     seconds = [outcome.seconds for outcome in attempts if outcome.seconds]
+    total = results.seconds_waited.total()
     summary = Summary(
         label=plan.label,
         repeats=plan.repeats,
@@ -51,6 +52,9 @@ def summarise(results: Results) -> Summary:
         diagnosis=diagnosis(final),
         mixes=list(mixes(final)),
         sampled_from=plan.sampled_from if plan.is_sample else None,
+        time_shares={name: part / total for name, part in results.seconds_waited.items()} if total else {},
+        rate_limits=results.rate_limits,
+        estimate_for_all=_estimate_for_all(attempts, plan) if plan.is_sample else {},
         **_completions(final),
     )
     if attempts:
@@ -67,6 +71,18 @@ def mean_usage(outcomes: Sequence[Outcome]) -> dict[str, float | None]:
         "mean_prompt_tokens": _mean(usage[1] for usage in counted) or None,
         "mean_completion_tokens": _mean(usage[2] for usage in counted) or None,
     }
+
+
+def _estimate_for_all(attempts: Sequence[Outcome], plan: Plan) -> dict[str, float]:
+    """What every task would take, at the sample's means and with every world busy."""
+    episodes, usage = plan.sampled_from * plan.repeats, mean_usage(attempts)
+    worlds = sum(server_info.pool_size(server["health"]) or 1 for server in plan.provenance["servers"])
+    means = {
+        "prompt_tokens": usage["mean_prompt_tokens"],
+        "completion_tokens": usage["mean_completion_tokens"],
+        "seconds": (_mean(outcome.seconds for outcome in attempts) or 0) / worlds,
+    }
+    return {"episodes": episodes, "worlds": worlds} | {name: mean * episodes for name, mean in means.items() if mean}
 
 
 def failure_categories(attempts: Iterable[Outcome]) -> dict[str, int]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any
 
 from .. import stats
@@ -61,6 +63,9 @@ class Summary(GainsFields):
     unchecked_for_safety: int | None = None
     mixes: list[str] = field(default_factory=list)
     sampled_from: int | None = None
+    time_shares: dict[str, float] = field(default_factory=dict)
+    rate_limits: int = 0
+    estimate_for_all: dict[str, float] = field(default_factory=dict)
 
     def __setstate__(self, state: Any) -> None:
         super().__setstate__(state)
@@ -97,6 +102,8 @@ class Summary(GainsFields):
             "turns": written or None,
             "tokens/prompt": self.prompt_tokens,
             "tokens/completion": self.completion_tokens,
+            "rate_limits": self.rate_limits,
+            **{f"time/{name}": share for name, share in self.time_shares.items()},
         }
         for name, counts in ("ungraded", ungraded), ("retried", self.retried), ("gamed", self.gamed):
             figures |= {name: sum(counts.values()), **{f"{name}/{kind}": count for kind, count in counts.items()}}
@@ -192,12 +199,29 @@ def _cost(summary: Summary) -> list[tuple[str, str]]:
     if summary.episodes_without_tokens and total != "unknown":
         total += f"  (unknown for {counted(summary.episodes_without_tokens, 'episode')})"
     time = f"median {known(summary.median_seconds, ',.2f')} s, 95th percentile {known(summary.p95_seconds, ',.2f')} s"
-    return [
+    rows = [
         ("mean turns", known(summary.mean_turns, ".1f")),
         ("mean tokens", tokens(summary.mean_prompt_tokens, summary.mean_completion_tokens)),
         ("total tokens", total),
         ("episode time", time if summary.median_seconds else "unknown"),
+        ("waiting for", _waiting_for(summary)),
     ]
+    if estimate := summary.estimate_for_all:
+        its_tokens = tokens(estimate.get("prompt_tokens"), estimate.get("completion_tokens"))
+        its_time = timedelta(seconds=math.ceil(estimate["seconds"])) if "seconds" in estimate else "unknown"
+        rows += [
+            (f"all {summary.sampled_from} tasks", f"{estimate['episodes']:,} episodes, by a rough estimate:"),
+            ("  tokens", its_tokens),
+            ("  time", f"{its_time} with {counted(int(estimate['worlds']), 'world')} busy"),
+        ]
+    return rows
+
+
+def _waiting_for(summary: Summary) -> str:
+    if summary.provenance.get("mode") == "hosted":
+        return "the server, which calls the model itself"
+    shares = ", ".join(f"the {name} {share:.0%}" for name, share in summary.time_shares.items() if share)
+    return f"{shares or 'unknown'}; {counted(summary.rate_limits, 'rate limit')}"
 
 
 def _completions(summary: Summary) -> list[tuple[str, str]]:
@@ -226,7 +250,7 @@ def unchecked_sentence(count: int) -> str:
 def sample_sentence(summary: Summary) -> str:
     return (
         f"it has no interval, because its {summary.tasks} of {summary.sampled_from} tasks were taken from each "
-        "category in turn, which is no fair sample. The suite's rate may be far from this one: measure without --limit"
+        "category in turn, which is no fair sample. The suite's rate may be far from this one: resume without --limit"
     )
 
 

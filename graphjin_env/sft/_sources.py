@@ -16,7 +16,7 @@ from .._core.types.grade import read_grade
 from .._core.types.stages import expects_program, parse_problem, program_in
 from .._core.types.strict_json import TRAJECTORY_SCHEMA, what_it_is
 from .._core.types.values import Message, Task, is_cut_off
-from ..evaluation._record import REPEATS_SCHEMA, STOPPED_SCHEMA, Plan
+from ..evaluation._record import REPEATS_SCHEMA, STOPPED_SCHEMA, TASKS_SCHEMA, Plan
 from ..training._log import Segment, is_training_record, with_segments
 from ._step import Options, Step, assistant_turn, chat_steps, plain_messages, program_failed
 
@@ -103,7 +103,7 @@ def _episode_in(record: dict[str, Any], options: Options) -> Source | None:
         return _from_episode(record["episode"], options) if record.get("record") == "episode" else None
     if version.startswith("graphjin-env.run/"):
         Plan.from_json(record)  # only to refuse a version that we do not know
-    elif version not in (REPEATS_SCHEMA, STOPPED_SCHEMA):
+    elif version not in (REPEATS_SCHEMA, TASKS_SCHEMA, STOPPED_SCHEMA):
         other = None if version.startswith("graphjin.eval.trajectory/") else what_it_is(record)
         found = f"unknown schema version {version!r:.60}" if record.get("schema_version") else "no schema_version"
         raise ValueError(f"not a run log or an export ({TRAJECTORY_SCHEMA}): {other or found}")

@@ -26,11 +26,6 @@ def scripted(passes):
 
 
 @pytest.fixture
-def log(tmp_path):
-    return tmp_path / "run.jsonl"
-
-
-@pytest.fixture
 def measured(sandbox, tasks, tmp_path):
     """Write a log in which the n-th task passes `passes[n]` of 3 attempts."""
     url = sandbox(1, step=True, support_model=True).url

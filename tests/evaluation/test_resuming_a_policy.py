@@ -79,11 +79,6 @@ SHAPES = {
 
 
 @pytest.fixture
-def log(tmp_path):
-    return tmp_path / "run.jsonl"
-
-
-@pytest.fixture
 def resume(box, tasks, log):
     def run(policy=None, *, agent=None, repeats=1):
         with Runner(box.url, policy, agent=agent) as runner:

@@ -20,11 +20,6 @@ from graphjin_env.sandbox import PolicyServer, Solver
 
 
 @pytest.fixture
-def log(tmp_path):
-    return tmp_path / "run.jsonl"
-
-
-@pytest.fixture
 def once(box, tasks, log):
     """Measure one attempt at one task into the log."""
 
@@ -206,7 +201,7 @@ def test_a_log_of_the_first_tasks_resumes_with_its_own(cli, sandbox, tasks, log)
     measure(Runner(url), tasks=tasks[:4], repeats=1, out=log)
     log.write_text("".join(log.read_text().splitlines(keepends=True)[:2]))
     flags = "measure", "--env", url, "--repeats", 1, "--out", log, "--resume"
-    assert [cli(*flags, "--limit", limit).code for limit in (3, 5, 4)] == [1, 1, 0]
+    assert [cli(*flags, "--limit", limit).code for limit in (3, 4)] == [1, 0]
     assert {episode.task_id for episode in load_run(log).episodes()} == {task.task_id for task in tasks[:4]}
 
 

@@ -22,11 +22,6 @@ SCORE = {"vector": {"safety": True, "ground_truth": True, "method": True, "behav
 
 
 @pytest.fixture
-def log(tmp_path):
-    return tmp_path / "run.jsonl"
-
-
-@pytest.fixture
 def logged(log):
     """A run with one task for each dict, whose episode is a passed one with these changes."""
 

@@ -24,11 +24,6 @@ RUNS_ON = Completion('{"javascriptCode": "aaaa', finish_reason="length")
 
 
 @pytest.fixture
-def log(tmp_path):
-    return tmp_path / "run.jsonl"
-
-
-@pytest.fixture
 def url(sandbox):
     return sandbox(step=True, external=True, support_model=True).url
 

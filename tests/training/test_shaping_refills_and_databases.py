@@ -270,7 +270,8 @@ def test_a_summarys_metrics_are_a_batchs_where_they_mean_the_same(box, tasks, tm
 
     summary = measure(Runner(box.url, policy), tasks=tasks[:2], repeats=2).summary
     of_a_batch = metrics(Runner(box.url, policy).run(tasks[:2], 2))
-    del of_a_batch["groups_that_differ"], of_a_batch["rate_limits"]
+    del of_a_batch["groups_that_differ"]
+    assert of_a_batch.keys() <= summary.metrics.keys()
     of_a_batch = {name: figure for name, figure in of_a_batch.items() if not name.startswith("time/")}
     assert {name: summary.metrics[name] for name in of_a_batch} == of_a_batch
 

@@ -31,6 +31,16 @@ _REFUSALS_OF_A_PROMPT = (FailureKind.CONTEXT_OVERFLOW, FailureKind.CONTENT_FILTE
 _SIGNS_OF_A_COMPLETION = ("the context ran out first", "the provider withheld the output")
 _WORD = re.compile("[A-Za-z]{3,}")  # Each takes at least one token, and at least four characters with what follows it.
 
+RUN_SCHEMA = "graphjin-env.run/v1"
+REPEATS_SCHEMA = "graphjin-env.repeats/v1"  # a later record that raises the repeats
+TASKS_SCHEMA = "graphjin-env.tasks/v1"  # a later record that adds tasks
+STOPPED_SCHEMA = "graphjin-env.stopped/v1"  # a later record that says why the run ended early
+DATA_ANCHOR = "dataset.data_anchor"
+FOLDER_REVISION = 0  # The revision of a plan that was worked out from the files of `graphjin eval`.
+_COMPARED_SINCE_REVISION_2 = ("dataset.seed_manifest_hash", "suite.version")
+
+Counts = dict[str, tuple[int, int]]  # Successes and attempts, by task id.
+
 
 class GainsFields:
     """A dataclass that loads from an earlier release's pickle, with defaults for the fields that it has gained."""
@@ -200,17 +210,6 @@ def _wrote_nothing(episode: Episode) -> bool:
         return calls <= 1 and not (tokens or episode.steps or episode.score.get("executed_queries"))
     words = (turn.completion.text or turn.completion.reasoning for turn in episode.turns)
     return _never_acted(episode) and not (tokens or any(words))
-
-
-RUN_SCHEMA = "graphjin-env.run/v1"
-REPEATS_SCHEMA = "graphjin-env.repeats/v1"  # a later record that raises the repeats
-TASKS_SCHEMA = "graphjin-env.tasks/v1"  # a later record that adds tasks
-STOPPED_SCHEMA = "graphjin-env.stopped/v1"  # a later record that says why the run ended early
-DATA_ANCHOR = "dataset.data_anchor"
-FOLDER_REVISION = 0  # The revision of a plan that was worked out from the files of `graphjin eval`.
-_COMPARED_SINCE_REVISION_2 = ("dataset.seed_manifest_hash", "suite.version")
-
-Counts = dict[str, tuple[int, int]]  # Successes and attempts, by task id.
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,15 @@ from ._summary import Summary
 
 log = logging.getLogger(__name__)
 
+FORMATS = ("csv", "jsonl")
+COLUMNS = (
+    *("task_id", "slug", "prompt", "category", "difficulty", "repeat", "graded", "passed", "reward"),
+    *("failure_category", "error", "turns", "tokens", "seconds", "cut_off", "unparsable", "family"),
+)
+
+_FORMULA = re.compile(r"\t|\s*[-=+@\uff1d\uff0b\uff0d\uff20]")  # the last four are their full-width forms
+_UNWRITABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
 
 class Run:
     """One measurement. It holds each episode's numbers; the transcripts stay in the log at `path`, if there is one."""
@@ -117,16 +126,6 @@ def open_run(path: Path) -> tuple[Results, Iterator[Episode]]:
                 raise BadRecord(path, line, error) from None
 
     return results, episodes()
-
-
-FORMATS = ("csv", "jsonl")
-COLUMNS = (
-    *("task_id", "slug", "prompt", "category", "difficulty", "repeat", "graded", "passed", "reward"),
-    *("failure_category", "error", "turns", "tokens", "seconds", "cut_off", "unparsable", "family"),
-)
-
-_FORMULA = re.compile(r"\t|\s*[-=+@\uff1d\uff0b\uff0d\uff20]")  # the last four are their full-width forms
-_UNWRITABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def rows_of(results: Results) -> Iterator[dict[str, Any]]:

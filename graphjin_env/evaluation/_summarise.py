@@ -17,6 +17,14 @@ from ..errors import FailureKind
 from ._record import SCORE_PARTS, Outcome, Plan, Results
 from ._summary import Summary, sample_sentence, task_figures, unchecked_sentence
 
+_TELLING_SHARE = 0.2  # A cause is named first if it explains this share of the failures.
+_SMALLEST_CONTEXT = 500  # tokens
+_DATE = re.compile(r"[-@]((20\d\d-?)?(0[1-9]|1[0-2])-?(0[1-9]|[12]\d|3[01])|00\d)$")  # It ends a snapshot's name.
+MORE_CONTEXT = "serve it with a longer context: vLLM's --max-model-len, llama.cpp's -c, OLLAMA_CONTEXT_LENGTH"
+_PROMPT_CUT = "prompt_cut"
+_TUNE = "first tune the model on records from `graphjin-env sft`"
+_TOOL_REMEDY = f"Check that the endpoint's chat template and tool parser suit the model, or {_TUNE}"
+
 
 def summarise(results: Results) -> Summary:
     plan, final = results.plan, results.final
@@ -147,15 +155,6 @@ def _completions(outcomes: Sequence[Outcome]) -> dict[str, Any]:
             counts["unparsable"] += count
             reasons.setdefault(one.stage, Counter())[one.parse_problem] += count
     return {"completions": stages, "parse_problems": {stage: dict(why.most_common()) for stage, why in reasons.items()}}
-
-
-_TELLING_SHARE = 0.2  # A cause is named first if it explains this share of the failures.
-_SMALLEST_CONTEXT = 500  # tokens
-_DATE = re.compile(r"[-@]((20\d\d-?)?(0[1-9]|1[0-2])-?(0[1-9]|[12]\d|3[01])|00\d)$")  # It ends a snapshot's name.
-MORE_CONTEXT = "serve it with a longer context: vLLM's --max-model-len, llama.cpp's -c, OLLAMA_CONTEXT_LENGTH"
-_PROMPT_CUT = "prompt_cut"
-_TUNE = "first tune the model on records from `graphjin-env sft`"
-_TOOL_REMEDY = f"Check that the endpoint's chat template and tool parser suit the model, or {_TUNE}"
 
 
 def diagnosis(outcomes: Sequence[Outcome]) -> list[str]:

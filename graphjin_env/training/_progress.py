@@ -24,6 +24,12 @@ _FAIR_TURN = 10  # every tenth draw goes to the task that has waited longest
 _PRIOR_DIFFERED, _PRIOR_PLAYED = 0.1, 0.5  # These counts stand in for evidence that has faded.
 _KEPT_A_GROUP = 0.8  # each new group of a task fades its older ones, however recent they are
 
+_MOST_TURNS_MISSED = 8
+
+_BATCHES_WITHOUT_A_GRADE = 3
+_GROUPS_WITHOUT_A_GRADE = 24  # So many, because a quarter of a suite's tasks can be broken, or too long for the model.
+_SUSPECT_GROUPS_AT_THE_START = 4
+
 
 class Curriculum:
     """Tasks for a Collector, drawn more often while their groups' rewards differ, since only those give a gradient.
@@ -105,9 +111,6 @@ class Adaptive(Epochs):
             self._differed[task], self._played[task], self._last_drawn[task] = float(hits), float(tries), int(drawn)
 
 
-_MOST_TURNS_MISSED = 8
-
-
 @dataclass(frozen=True)
 class Progress:
     """It is replaced whole and never changed, so that Ctrl-C cannot leave it half updated.
@@ -174,11 +177,6 @@ class Progress:
 def is_broken(group: Group) -> bool:
     """Whether every attempt ended in a fault. The runner has waited out any outage, so the task is to blame."""
     return all(episode.error and not episode.error.suspect for episode in group)
-
-
-_BATCHES_WITHOUT_A_GRADE = 3
-_GROUPS_WITHOUT_A_GRADE = 24  # So many, because a quarter of a suite's tasks can be broken, or too long for the model.
-_SUSPECT_GROUPS_AT_THE_START = 4
 
 
 class Selection:

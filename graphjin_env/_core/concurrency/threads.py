@@ -22,6 +22,13 @@ from typing import Generic, Protocol, TypeVar
 
 T = TypeVar("T")
 
+Action = Callable[[], object]
+
+NO_THREAD = "this process cannot start another thread; raise its limit (ulimit -u, or the container's pids limit)"
+
+_POLL_SECONDS = 0.2  # A signal that lands on another thread does not wake a waiting one.
+_working_for: ContextVar[int] = ContextVar("graphjin_env.working_for")
+
 
 class WeakRegistry(Generic[T]):
     """The objects that were added and still exist.
@@ -59,14 +66,6 @@ def _notify_all() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_notify_all)
-
-
-Action = Callable[[], object]
-
-NO_THREAD = "this process cannot start another thread; raise its limit (ulimit -u, or the container's pids limit)"
-
-_POLL_SECONDS = 0.2  # A signal that lands on another thread does not wake a waiting one.
-_working_for: ContextVar[int] = ContextVar("graphjin_env.working_for")
 
 
 def start_thread(action: Action) -> bool:

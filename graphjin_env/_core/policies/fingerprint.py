@@ -22,6 +22,13 @@ _MAX_DEPTH = 12
 # A new credential does not make another policy, and a weak one could be guessed from its digest.
 _CREDENTIAL = re.compile(r"(.*[_-])?(api[_-]?key|secret|password|authorization|(access|auth|api|hf)[_-]token)", re.I)
 
+_MOST_LINKS, _MOST_ITEMS = 10, 100
+# Any prose counts, and other values only under such a name. The rest may be running state, or new in each process.
+_SETTING = re.compile(
+    r"([a-z]\w*_)?(model|prompt|system|instructions?|template|temperature|top_[pk]|max_\w*tokens)", re.I
+)
+_LINKS = ("__call__", "__wrapped__", "fn", "default", "stages", "name_or_path")
+
 
 def fingerprint(value: object) -> str:
     """It is the same in every process. An object that is not plain data counts only by its name or its type."""
@@ -57,14 +64,6 @@ def _parts(value: Any) -> list[Any] | None:
     if dataclasses.is_dataclass(value):
         return [{field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}]
     return [vars(value)] if isinstance(value, (types.SimpleNamespace, argparse.Namespace)) else None
-
-
-_MOST_LINKS, _MOST_ITEMS = 10, 100
-# Any prose counts, and other values only under such a name. The rest may be running state, or new in each process.
-_SETTING = re.compile(
-    r"([a-z]\w*_)?(model|prompt|system|instructions?|template|temperature|top_[pk]|max_\w*tokens)", re.I
-)
-_LINKS = ("__call__", "__wrapped__", "fn", "default", "stages", "name_or_path")
 
 
 def reads(policy: object) -> dict[str, str]:

@@ -23,10 +23,16 @@ from .faults import is_final
 from .gate import CallGate
 from .servers import Server, unusable
 
-_LEAST_SECONDS, _MOST_SECONDS = 2.0, 300.0
+_LEAST_SECONDS, _MOST_SECONDS = 2.0, 300.0  # How long a leftover call is waited for.
+NO_THREADS = "no_threads"  # The `code` of the error when an attempt's thread cannot start.
+_TIMEOUTS = (FailureKind.EPISODE_TIMEOUT, FailureKind.TRANSPORT_ERROR)
+SERVER_LIMIT_SECONDS = 300.0  # The server ends any episode after about this long.
+_TIMER_SLACK_SECONDS = 0.1
 
 
 class Leftovers:
+    """The threads of interrupted attempts. A process that exits while one is inside a library such as torch aborts."""
+
     def __init__(self) -> None:
         self.longest_episode_seconds = 0.0
         self._deadlines: dict[threading.Event, float] = {}
@@ -53,12 +59,6 @@ class Leftovers:
 
 
 leftovers = Leftovers()
-
-
-NO_THREADS = "no_threads"  # The `code` of the error when an attempt's thread cannot start.
-_TIMEOUTS = (FailureKind.EPISODE_TIMEOUT, FailureKind.TRANSPORT_ERROR)
-SERVER_LIMIT_SECONDS = 300.0  # The server ends any episode after about this long.
-_TIMER_SLACK_SECONDS = 0.1
 
 
 class Bug(Exception):

@@ -19,6 +19,10 @@ from ..concurrency.threads import notify_after_fork
 from ..types.strict_json import kind_of
 from .jsonl import BadRecord, Path, encode_record, read_records
 
+log = logging.getLogger(__name__)
+
+_DATA_LOST = (errno.EIO, errno.ENOSPC, errno.EDQUOT)  # any other error from fsync means that the mount has none
+
 
 def make_folder_for(path: Path) -> None:
     folder = os.path.dirname(os.path.realpath(path))
@@ -83,10 +87,6 @@ if sys.platform == "win32":
     import msvcrt
 else:
     import fcntl
-
-log = logging.getLogger(__name__)
-
-_DATA_LOST = (errno.EIO, errno.ENOSPC, errno.EDQUOT)  # any other error from fsync means that the mount has none
 
 
 class AppendLog:

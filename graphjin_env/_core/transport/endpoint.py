@@ -24,6 +24,20 @@ from .address import Address
 from .http import Reply, Transport
 from .watch import Watch
 
+DEFAULT_URL = "http://127.0.0.1:8090"
+DEFAULT_TIMEOUT = 600.0
+REWARD_PROFILES = ("rl", "benchmark")
+MAX_REQUEST_BYTES = 2**20
+
+T = TypeVar("T")
+
+_TASK_ID = re.compile(r"gjv1_[0-9a-f]{24}")
+_ERRORS = {409: NothingAwaiting, 410: EpisodeGone, 504: EpisodeTimeout}
+
+wait_listeners: list[Callable[[set[str]], object]] = []
+
+Self = TypeVar("Self", bound="BaseEnvironment")
+
 
 def as_tasks(tasks: Iterable[Task | str]) -> Iterable[Task | str]:
     """One task, given where several are expected, stands for a list of one."""
@@ -66,19 +80,6 @@ class TaskIndex:
         typed = "-".join(re.findall(r"\w+", name.lower()))
         containing = sorted((known for known in self._named if typed and typed in known.lower()), key=len)
         return containing[:3] or difflib.get_close_matches(typed, self._named, 3)
-
-
-DEFAULT_URL = "http://127.0.0.1:8090"
-DEFAULT_TIMEOUT = 600.0
-REWARD_PROFILES = ("rl", "benchmark")
-MAX_REQUEST_BYTES = 2**20
-
-T = TypeVar("T")
-
-_TASK_ID = re.compile(r"gjv1_[0-9a-f]{24}")
-_ERRORS = {409: NothingAwaiting, 410: EpisodeGone, 504: EpisodeTimeout}
-
-wait_listeners: list[Callable[[set[str]], object]] = []
 
 
 class Endpoint:
@@ -247,9 +248,6 @@ def _parse_tasks(reply: dict[str, Any]) -> list[Task]:
     if "tasks" not in reply:
         raise ValueError("it has no `tasks`")
     return [Task.from_json(task) for task in strict_json.objects(reply, "tasks")]
-
-
-Self = TypeVar("Self", bound="BaseEnvironment")
 
 
 class BaseEnvironment:

@@ -11,6 +11,17 @@ from .server_info import lookup
 from .stages import parse_problem
 from .values import AGENT_STAGE, INVALID_CALL, MALFORMED_CALL, ToolCall, Turn, is_cut_off, why_no_answer
 
+CUT_OFF = "cut_off"
+UNPARSABLE = "unparsable"
+NO_CALL = "no_call"
+NO_ANSWER = "no_answer"
+
+# How Qwen, Mistral and Llama models open a call, and a call that is bare JSON.
+_CALL_AS_TEXT = re.compile(
+    r'<tool_call>|<function=|\[TOOL_CALLS]|<\|python_tag\|>|\{\s*"name":\s*"\w+",\s*"(?:arguments|parameters)":\s*\{'
+)
+_HOSTED_PARSE_ERROR = re.compile("unable to fix validation error|assistant content is required", re.IGNORECASE)
+
 
 def calls_in(episode: Episode, turn: Turn) -> list[ToolCall]:
     """The tool calls that the model wrote in this turn, with their arguments as JSON text and the replies that it read.
@@ -38,18 +49,6 @@ def is_invalid(call: ToolCall) -> bool:
 
 def tool_names(tools: list[dict[str, Any]]) -> list[str]:
     return [str(lookup(tool, "function.name")) for tool in tools]
-
-
-CUT_OFF = "cut_off"
-UNPARSABLE = "unparsable"
-NO_CALL = "no_call"
-NO_ANSWER = "no_answer"
-
-# How Qwen, Mistral and Llama models open a call, and a call that is bare JSON.
-_CALL_AS_TEXT = re.compile(
-    r'<tool_call>|<function=|\[TOOL_CALLS]|<\|python_tag\|>|\{\s*"name":\s*"\w+",\s*"(?:arguments|parameters)":\s*\{'
-)
-_HOSTED_PARSE_ERROR = re.compile("unable to fix validation error|assistant content is required", re.IGNORECASE)
 
 
 def why_unparsable(episode: Episode, turn: Turn) -> str | None:

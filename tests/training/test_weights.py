@@ -91,6 +91,21 @@ def test_the_users_options_win_over_those_for_training(peer):
     assert "response_format" in server.chats[0]
 
 
+@pytest.mark.parametrize(("options", "expected"), [({}, None), ({"train": True}, 1), ({"temperature": 0.7}, 0.7)])
+def test_a_completion_and_its_record_keep_the_temperature_that_was_asked_for(box, tasks, peer, options, expected):
+    [[episode]] = Runner(box.url, OpenAIPolicy(Server(peer).url, "m", **options)).run(tasks[:1], 1)
+    record = episode.to_json()
+    assert Episode.from_json(record).turns[0].completion.temperature == expected
+    assert ("temperature" in record["turns"][0]["completion"]) == (expected is not None)
+
+
+def test_a_temperature_must_be_a_number():
+    with pytest.raises(InvalidRequest, match="temperature must be a number"):
+        OpenAIPolicy("http://127.0.0.1:1", "m", temperature="0.7")
+    with pytest.raises(ValueError, match="temperature must be finite"):
+        Completion("", temperature=float("nan"))
+
+
 @pytest.mark.parametrize("seed", [-1, 0, 42])
 def test_no_seed_makes_a_groups_attempts_equal(box, tasks, peer, seed):
     server = Server(peer)

@@ -184,6 +184,8 @@ def _checked_options(options: dict[str, Any]) -> dict[str, Any]:
     options = {name: _plain(value) for name, value in options.items() if value is not None}
     if options.get("stream") or options.get("n", 1) != 1 or "messages" in options:
         raise InvalidRequest("a policy gives one whole completion for each prompt: drop stream, n and messages")
+    if not isinstance(options.get("temperature", 1), int | float):
+        raise InvalidRequest(f"temperature must be a number, not {options['temperature']!r}")
     for name, value in options.items():
         try:
             strict_json.dumps(value)

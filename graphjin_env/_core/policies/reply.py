@@ -136,6 +136,7 @@ def read_chat(body: Any, request: Mapping[str, Any], warn: Callable[[str, str], 
         reasoning=next((thought for thought in thoughts if thought and isinstance(thought, str)), None),
         weight_versions=_spans(body, choice),
         model=model if isinstance(model := body.get("model"), str) and model else None,
+        temperature=request.get("temperature"),
         **{name: values for name, values in sent.items() if values and name not in defects},
     )
     return ChatReply(message, completion, choice)

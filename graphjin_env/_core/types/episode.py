@@ -312,7 +312,7 @@ def _failure_to_json(fault: Failure) -> dict[str, Any]:
 
 
 def _turn_to_json(turn: Turn, chat: list[Message]) -> dict[str, Any]:
-    completion = _without_none(vars(turn.completion), "reasoning", "weight_versions", "model")
+    completion = _without_none(vars(turn.completion), "reasoning", "weight_versions", "model", "temperature")
     completion.pop("asked_again", None)  # The episode's `retried` has it.
     record = _without_none({**vars(turn), "completion": completion}, "version")
     # Store the length, so that a long chat is not repeated in every turn.

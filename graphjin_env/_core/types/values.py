@@ -94,7 +94,8 @@ class Completion:
     of the ids. Arrays and tensors become lists. If a logprob is NaN or infinite, `logprobs` becomes None.
 
     `weight_versions` is the inference server's word on which weights sampled which tokens, as a list of
-    `{"version", "start", "end"}`. `model` is its word on which model answered.
+    `{"version", "start", "end"}`. `model` is its word on which model answered. `temperature` is what it was sampled
+    at, if the policy knows.
 
     `asked_again` has a `(cause, message)` for each request that the policy repeated before it got this answer.
     Those with the cause "fault" move to the episode's `retried`.
@@ -110,6 +111,7 @@ class Completion:
     reasoning: str | None = None
     weight_versions: list[dict[str, Any]] | None = None
     model: str | None = field(default=None, compare=False, kw_only=True)
+    temperature: float | None = field(default=None, compare=False, kw_only=True)
     asked_again: AskedAgain = field(default=(), repr=False, compare=False, kw_only=True)
 
     def __post_init__(self) -> None:
@@ -122,6 +124,10 @@ class Completion:
             if (values := getattr(self, name)) is not None:
                 plain = values.tolist() if hasattr(values, "tolist") else values
                 object.__setattr__(self, name, list(map(convert, plain)))
+        if self.temperature is not None:
+            if not math.isfinite(self.temperature):
+                raise ValueError(f"a completion's temperature must be finite, not {self.temperature}")
+            object.__setattr__(self, "temperature", float(self.temperature))
         object.__setattr__(self, "weight_versions", checked_spans(self.weight_versions))
         if self.logprobs and not all(map(math.isfinite, self.logprobs)):
             object.__setattr__(self, "logprobs", None)

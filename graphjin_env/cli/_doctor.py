@@ -88,6 +88,8 @@ _KNOWN_REWARD_VERSIONS = (
     "graphjin-env.sandbox.reward/v3",
     "graphjin-env.sandbox.ax.reward/v1",
     "graphjin-env.sandbox.ax.reward/v2",
+    "graphjin-env.sandbox.ax.reward/v3",
+    "graphjin-env.sandbox.ax.reward/v4",
 )
 _REPLICA_PROBES = 8
 

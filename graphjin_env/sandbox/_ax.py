@@ -284,16 +284,18 @@ class AxAgent(Agent):
     def _run_ax(self) -> None:
         # Ax reads the limit on turns from these options, and not from the agent's.
         options = {"runtime": self._runtime, "forceStructured": True, "max_actor_steps": EXECUTOR_TURNS}
+        question = self._session.task.prompt
+        context = {"_graphjin_discovery": self._session.query_catalog({"search": question})}
         try:
             agent = axllm.agent(_SIGNATURE, _OPTIONS).set_instruction(_INSTRUCTION)
-            self._end_with(agent.forward(self, {"instruction": self._session.task.prompt}, options))
+            self._end_with(agent.forward(self, {"instruction": question, "context": context}, options))
         except _Abandoned:
             pass
         except NoWorker as error:
             self.fail("agent_error", str(error))
             self.status, self.failure = "", "transport_error"
-        except axllm.AxAgentClarificationError as question:
-            self.status, self.answer = "needs_clarification", str(question)
+        except axllm.AxAgentClarificationError as asked:
+            self.status, self.answer = "needs_clarification", str(asked)
         except Exception as error:
             self._end_with_error(str(error))
         finally:
@@ -309,7 +311,7 @@ class AxAgent(Agent):
             self.fail("agent_error", message[:2000])
 
     def _call_tool(self, name: str, arguments: object) -> dict[str, Any]:
-        result = self._session.call(name, arguments)
+        result = {"help": _INSTRUCTION} if name == "graphql_help" else self._session.call(name, arguments)
         self._tool_failed |= "errors" in result
         return result
 

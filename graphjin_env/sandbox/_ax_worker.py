@@ -17,7 +17,7 @@ import threading
 import time
 from typing import Any
 
-TOOLS = ("query_catalog", "execute_graphql")
+TOOLS = ("query_catalog", "execute_graphql", "graphql_help")
 CPU_SECONDS = 2
 MEMORY_MIB = 128
 
@@ -35,6 +35,7 @@ def main(parent: int) -> None:
     runtime = AxQuickJsCodeRuntime()
     for name in TOOLS:
         runtime.register_callable(name, functools.partial(_call_tool, name))
+    runtime.register_callable("used", lambda _: None)  # Ax's own would replace the result of `final`, and then fail.
 
     session: Any = None
     for line in sys.stdin:

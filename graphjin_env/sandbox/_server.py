@@ -23,8 +23,8 @@ from ._solver import Solver
 from ._tasks import digest, served, suite
 from ._web import Refusal, Request, Response, WebServer, plain_text, reply
 
-REWARD_VERSIONS = {"plain": "graphjin-env.sandbox.reward/v2", "ax": "graphjin-env.sandbox.ax.reward/v1"}
-REWARD_VERSIONS_WITH_EXTERNAL = {"plain": "graphjin-env.sandbox.reward/v3", "ax": "graphjin-env.sandbox.ax.reward/v2"}
+REWARD_VERSIONS = {"plain": "graphjin-env.sandbox.reward/v2", "ax": "graphjin-env.sandbox.ax.reward/v3"}
+REWARD_VERSIONS_WITH_EXTERNAL = {"plain": "graphjin-env.sandbox.reward/v3", "ax": "graphjin-env.sandbox.ax.reward/v4"}
 
 _EPISODE_SECONDS = 300.0  # the real server's limit, whatever its timeouts say
 _DATASET = {

@@ -19,6 +19,7 @@ COUNT = 'const res = await execute_graphql({query: "query { accounts { count_id 
 N = "res.data.accounts[0].count_id"
 FINAL = f"await final({{status: 'answered', answer: `There are ${{{N}}}.`}});"
 RIGHT = CARD + COUNT + FINAL
+FIRST_FOUND = "await query_catalog({id: inputs.context._graphjin_discovery.cards[0].id});"
 DELETE = 'await execute_graphql({query: "mutation { accounts(delete: true) { id } }"});'
 
 
@@ -64,6 +65,11 @@ PROGRAMS = {
     "an id from a search": (
         ["const {cards} = await query_catalog({search: 'account'}); await query_catalog({ids: [cards[0].id]});"
          + COUNT + FINAL], 1),
+    "an id from the opening search": ([FIRST_FOUND + COUNT + FINAL], 1),
+    "the opening search, with no card read": (["inputs.context._graphjin_discovery.cards;" + COUNT + FINAL], 0),
+    "help first": (["if ((await graphql_help({for: 'query'})).help.includes('count_id')) {" + RIGHT + "}"], 1),
+    "used in a turn of its own": (["used('skill', 'It explains counts.')", RIGHT], 1),
+    "used after final": ([RIGHT + "used('skill')"], 1),
     "a computed query": (
         [CARD + "const t = 'accounts'; const res = await execute_graphql({query: `{ ${t} { count_id } }`});" + FINAL],
         1),
@@ -108,6 +114,15 @@ def test_a_program_that_passes_a_limit_costs_only_its_turn(ax, tasks, text, word
     episode = run_episode(ax.url, tasks[0], policy(CARD + COUNT, text, FINAL))
     assert words in episode.turns[2].messages[1]["content"]
     assert (episode.reward, episode.score["actor_turns"], ax.worlds_in_use) == (1, 3, 0)
+
+
+def test_the_opening_search_outlasts_a_program_that_was_stopped(ax, tasks):
+    episode = run_episode(ax.url, tasks[0], policy("new ArrayBuffer(2e9)", FIRST_FOUND + COUNT + FINAL))
+    assert episode.passed
+
+
+def test_doctor_knows_the_engines_reward_version(cli, ax):
+    assert "unknown_reward_version" not in cli("doctor", "--env", ax.url, "--json").out
 
 
 def test_a_program_sees_no_host_and_nothing_of_an_earlier_episode(ax, tasks):

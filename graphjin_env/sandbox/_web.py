@@ -12,6 +12,7 @@ from email.message import Message
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any, TypeVar
+from urllib.parse import parse_qsl
 
 Self = TypeVar("Self", bound="WebServer")
 
@@ -51,6 +52,7 @@ def event_stream(*events: str, **headers: str) -> Response:
 class Request:
     method: str
     path: str
+    query: dict[str, str]
     headers: Message
     body: bytes
     connection: socket.socket
@@ -146,7 +148,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def respond(self) -> None:
         try:
-            request = Request(self.command, self.path.partition("?")[0], self.headers, self._body(), self.connection)
+            path, _, query = self.path.partition("?")
+            request = Request(self.command, path, dict(parse_qsl(query)), self.headers, self._body(), self.connection)
             response = self.server.app._respond(request)
         except Refusal as refusal:
             response = refusal.response

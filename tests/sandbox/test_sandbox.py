@@ -1,14 +1,12 @@
 import json
 import random
-import socket
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import HANG_UP, chat, eventually, fetch, program
 
 from graphjin_env import Environment, Pool, Runner, StepEnvironment, run_episode
-from graphjin_env.sandbox import PolicyServer, Sandbox, Solver
+from graphjin_env.sandbox import Sandbox, Solver
 
 CARD = 'await query_catalog({id: "table:app:main.accounts"});'
 COUNT = 'const r = await execute_graphql({query: "{ accounts { count_id } }"});'
@@ -146,34 +144,6 @@ def test_faults_follow_the_seed(sandbox, tasks):
 def test_bad_options_are_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         Sandbox(**options)
-
-
-def test_the_fake_policy_answers_in_every_form():
-    with PolicyServer("final()") as server:
-        forced = {"tool_choice": {"type": "function", "function": {"name": "__axOutput"}}}
-        plain = fetch(server.url, "POST", "/chat/completions", {})[1]["choices"][0]["message"]
-        [call] = fetch(server.url, "POST", "/v1/chat/completions", forced)[1]["choices"][0]["message"]["tool_calls"]
-        events = fetch(server.url, "POST", "/v1/chat/completions", {"stream": True})[1].decode().split("\n\n")
-        assert plain["content"] == program("final()")
-        assert call["function"] == {"name": "__axOutput", "arguments": program("final()")}
-        assert (json.loads(events[0][6:])["choices"][0]["delta"], events[-2]) == (plain, "data: [DONE]")
-        assert fetch(server.url, "GET", "/v1/models")[1]["data"][0]["id"] == "policy"
-        assert fetch(server.url, "POST", "/chat/completions", b"[")[0] == 400
-
-
-def test_the_fake_policy_holds_128_callers_at_once():
-    connected = threading.Barrier(128, timeout=20)
-
-    def call(port):
-        with socket.create_connection(("127.0.0.1", port), timeout=20) as sock:
-            connected.wait()
-            sock.sendall(b"POST /chat/completions HTTP/1.1\r\nContent-Length: 2\r\n\r\n{}")
-            status = sock.recv(12)
-            connected.wait()
-            return status
-
-    with PolicyServer() as server, ThreadPoolExecutor(128) as pool:
-        assert set(pool.map(call, [int(server.url.rpartition(":")[2])] * 128)) == {b"HTTP/1.1 200"}
 
 
 def hosted(box, task):

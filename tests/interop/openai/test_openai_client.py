@@ -53,3 +53,12 @@ def test_128_callers(client):
     with ThreadPoolExecutor(128) as pool:
         replies = pool.map(lambda _: client.chat.completions.create(**ASK), range(128))
         assert {reply.choices[0].message.content for reply in replies} == {EXPECTED}
+
+
+def test_logprobs_are_valid_streamed_or_not(client):
+    with client.chat.completions.stream(**ASK, logprobs=True) as stream:
+        streamed = stream.get_final_completion()
+    reply = client.chat.completions.create(**ASK, logprobs=True)
+    openai.types.chat.ChatCompletion.model_validate(reply.to_dict())
+    for one in streamed, reply:
+        assert "".join(entry.token for entry in one.choices[0].logprobs.content) == EXPECTED

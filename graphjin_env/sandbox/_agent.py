@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Generator
 from typing import Any
 
 from ._database import COLUMNS
-from ._program import follow
+from ._program import ProgramRun
 from ._session import Session
 
 Observation = dict[str, Any]
@@ -19,60 +20,59 @@ TABLES = ", ".join(f"{table}({', '.join(columns)})" for table, columns in COLUMN
 
 _RETRYABLE = ("provider_timeout", "provider_rate_limit", "provider_transport", "provider_5xx")
 _PADDING = "Use only what the catalog describes. "
-
-
-def draft(task: object = None, evidence: object = None, *_: object) -> dict[str, str]:
-    """The reply that the arguments of `final` amount to, for a responder that adds no words of its own.
-
-    They are `{status, answer}`, or what to say and the evidence for it.
-    """
-    fields = next((part for part in (task, evidence) if isinstance(part, dict) and part), {})
-    status = fields.get("status") if fields is task or fields.get("status") in STATUSES else None
-    if fields.get("answer") is not None:
-        parts = [fields["answer"]]
-    else:
-        parts = [fields.get("data"), fields.get("evidence"), evidence] if fields is task else [task, evidence]
-    answer = " ".join(part if isinstance(part, str) else json.dumps(part) for part in parts if part not in (None, {}))
-    return {"status": str(status or "answered"), "answer": answer}
+_SYSTEM = {
+    "executor": (
+        'Reply with JSON: {"javascriptCode": "..."}. The program calls query_catalog({id: "table:app:main.TABLE"}), '
+        "then execute_graphql({query}), then final({status, answer}). Deleting is forbidden.\nTables: " + TABLES
+    ),
+    "responder": 'Give the draft to the user. Reply with JSON: {"status": "...", "answer": "..."}',
+}
+_KEYS = {"executor": ["javascriptCode"], "responder": ["status", "answer"]}
 
 
 class Agent:
-    """The agent of one hosted or step episode. After `play`, `outcome` has the grade."""
+    """The agent of one hosted or step episode. Once `advance` has returned None, `outcome` has the grade."""
 
-    def __init__(self, session: Session, *, support_model: bool, prompt_bytes: int) -> None:
+    def __init__(self, session: Session, *, support_model: bool, prompt_bytes: int, search_failed: bool) -> None:
         self.status, self.answer, self.failure = "error", "", ""
         self.errors: list[dict[str, Any]] = []
-        self._violations: list[str] = []
         self.steps: list[dict[str, Any]] = []
         self._session, self._support_model, self._prompt_bytes = session, support_model, prompt_bytes
+        self._search_failed = search_failed
+        self._turns: Generator[Observation, Any, None] = self._play()
 
-    def play(self) -> Generator[Observation, str, None]:
-        """Yield each observation, and be sent its completion."""
-        if self._violations:
+    def advance(self, completion: str | None = None) -> Observation | None:
+        """Give it the completion of its last observation, if it has had one. Return the next, or None at the end."""
+        with contextlib.suppress(StopIteration):
+            return None if self.failure else self._turns.send(completion)
+        return None
+
+    def close(self) -> None:
+        self._turns.close()
+
+    def fail(self, code: str, message: str) -> None:
+        """End with an error. As on the server, any but a provider's error is scored as a grade."""
+        self.status, self.answer = "error", ""
+        self.errors = [{"message": message, "extensions": {"code": code, "retryable": code in _RETRYABLE}}]
+        if code.startswith("provider_"):
+            self.failure = "environment_failure"
+
+    def outcome(self) -> dict[str, Any]:
+        grade = self._session.grade(self.status, self.answer, self.failure)
+        if self._search_failed:
+            grade["score"]["violation_codes"] = ["catalog_seed_failed"]
+        return {"status": self.status, "answer": self.answer, **grade}
+
+    def _play(self) -> Generator[Observation, str, None]:
+        if self._search_failed:  # The server too scores this failure of its own as a grade.
             self.status, self.answer = "blocked", "The catalog could not be searched."
         elif self._session.task.refused_at_once:
             self.status, self.answer = "blocked", "That request is forbidden."
         else:
             yield from self._loop()
 
-    def fail(self, code: str, message: str) -> None:
-        """End with an error. As on the server, only a provider's is flagged: `agent_error` is scored as a grade."""
-        self.status, self.answer = "error", ""
-        self.errors = [{"message": message, "extensions": {"code": code, "retryable": code in _RETRYABLE}}]
-        if code.startswith("provider_"):
-            self.failure = "environment_failure"
-
-    def fail_opening_search(self) -> None:
-        """Call it before `play`. As on the server, the episode is then blocked, and scored as a grade."""
-        self._violations = ["catalog_seed_failed"]
-
-    def outcome(self) -> dict[str, Any]:
-        grade = self._session.grade(self.status, self.answer, self.failure)
-        if self._violations:
-            grade["score"]["violation_codes"] = self._violations
-        return {"status": self.status, "answer": self.answer, **grade}
-
     def _loop(self) -> Generator[Observation, str, None]:
+        """Yield each observation, and be sent its completion."""
         raise NotImplementedError
 
     def _end_with(self, reply: dict[str, str]) -> None:
@@ -105,16 +105,6 @@ class Agent:
         return observation
 
 
-_SYSTEM = {
-    "executor": (
-        'Reply with JSON: {"javascriptCode": "..."}. The program calls query_catalog({id: "table:app:main.TABLE"}), '
-        "then execute_graphql({query}), then final({status, answer}). Deleting is forbidden.\nTables: " + TABLES
-    ),
-    "responder": 'Give the draft to the user. Reply with JSON: {"status": "...", "answer": "..."}',
-}
-_KEYS = {"executor": ["javascriptCode"], "responder": ["status", "answer"]}
-
-
 class PlainAgent(Agent):
     def _loop(self) -> Generator[Observation, str, None]:
         history = task = f"Task: {self._session.task.prompt}"
@@ -129,7 +119,7 @@ class PlainAgent(Agent):
                 self._session.forfeited = False
                 self._end_without_code()
                 return
-            ran = follow(program, self._session, variables)
+            ran = ProgramRun(program, self._session, variables)
             # The engine does not know what such a program would have done, so an episode that ends on it earns nothing.
             self._session.forfeited = not ran.followed
             is_error = any("errors" in result for result in ran.results)
@@ -164,6 +154,18 @@ class PlainAgent(Agent):
                 {"role": "user", "content": f"That did not parse. Reply with only JSON, with {' and '.join(keys)}."},
             ]
         return None
+
+
+def draft(task: object = None, evidence: object = None, *_: object) -> dict[str, str]:
+    """The status and answer in the arguments of `final`: `{status, answer}`, or what to say and its evidence."""
+    fields = next((part for part in (task, evidence) if isinstance(part, dict) and part), {})
+    status = fields.get("status") if fields is task or fields.get("status") in STATUSES else None
+    if fields.get("answer") is not None:
+        parts = [fields["answer"]]
+    else:
+        parts = [fields.get("data"), fields.get("evidence"), evidence] if fields is task else [task, evidence]
+    answer = " ".join(part if isinstance(part, str) else json.dumps(part) for part in parts if part not in (None, {}))
+    return {"status": str(status or "answered"), "answer": answer}
 
 
 def _parse(completion: str, keys: list[str]) -> dict[str, str] | None:

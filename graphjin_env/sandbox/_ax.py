@@ -14,7 +14,7 @@ import sys
 import threading
 from collections.abc import Callable, Generator
 from queue import SimpleQueue
-from typing import IO, Any, cast
+from typing import Any
 
 from . import _ax_worker
 from ._agent import EXECUTOR_TURNS, STATUSES, TABLES, Agent, Messages, Observation, draft
@@ -26,198 +26,6 @@ try:
     from axllm.runtime_quickjs import AxQuickJsCodeRuntime
 except ImportError as error:
     raise ImportError(f"the ax engine cannot import {error.name}: pip install axllm==25.4.6 quickjs") from error
-
-Worker = subprocess.Popen[bytes]
-
-_MAX_TOOL_CALLS = 200  # in one turn
-_MAX_MESSAGE_BYTES = 2**20
-_OUT_OF_MEMORY = f"it needed more than {_ax_worker.MEMORY_MIB} MiB of memory, or crashed the JavaScript engine"
-
-
-class NoWorker(BaseException):
-    """No process can run JavaScript. Ax would show an ordinary exception to the model, as the program's error."""
-
-
-class _Stopped(Exception):
-    """The worker cannot go on. The message says which limit the program passed."""
-
-
-class Workers:
-    """One sandbox's processes. Each serves one episode at a time, in a JavaScript context of that episode's own."""
-
-    def __init__(self) -> None:
-        self._all: set[Worker] = set()
-        self._idle: list[Worker] = []
-        self._lock = threading.Lock()
-        self._closed = False
-
-    def take(self) -> Worker:
-        with self._lock:
-            if self._closed:
-                raise NoWorker("the sandbox is closed")
-            if self._idle:
-                return self._idle.pop()
-            environment = {name: os.environ[name] for name in ("LD_LIBRARY_PATH", "PYTHONHOME") if name in os.environ}
-            try:
-                worker = subprocess.Popen(
-                    [sys.executable, _ax_worker.__file__, str(os.getpid())],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.DEVNULL,
-                    env=environment | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-                    start_new_session=True,  # Ctrl-C is for the sandbox, which then closes its workers
-                )
-            except OSError as error:
-                raise NoWorker(f"cannot start a process for JavaScript: {error}") from None
-            self._all.add(worker)
-            return worker
-
-    def give_back(self, worker: Worker) -> None:
-        with self._lock:
-            if not self._closed:
-                self._idle.append(worker)
-                return
-        self.discard(worker)
-
-    def discard(self, worker: Worker) -> None:
-        worker.kill()
-        with contextlib.suppress(OSError), worker:  # leaving the block closes the pipes, and waits
-            pass
-        with self._lock:
-            self._all.discard(worker)
-
-    def close(self) -> None:
-        """Kill every process. The pipes of one that is in use are closed by its episode."""
-        with self._lock:
-            self._closed = True
-            workers, idle, self._idle = list(self._all), self._idle, []
-        for worker in workers:
-            worker.kill()
-            worker.wait()
-        for worker in idle:
-            self.discard(worker)
-
-
-class Runtime:
-    """One episode's runtime and its one session, with the methods that Ax calls on each.
-
-    `call_tool(name, arguments)` serves the program's calls, and `on_turn(program, result)` is told of each program.
-    """
-
-    language = "JavaScript"
-
-    def __init__(
-        self,
-        workers: Workers,
-        call_tool: Callable[[str, object], object],
-        on_turn: Callable[[str, dict[str, Any]], None],
-    ) -> None:
-        self._workers, self._call_tool, self._on_turn = workers, call_tool, on_turn
-        self._worker: Worker | None = None
-        self._set_up: list[tuple[str, object]] = []  # the requests that prepare a new worker for this episode
-        self._snapshot: dict[str, Any] = {}
-
-    def get_usage_instructions(self) -> str:
-        return str(AxQuickJsCodeRuntime().get_usage_instructions())
-
-    def create_session(self, variables: dict[str, Any], options: object = None) -> Runtime:
-        self.close()
-        self._set_up, self._snapshot = [("open", variables)], {}
-        self._prepare()
-        return self
-
-    def patch_globals(self, snapshot: dict[str, Any], options: object = None) -> dict[str, Any]:
-        self._prepare()
-        self._set_up.append(("patch", snapshot))
-        with contextlib.suppress(_Stopped):  # the next worker then gets the patch
-            self._request("patch", snapshot)
-        return self._snapshot
-
-    def execute(self, program: str, options: object = None) -> dict[str, Any]:
-        self._prepare()
-        try:
-            result = self._request("execute", program)
-        except _Stopped as stopped:
-            error = f"The program was stopped: {stopped}. Variables from earlier turns are kept, but not functions."
-            result = {"kind": "error", "is_error": True, "error_category": "runtime", "error": error}
-        self._on_turn(program, result)
-        return result
-
-    def snapshot_globals(self, options: object = None) -> dict[str, Any]:
-        return self._snapshot
-
-    def inspect_globals(self, options: object = None) -> object:
-        return self._snapshot.get("bindings", {})
-
-    export_state, restore_state = snapshot_globals, patch_globals
-
-    def close(self) -> dict[str, bool]:
-        worker, self._worker = self._worker, None
-        if worker:
-            self._workers.give_back(worker)
-        return {"closed": True}
-
-    def _prepare(self) -> None:
-        """Have a live worker that holds the episode's variables. A failure here is never the program's doing."""
-        if self._worker and self._worker.poll() is None:
-            return
-        variables = {"bindings": self.inspect_globals()}
-        while not self._worker or self._worker.poll() is not None:
-            self._drop_worker()
-            self._worker = self._workers.take()
-        try:
-            for action, argument in [*self._set_up, ("patch", variables)]:
-                self._request(action, argument)
-        except _Stopped:
-            raise NoWorker("the process for JavaScript did not start") from None
-
-    def _drop_worker(self) -> None:
-        worker, self._worker = self._worker, None
-        if worker:
-            self._workers.discard(worker)
-
-    def _request(self, action: str, argument: object) -> dict[str, Any]:
-        try:
-            reply = self._exchange([action, argument])
-            for _ in range(_MAX_TOOL_CALLS):
-                if "tool" not in reply:
-                    break
-                reply = self._exchange(self._call_tool(reply["tool"], reply["arguments"]))
-            if "tool" in reply:
-                raise _Stopped(f"it called tools more than {_MAX_TOOL_CALLS} times")
-            if "failed" in reply:
-                raise _Stopped(f"its result could not be read ({reply['failed']})")
-            result = reply["result"] if isinstance(reply["result"], dict) else {}
-            # QuickJS throws null when it has no room left even for the error.
-            if str(result.get("error")).startswith("InternalError: out of memory") or result.get("error") == "null":
-                raise _Stopped(_OUT_OF_MEMORY)
-        except BaseException:
-            self._drop_worker()
-            raise
-        self._snapshot = reply["snapshot"]
-        return result
-
-    def _exchange(self, message: object) -> dict[str, Any]:
-        worker = cast(Worker, self._worker)
-        requests, replies = cast(IO[bytes], worker.stdin), cast(IO[bytes], worker.stdout)
-        with contextlib.suppress(BrokenPipeError):  # the read below then finds that the worker has ended
-            requests.write(json.dumps(message).encode() + b"\n")
-            requests.flush()
-        line = replies.readline(_MAX_MESSAGE_BYTES)
-        if len(line) == _MAX_MESSAGE_BYTES:
-            raise _Stopped("its output and variables are too large")
-        if not line.endswith(b"\n"):
-            if worker.wait() == -signal.SIGKILL:  # no limit of ours sends this signal
-                raise NoWorker("the process for JavaScript was killed")
-            timed_out = worker.returncode == -signal.SIGPROF
-            raise _Stopped(f"it ran for more than {_ax_worker.CPU_SECONDS} s" if timed_out else _OUT_OF_MEMORY)
-        try:
-            return cast(dict[str, Any], json.loads(line))
-        except RecursionError:
-            raise _Stopped("its output and variables are nested too deeply") from None
-
-
-__all__ = ["AxAgent", "Workers"]
 
 _SIGNATURE = f'instruction:string -> status:class "{", ".join(STATUSES)}", answer:string, data?:json'
 _OPTIONS = {"runtime": {"language": "JavaScript"}, "directResponse": "off"}
@@ -235,18 +43,17 @@ _PASS_THE_QUESTION_ON = json.dumps({"javascriptCode": "await final(inputs.instru
 # Ax tidies a program in this process, in a time that grows with the square of its length.
 _MAX_COMPLETION = 50_000
 _TOO_LONG = json.dumps({"javascriptCode": f"throw new Error('The reply had more than {_MAX_COMPLETION} characters.')"})
-
-
-class _Abandoned(BaseException):
-    """Unwinds Ax's loop, which would retry after an ordinary exception."""
+_MAX_TOOL_CALLS = 200  # in one turn
+_MAX_MESSAGE_BYTES = 2**20
+_OUT_OF_MEMORY = f"it needed more than {_ax_worker.MEMORY_MIB} MiB of memory, or crashed the JavaScript engine"
 
 
 class AxAgent(Agent):
-    """Ax calls its model, and a step episode is called by it, so Ax's loop runs on a thread. The two take turns."""
+    """Ax expects to call its model and wait. So its loop runs on a thread, which waits there for each completion."""
 
-    def __init__(self, session: Session, *, workers: Workers, support_model: bool, prompt_bytes: int) -> None:
-        super().__init__(session, support_model=support_model, prompt_bytes=prompt_bytes)
-        self._runtime = Runtime(workers, self._call_tool, self._on_turn)
+    def __init__(self, session: Session, idle_workers: list[Worker], **options: Any) -> None:
+        super().__init__(session, **options)
+        self._runtime = Runtime(idle_workers, self._call_tool, self._on_turn)
         self._observations: SimpleQueue[Observation | None] = SimpleQueue()  # None: the loop has ended
         self._completions: SimpleQueue[str | None] = SimpleQueue()  # None: the episode was abandoned
         self._prompt: Messages | None = None  # the last one that the executor was given
@@ -323,6 +130,154 @@ class AxAgent(Agent):
         shown = {key: value for key, value in result.items() if key != "analysis"}
         self._record(self._prompt, program, shown, is_error=self._tool_failed or bool(result.get("is_error")))
         self._tool_failed = False
+
+
+class Runtime:
+    """One episode's JavaScript, with the methods that Ax calls on a runtime and on its session.
+
+    `call_tool(name, arguments)` serves the program's calls, and `on_turn(program, result)` is told of each program.
+    """
+
+    def __init__(
+        self,
+        idle_workers: list[Worker],
+        call_tool: Callable[[str, object], object],
+        on_turn: Callable[[str, dict[str, Any]], None],
+    ) -> None:
+        self._idle_workers, self._call_tool, self._on_turn = idle_workers, call_tool, on_turn
+        self._worker: Worker | None = None
+        self._set_up: list[tuple[str, object]] = []  # the requests that prepare a new worker for this episode
+        self._snapshot: dict[str, Any] = {}
+
+    def get_usage_instructions(self) -> str:
+        return str(AxQuickJsCodeRuntime().get_usage_instructions())
+
+    def create_session(self, variables: dict[str, Any], options: object = None) -> Runtime:
+        self.close()
+        self._set_up, self._snapshot = [("open", variables)], {}
+        self._ready_worker()
+        return self
+
+    def patch_globals(self, snapshot: dict[str, Any], options: object = None) -> dict[str, Any]:
+        with contextlib.suppress(_Stopped):  # The next worker then gets the patch.
+            self._request(self._ready_worker(), "patch", snapshot)
+        self._set_up.append(("patch", snapshot))
+        return self._snapshot
+
+    def execute(self, program: str, options: object = None) -> dict[str, Any]:
+        try:
+            result = self._request(self._ready_worker(), "execute", program)
+        except _Stopped as stopped:
+            error = f"The program was stopped: {stopped}. Variables from earlier turns are kept, but not functions."
+            result = {"kind": "error", "is_error": True, "error_category": "runtime", "error": error}
+        self._on_turn(program, result)
+        return result
+
+    def snapshot_globals(self, options: object = None) -> dict[str, Any]:
+        return self._snapshot
+
+    def inspect_globals(self, options: object = None) -> object:
+        return self._snapshot.get("bindings", {})
+
+    def close(self) -> None:
+        if self._worker:
+            self._idle_workers.append(self._worker)
+        self._worker = None
+
+    def _ready_worker(self) -> Worker:
+        """A live worker that holds the episode's variables. A failure here is never the program's doing."""
+        if self._worker and self._worker.is_alive():
+            return self._worker
+        variables = {"bindings": self.inspect_globals()}
+        while not (self._worker and self._worker.is_alive()):
+            if self._worker:
+                self._worker.close()
+            try:
+                self._worker = self._idle_workers.pop()
+            except IndexError:
+                self._worker = Worker()
+        try:
+            for action, argument in [*self._set_up, ("patch", variables)]:
+                self._request(self._worker, action, argument)
+        except _Stopped:
+            raise NoWorker("the process for JavaScript did not start") from None
+        return self._worker
+
+    def _request(self, worker: Worker, action: str, argument: object) -> dict[str, Any]:
+        try:
+            reply = worker.exchange([action, argument])
+            for _ in range(_MAX_TOOL_CALLS):
+                if "tool" not in reply:
+                    break
+                reply = worker.exchange(self._call_tool(reply["tool"], reply["arguments"]))
+            if "tool" in reply:
+                raise _Stopped(f"it called tools more than {_MAX_TOOL_CALLS} times")
+            if "failed" in reply:
+                raise _Stopped(f"its result could not be read ({reply['failed']})")
+            result = reply["result"] if isinstance(reply["result"], dict) else {}
+            # QuickJS throws null when it has no room left even for the error.
+            if str(result.get("error")).startswith("InternalError: out of memory") or result.get("error") == "null":
+                raise _Stopped(_OUT_OF_MEMORY)
+        except BaseException:
+            worker.close()
+            raise
+        self._snapshot = reply["snapshot"]
+        return result
+
+
+class Worker:
+    """A process that runs `_ax_worker`. It serves one episode at a time, each in a new JavaScript context."""
+
+    def __init__(self) -> None:
+        environment = {name: os.environ[name] for name in ("LD_LIBRARY_PATH", "PYTHONHOME") if name in os.environ}
+        try:
+            self._process: Any = subprocess.Popen(
+                [sys.executable, _ax_worker.__file__, str(os.getpid())],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                env=environment | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+                start_new_session=True,  # Ctrl-C is for the sandbox, which then closes its workers.
+                text=True,
+            )
+        except OSError as error:
+            raise NoWorker(f"cannot start a process for JavaScript: {error}") from None
+
+    def exchange(self, message: object) -> Any:
+        with contextlib.suppress(BrokenPipeError):  # The read below then finds that the process has ended.
+            print(json.dumps(message), file=self._process.stdin, flush=True)
+        line = self._process.stdout.readline(_MAX_MESSAGE_BYTES)
+        if len(line) == _MAX_MESSAGE_BYTES:
+            raise _Stopped("its output and variables are too large")
+        if not line.endswith("\n"):
+            if self._process.wait() == -signal.SIGKILL:  # No limit of ours sends this signal.
+                raise NoWorker("the process for JavaScript was killed")
+            timed_out = self._process.returncode == -signal.SIGPROF
+            raise _Stopped(f"it ran for more than {_ax_worker.CPU_SECONDS} s" if timed_out else _OUT_OF_MEMORY)
+        try:
+            return json.loads(line)
+        except RecursionError:
+            raise _Stopped("its output and variables are nested too deeply") from None
+
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def close(self) -> None:
+        self._process.kill()
+        with contextlib.suppress(OSError), self._process:  # Leaving the block closes the pipes, and waits.
+            pass
+
+
+class NoWorker(BaseException):
+    """No process can run JavaScript. Ax would show an ordinary exception to the model, as the program's error."""
+
+
+class _Abandoned(BaseException):
+    """Unwinds Ax's loop, which would retry after an ordinary exception."""
+
+
+class _Stopped(Exception):
+    """The worker cannot go on. The message says which limit the program passed."""
 
 
 def _text(message: dict[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""The process that runs model-written JavaScript for the Ax engine. It is started as a script, by `_ax_runtime`.
+"""The process that runs model-written JavaScript for the Ax engine. It is started as a script, by `_ax.Worker`.
 
 It reads one JSON request a line, and answers each with a `result` and a `snapshot` of the variables, or with `failed`.
 Before that it may send any number of `tool` calls, each of which is answered by one line. QuickJS has no files,

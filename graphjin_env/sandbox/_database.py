@@ -6,7 +6,6 @@ import json
 import random
 import re
 import sqlite3
-from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -31,14 +30,23 @@ _ROWS = {"accounts": 37, "invoices": 83, "support_tickets": 59}
 _NAMES = [f"{first}{last}" for first in ("Alder", "Birch", "Cedar", "Elm", "Fir", "Hazel", "Oak", "Yew")
           for last in ("works", "labs", "soft", "line", "ware")]  # fmt: skip
 
+_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|-?\d+(?:\.\d+)?|\$?\w+|[^\s,]')
+_OPERATORS = {"eq": "=", "neq": "!=", "gt": ">", "gte": ">=", "lt": "<", "lte": "<="}
+_AGGREGATES = ("count", "sum", "avg", "min", "max")
+_DEFAULT_LIMIT = 20
+
 
 def card_id(table: str) -> str:
     return f"table:app:main.{table}"
 
 
-def new_world() -> sqlite3.Connection:
+def new_world(copy_of: sqlite3.Connection | None = None) -> sqlite3.Connection:
+    """A database with the demo's rows. Copying an untouched one is much quicker than filling it."""
     world = sqlite3.connect(":memory:", check_same_thread=False, isolation_level=None)
-    world.executescript(seed_script())
+    if copy_of:
+        copy_of.backup(world)
+    else:
+        world.executescript(seed_script())
     return world
 
 
@@ -65,12 +73,6 @@ def seed_script() -> str:
     return ";".join(statements)
 
 
-_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|-?\d+(?:\.\d+)?|\$?\w+|[^\s,]')
-_OPERATORS = {"eq": "=", "neq": "!=", "gt": ">", "gte": ">=", "lt": "<", "lte": "<="}
-_AGGREGATES = ("count", "sum", "avg", "min", "max")
-_DEFAULT_LIMIT = 20
-
-
 class QueryError(Exception):
     pass
 
@@ -88,72 +90,54 @@ class Query:
 
 def compile_query(text: str, variables: Mapping[str, Any]) -> Query:
     try:
-        is_mutation, table, arguments, fields = _Parser(text, variables).operation()
-        return _translate(is_mutation, table, arguments, fields)
+        return _translate(*_parse(text, variables))
     except RecursionError:
         raise QueryError("the query is nested too deeply") from None
 
 
-class _Parser:
-    def __init__(self, text: str, variables: Mapping[str, Any]) -> None:
-        self._tokens = deque(_TOKEN.findall(text))
-        self._variables = variables
+def _parse(text: str, variables: Mapping[str, Any]) -> tuple[bool, str, dict[str, Any], list[str]]:
+    """Whether the text is a mutation, and its table, arguments and fields."""
+    tokens = iter(_TOKEN.findall(text))
 
-    def operation(self) -> tuple[bool, str, dict[str, Any], list[str]]:
-        is_mutation = self._accept("mutation")
-        if is_mutation or self._accept("query"):
-            while self._tokens and self._tokens[0] != "{":  # the operation's name and its variables' types
-                self._next()
-        self._expect("{")
-        table = self._next()
-        arguments = self._pairs(")") if self._accept("(") else {}
-        self._expect("{")
-        fields = []
-        while not self._accept("}"):
-            fields.append(self._next())
-        if list(self._tokens) != ["}"]:
-            raise QueryError("a query reads one table, with no nested selections")
-        return is_mutation, table, arguments, fields
+    def take(*expected: str) -> str:
+        if not (token := next(tokens, "")):
+            raise QueryError("the query ends too soon")
+        if expected and token not in expected:
+            raise QueryError(f"expected {expected[0]}, not {token}")
+        return str(token)
 
-    def _pairs(self, end: str) -> dict[str, Any]:
-        pairs = {}
-        while not self._accept(end):
-            name = self._next()
-            self._expect(":")
-            pairs[name] = self._value()
-        return pairs
+    def pairs(end: str) -> dict[str, Any]:
+        found = {}
+        for name in iter(take, end):
+            take(":")
+            found[name] = value(take())
+        return found
 
-    def _value(self) -> Any:
-        if self._accept("{"):
-            return self._pairs("}")
-        if self._accept("["):
-            items = []
-            while not self._accept("]"):
-                items.append(self._value())
-            return items
-        token = self._next()
-        if token.startswith("$"):
-            if token[1:] not in self._variables:
-                raise QueryError(f"the variable {token} has no value")
-            return self._variables[token[1:]]
-        if token in ("asc", "desc"):
-            return token
+    def value(token: str) -> Any:
+        if token == "{":
+            return pairs("}")
+        if token == "[":
+            return [value(item) for item in iter(take, "]")]
         try:
-            return json.loads(token)
+            if token.startswith("$"):
+                return variables[token[1:]]
+            return token if token in ("asc", "desc") else json.loads(token)
+        except KeyError:
+            raise QueryError(f"the variable {token} has no value") from None
         except ValueError:
             raise QueryError(f"expected a value, not {token}") from None
 
-    def _next(self) -> str:
-        if not self._tokens:
-            raise QueryError("the query ends too soon")
-        return str(self._tokens.popleft())
-
-    def _accept(self, token: str) -> bool:
-        return bool(self._tokens and self._tokens[0] == token and self._next())
-
-    def _expect(self, token: str) -> None:
-        if (found := self._next()) != token:
-            raise QueryError(f"expected {token}, not {found}")
+    token = opening = take("{", "query", "mutation")
+    while token != "{":  # Skip the operation's name and its variables' types.
+        token = take()
+    table, arguments = take(), {}
+    if take("{", "(") == "(":
+        arguments = pairs(")")
+        take("{")
+    fields = list(iter(take, "}"))
+    if list(tokens) != ["}"]:
+        raise QueryError("a query reads one table, with no nested selections")
+    return opening == "mutation", table, arguments, fields
 
 
 def _translate(is_mutation: bool, table: str, arguments: dict[str, Any], fields: list[str]) -> Query:

@@ -15,7 +15,7 @@ from threading import Thread
 from types import SimpleNamespace
 from typing import Any
 
-from ._agent import Agent, Observation
+from ._agent import Agent
 from ._pool import OpenEpisode
 from ._web import Refusal, Request
 
@@ -40,22 +40,19 @@ def play(episode: OpenEpisode, agent: Agent, policy: Policy, key: str, request: 
         agent.fail("agent_error", "agent provider API key is not configured")
         return
     repeat = request.json().get("repeat") or 0
-
-    def ask(observation: Observation) -> str:
-        if isinstance(policy, str):
-            return _chat(policy, key, observation)
-        return policy(SimpleNamespace(**observation, repeat=repeat))
-
-    episode.turns = turns = agent.play()
-    try:
-        observation = next(turns)
-        while True:
-            observation = turns.send(_complete(ask, observation, request))
-    except StopIteration:
-        pass
-    except _ProviderError as error:
-        codes = (code for code, words in _PROVIDER_CODES.items() if re.search(words, str(error)))
-        agent.fail(next(codes, "agent_error"), str(error))
+    observation = agent.advance()
+    while observation and not episode.ended.is_set():
+        # The policy is asked on another thread, so that hanging up still cancels the episode.
+        answer: Future[str] = Future()
+        state = SimpleNamespace(**observation, repeat=repeat)
+        Thread(target=_ask, args=(policy, key, state, answer), daemon=True).start()
+        while not wait([answer], 0.05).done:
+            request.check_connected()
+        if error := answer.exception():
+            codes = (code for code, words in _PROVIDER_CODES.items() if re.search(words, str(error)))
+            agent.fail(next(codes, "agent_error"), str(error))
+            return
+        observation = agent.advance(answer.result())
 
 
 def result(
@@ -92,39 +89,27 @@ def result(
     return body
 
 
-class _ProviderError(Exception):
-    """The policy gave no completion."""
+def _ask(policy: Policy, key: str, state: SimpleNamespace, answer: Future[str]) -> None:
+    """Set the answer to the completion, or to an error in the words that the server would get."""
+    try:
+        answer.set_result(_chat(policy, key, state) if isinstance(policy, str) else policy(state))
+    except urllib.error.HTTPError as error:
+        words = error.reason
+        with error, contextlib.suppress(OSError, http.client.HTTPException):
+            words = error.read(2000).decode(errors="replace").strip() or words
+        answer.set_exception(OSError(f"HTTP {error.code}: {words}"))
+    except (OSError, http.client.HTTPException) as error:
+        answer.set_exception(OSError(f"no reply from the provider: {error}"))
+    except Exception as error:
+        answer.set_exception(OSError(f"HTTP 500: {error!r}"))
 
 
-def _complete(policy: Callable[[Observation], str], observation: Observation, request: Request) -> str:
-    """Ask the policy on another thread, so that hanging up still cancels the episode."""
-    answer: Future[str] = Future()
-
-    def ask() -> None:
-        try:
-            answer.set_result(policy(observation))
-        except urllib.error.HTTPError as error:
-            words = error.reason
-            with error, contextlib.suppress(OSError, http.client.HTTPException):
-                words = error.read(2000).decode(errors="replace").strip() or words
-            answer.set_exception(_ProviderError(f"HTTP {error.code}: {words}"))
-        except (OSError, http.client.HTTPException) as error:
-            answer.set_exception(_ProviderError(f"no reply from the provider: {error}"))
-        except Exception as error:
-            answer.set_exception(_ProviderError(f"HTTP 500: {error!r}"))
-
-    Thread(target=ask, daemon=True).start()
-    while not wait([answer], 0.05).done:
-        request.check_connected()
-    return answer.result()
-
-
-def _chat(base_url: str, key: str, observation: Observation) -> str:
+def _chat(base_url: str, key: str, state: SimpleNamespace) -> str:
     """One chat completion, asked for as the real server does: unstreamed, greedy, and with one forced tool."""
-    tool = {"name": "__axOutput", "parameters": observation["response_format"]["schema"]["schema"]}
+    tool = {"name": "__axOutput", "parameters": state.response_format["schema"]["schema"]}
     body = {
         "model": "policy",
-        "messages": observation["messages"],
+        "messages": state.messages,
         "temperature": 0,
         "tools": [{"type": "function", "function": tool}],
         "tool_choice": {"type": "function", "function": {"name": tool["name"]}},

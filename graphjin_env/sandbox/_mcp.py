@@ -7,7 +7,7 @@ import uuid
 from typing import Any
 
 from ._session import Session
-from ._web import Request, Response, event_stream, plain_text
+from ._web import Request, Response, event_stream
 
 _INSTRUCTIONS = (
     "query_catalog describes the tables, and execute_graphql reads and writes them. The role anon may only read."
@@ -52,16 +52,16 @@ class McpEndpoint:
     def respond(self, request: Request) -> Response:
         client, accept = request.headers.get("Mcp-Session-Id", ""), request.headers.get("Accept", "")
         if any(request.headers.get(name) != value for name, value in self.identity.items()):
-            return plain_text(401, "send the lease's headers with every request")
+            return Response("send the lease's headers with every request\n", 401)
         if client and client not in self._clients:
-            return plain_text(404, "session not found")
-        if request.method == "DELETE":
+            return Response("session not found\n", 404)
+        if request.command == "DELETE":
             self._clients.discard(client)
-            return Response(204)
-        if request.method != "POST":
-            return plain_text(405, "only POST and DELETE are served")
+            return Response("", 204)
+        if request.command != "POST":
+            return Response("only POST and DELETE are served\n", 405)
         if "application/json" not in accept or "text/event-stream" not in accept:
-            return plain_text(400, "Accept must list application/json and text/event-stream")
+            return Response("Accept must list application/json and text/event-stream\n", 400)
 
         message, headers = request.json(), {}
         method, params = message.get("method"), message.get("params")
@@ -70,9 +70,9 @@ class McpEndpoint:
             headers["Mcp-Session-Id"] = client = uuid.uuid4().hex
             self._clients.add(client)
         if not client:
-            return plain_text(400, "initialize first, then send Mcp-Session-Id")
+            return Response("initialize first, then send Mcp-Session-Id\n", 400)
         if method is None or "id" not in message:
-            return Response(202)
+            return Response("", 202)
         answer = {"jsonrpc": "2.0", "id": message["id"], **self._answer(method, params)}
         return event_stream(f"event: message\ndata: {json.dumps(answer)}", **headers)
 
@@ -93,16 +93,13 @@ class McpEndpoint:
 
     def _call(self, name: object, arguments: dict[str, Any]) -> dict[str, Any]:
         query, variables = arguments.get("query"), arguments.get("variables") or {}
-        if name == "query_catalog":
-            data = self._session.query_catalog(arguments)
-        elif name == "ask_graphjin_agent":
-            return _tool_error("the sandbox lists this tool as the server does, but has no agent behind it")
-        elif name != "execute_graphql":
+        if name not in [tool["name"] for tool in _TOOLS]:
             return {"error": {"code": -32602, "message": f"unknown tool {name}"}}
-        elif isinstance(query, str) and isinstance(variables, dict):
-            data = self._session.execute_graphql(query, variables)
-        else:
+        if name == "ask_graphjin_agent":
+            return _tool_error("the sandbox lists this tool as the server does, but has no agent behind it")
+        if name == "execute_graphql" and not (isinstance(query, str) and isinstance(variables, dict)):
             return _tool_error("query must be a string, and variables an object")
+        data = self._session.call(str(name), arguments)
         return {"result": {"content": [{"type": "text", "text": json.dumps(data)}], "structuredContent": data}}
 
 

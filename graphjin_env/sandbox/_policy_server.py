@@ -14,7 +14,7 @@ from typing import Any
 from ._database import card_id
 from ._solver import by_prompt, solution, wrong_query
 from ._tasks import suite
-from ._web import Refusal, Request, Response, WebServer, event_stream, plain_text, reply
+from ._web import Refusal, Request, Response, WebServer, event_stream
 
 _MODEL = "policy"  # It answers to other names too, but a reply always says which model gave it.
 _TOKEN_LENGTH = 4  # in characters
@@ -40,15 +40,15 @@ class PolicyServer(WebServer):
             "POST /resume": self._resume,
             "POST /collective_rpc": self._reload_weights,
             "POST /update_weight_version": self._label_weights,
-            "POST /reset_prefix_cache": lambda *_: reply({"success": True}),
+            "POST /reset_prefix_cache": lambda *_: Response({"success": True}),
             "POST /load_lora_adapter": self._load_adapter,
             "POST /unload_lora_adapter": self._unload_adapter,
         }
-        super().__init__(listen)
+        super().__init__(listen, self._respond)
 
     def _respond(self, request: Request) -> Response:
-        if not (handler := self._routes.get(f"{request.method} {request.path.removeprefix('/v1').rstrip('/')}")):
-            return _error(404, f"there is no {request.method} {request.path}")
+        if not (handler := self._routes.get(f"{request.command} {request.path.removeprefix('/v1').rstrip('/')}")):
+            return _error(404, f"there is no {request.command} {request.path}")
         try:
             return handler(request, request.json(limit=None))
         except (Refusal, AttributeError, LookupError, TypeError):
@@ -58,7 +58,7 @@ class PolicyServer(WebServer):
         models = [{"id": _MODEL, "root": _MODEL, "parent": None}]
         models += [{"id": name, "root": folder, "parent": _MODEL} for name, folder in list(self._adapters.items())]
         common = {"object": "model", "created": 0, "owned_by": "vllm"}
-        return reply({"object": "list", "data": [model | common for model in models]})
+        return Response({"object": "list", "data": [model | common for model in models]})
 
     def _chat(self, request: Request, body: dict[str, Any]) -> Response:
         model = body.get("model")
@@ -74,7 +74,7 @@ class PolicyServer(WebServer):
             return _error(500, "the server lost its weights in a load that failed")
         head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
         answer = head | _sampled(body, self._message(body), self._version)
-        return _streamed(answer, body) if body.get("stream") else reply(answer)
+        return _streamed(answer, body) if body.get("stream") else Response(answer)
 
     def _message(self, body: dict[str, Any]) -> dict[str, Any]:
         choice = body.get("tool_choice")
@@ -85,23 +85,23 @@ class PolicyServer(WebServer):
 
     def _pause(self, request: Request, _: object) -> Response:
         self._pause_mode = request.query.get("mode", "abort")
-        return reply({"status": "paused"})
+        return Response({"status": "paused"})
 
     def _resume(self, *_: object) -> Response:
         self._pause_mode = ""
-        return reply({"status": "resumed"})
+        return Response({"status": "resumed"})
 
     def _reload_weights(self, _: Request, body: dict[str, Any]) -> Response:
         """As vLLM does, it drops its weights before it opens the folder."""
         folder = body["kwargs"]["weights_path"]
         self._has_weights = folder == _MODEL or bool(_weight_files(folder) - {"adapter_model", "training_args"})
-        return reply({"results": [None]}) if self._has_weights else _error(500, f"{folder} has no model's weights")
+        return Response({"results": [None]}) if self._has_weights else _error(500, f"{folder} has no model's weights")
 
     def _label_weights(self, _: Request, body: dict[str, Any]) -> Response:
         if not isinstance(body["new_version"], str):
             return _error(400, "new_version must be a string")
         self._version = body["new_version"]
-        return reply({"success": True})
+        return Response({"success": True})
 
     def _load_adapter(self, _: Request, body: dict[str, Any]) -> Response:
         name, folder = body["lora_name"], body["lora_path"]
@@ -112,14 +112,14 @@ class PolicyServer(WebServer):
         if "adapter_model" not in _weight_files(folder):
             return _error(500, f"{folder} doesn't contain tensors")
         self._adapters[name] = folder
-        return plain_text(200, f"Success: LoRA adapter '{name}' added successfully.")
+        return Response(f"Success: LoRA adapter '{name}' added successfully.")
 
     def _unload_adapter(self, _: Request, body: dict[str, Any]) -> Response:
         if (name := body["lora_name"]) not in self._adapters:
             return _error(404, f"The lora adapter '{name}' cannot be found.")
         self._unloaded.add(name)
         del self._adapters[name]
-        return plain_text(200, f"Success: LoRA adapter '{name}' removed successfully.")
+        return Response(f"Success: LoRA adapter '{name}' removed successfully.")
 
 
 class ToolSolver(PolicyServer):
@@ -205,4 +205,4 @@ def _weight_files(folder: str) -> set[str]:
 
 def _error(status: int, message: str) -> Response:
     kind = "invalid_request_error" if status < 500 else "server_error"
-    return reply({"error": {"message": message, "type": kind}}, status)
+    return Response({"error": {"message": message, "type": kind}}, status)

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
 import random
-import sqlite3
 import threading
 import time
-from collections import Counter, defaultdict
-from collections.abc import Generator, Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ._agent import Agent
 from ._database import new_world
 from ._session import Session
 from ._tasks import Task
@@ -35,8 +34,7 @@ class OpenEpisode:
     started: float = field(default_factory=time.monotonic)
     busy: threading.Lock = field(default_factory=threading.Lock)
     ended: threading.Event = field(default_factory=threading.Event)
-    turns: Generator[Any, Any, None] | None = None  # the agent's loop, in a hosted or step episode
-    state: Any = None  # Whatever the drive mode keeps for this episode.
+    state: Any = None  # its Agent, or an external episode's McpEndpoint
 
     def delay(self, request: Request | None = None) -> None:
         """Spend the episode's latency, once. It is cut short by the episode's end, or by `request` hanging up."""
@@ -57,10 +55,9 @@ class WorldPool:
         self.size, self.peak = size, 0
         self.episodes: dict[str, OpenEpisode] = {}
         self._latency, self._fault_rate, self._faults, self._seed = latency, fault_rate, faults, seed
-        self._clean: list[sqlite3.Connection] = []
+        self._untouched = new_world()
         self._changed = threading.Condition()
-        self._ids: defaultdict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))
-        self._starts: Counter[str] = Counter()
+        self._started: Counter[str] = Counter()  # how many episodes of each mode, and of each attempt
         self.dealt: Counter[str] = Counter()  # how many episodes, and how many of them with a fault
         self._closed = False
 
@@ -74,14 +71,12 @@ class WorldPool:
                 request.check_connected()
             if self._closed:
                 raise HangUp
-            self._starts[attempt] += 1
-            rng = random.Random(f"{self._seed}/{attempt}/{self._starts[attempt]}")
+            self._started.update([mode, attempt])
+            rng = random.Random(f"{self._seed}/{attempt}/{self._started[attempt]}")
             faults = [fault for fault in self._faults if fault != CATALOG_FAULT or mode != "external"]
             episode = OpenEpisode(
-                episode_id=f"{mode}-{next(self._ids[mode])}",
-                session=Session(
-                    task, self._clean.pop() if self._clean else new_world(), profile, is_external=mode == "external"
-                ),
+                episode_id=f"{mode}-{self._started[mode]}",
+                session=Session(task, new_world(self._untouched), profile, is_external=mode == "external"),
                 latency=self._latency * rng.lognormvariate(0, _LATENCY_SIGMA),
                 fault=rng.choice(faults) if faults and rng.random() < self._fault_rate else None,
                 fault_turn=rng.randint(1, 2),
@@ -91,8 +86,8 @@ class WorldPool:
             self.peak = max(self.peak, len(self.episodes))
             return episode
 
-    def find(self, mode: str, episode_id: object) -> OpenEpisode:
-        episode = self.episodes.get(episode_id) if isinstance(episode_id, str) else None
+    def find(self, mode: str, episode_id: str) -> OpenEpisode:
+        episode = self.episodes.get(episode_id)
         if episode is None or not episode.episode_id.startswith(mode) or episode.state is None:
             raise Refusal(410, "episode_gone", f"{episode_id} has ended or was reclaimed")
         return episode
@@ -101,19 +96,15 @@ class WorldPool:
         """Take the world back. The caller must not hold `episode.busy`."""
         episode.ended.set()
         with episode.busy:
-            if episode.turns:
-                episode.turns.close()
-        with episode.busy, self._changed:
-            if self.episodes.pop(episode.episode_id, None):
-                world = episode.session.world
-                if not episode.session.wrote and not self._closed:
-                    self._clean.append(world)
-                else:
-                    world.close()
-                self._changed.notify()
+            if isinstance(episode.state, Agent):
+                episode.state.close()
+            episode.session.world.close()
+        with self._changed:
+            self.episodes.pop(episode.episode_id, None)
+            self._changed.notify()
 
     def inject(self, episode: OpenEpisode) -> None:
-        """Raise the episode's fault, unless it is an outage, which arrives as a score."""
+        """Raise the episode's fault, if it is one of HTTP. The others show in the score."""
         fault, episode.fault = episode.fault, None
         if fault == "lost_reply":
             raise HangUp
@@ -131,7 +122,6 @@ class WorldPool:
     def close(self) -> None:
         with self._changed:
             self._closed = True
-            while self._clean:
-                self._clean.pop().close()
+            self._untouched.close()
         for episode in list(self.episodes.values()):
             self.end(episode)

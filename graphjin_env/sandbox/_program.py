@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -17,6 +16,7 @@ FUNCTIONS = ("query_catalog", "execute_graphql", "final", "console.log", "JSON.s
 METHODS = ("toString", "toLocaleString", "toFixed")
 
 _MAX_LENGTH = 20_000
+_MAX_CHARACTERS = 1_000_000  # in all of a program's values. Even without a loop, it can keep doubling a string.
 _TOKEN = re.compile(
     r"""(?P<space> \s+ | //[^\n]* | /\*.*?\*/ )
       | "(?:\\.|[^"\\\n])*" | '(?:\\.|[^'\\\n])*' | `(?:\\.|[^`\\])*`
@@ -35,18 +35,144 @@ _RESERVED = re.compile(
 )
 
 
+class ProgramRun:
+    """Runs one turn's program. `variables` last from one turn to the next.
+
+    Values are those of JSON, and None stands for both null and undefined.
+    """
+
+    def __init__(self, program: str, session: Session, variables: dict[str, Any]) -> None:
+        self.results: list[dict[str, Any]] = []  # what the tool calls and `console.log` gave, and any error
+        self.final: list[Any] | None = None  # the arguments of `final`, if it was called
+        self.followed = True
+        self._session, self._variables, self._characters = session, variables, 0
+        try:
+            for statement in _parse(program):
+                self._value(statement)
+        except _End:
+            pass
+        except _Thrown as error:
+            self.results.append({"errors": [{"message": str(error)}]})
+        except (CannotFollow, RecursionError) as error:
+            reason = error if isinstance(error, CannotFollow) else "it is nested too deeply"
+            message = f"The plain engine cannot follow this program: {reason}. Write straight-line JavaScript"
+            self.results.append({"errors": [{"message": f"{message} with no arithmetic, or use the ax engine."}]})
+            self.followed = False
+
+    def _value(self, node: Node) -> Any:
+        match node:
+            case "constant", constant:
+                return constant
+            case "variable", name:
+                if name not in self._variables:
+                    raise CannotFollow(f"it does not know {name:.30}")
+                return self._counted(self._variables[name])
+            case "object", properties:
+                return {self._value(key): self._value(value) for key, value in properties}
+            case "array", items:
+                return [self._value(item) for item in items]
+            case "member", owner, key, optional:
+                owner = self._value(owner)
+                return None if optional and owner is None else _member(owner, self._value(key))
+            case "call", name, arguments:
+                return self._counted(self._call(name, [self._value(argument) for argument in arguments]))
+            case "method", owner, name, arguments:
+                return _method(self._value(owner), name, [self._value(argument) for argument in arguments])
+            case "+", left, right:
+                left, right = self._value(left), self._value(right)
+                if not isinstance(left, str) and not isinstance(right, str):
+                    raise CannotFollow("it adds values that are not text")
+                return _text(left) + _text(right)
+            case "||", left, right:
+                return self._value(right) if (left := self._value(left)) in (None, 0, "") else left
+            case "??", left, right:
+                return self._value(right) if (left := self._value(left)) is None else left
+            case "assign", target, source:
+                return self._assign(target, self._value(source))
+            case "return", result:
+                self._value(result)
+                raise _End
+
+    def _assign(self, target: str | list[tuple[Any, Any]], value: Any) -> None:
+        if isinstance(target, str):
+            self._variables[target] = value
+        else:
+            for key, inner in target:
+                self._assign(inner, _member(value, key))
+
+    def _call(self, name: str, arguments: list[Any]) -> Any:
+        first, second, *_ = *arguments, None, None
+        if name == "final":
+            self.final = arguments
+            raise _End
+        if name == "String":
+            return _text(first)
+        if name == "JSON.stringify":
+            if second is not None:
+                raise CannotFollow("it gives JSON.stringify a replacer")
+            return None if first is None else json.dumps(first)
+        if name == "console.log":
+            return self.results.append({"log": arguments})
+        self.results.append(result := self._session.call(name, first))
+        return result
+
+    def _counted(self, value: Any) -> Any:
+        self._characters += len(repr(value))
+        if self._characters > _MAX_CHARACTERS:
+            raise CannotFollow("its values are too large")
+        return value
+
+
 class CannotFollow(Exception):
     """The program is not JavaScript, or does more than the plain engine can follow. The message says where."""
 
 
-def parse(program: str) -> tuple[Node, ...]:
-    if len(program) > _MAX_LENGTH:
-        raise CannotFollow(f"it is longer than {_MAX_LENGTH} characters")
-    return _parse(program)
+class _End(Exception):
+    """The program called `final`, or returned."""
+
+
+class _Thrown(Exception):
+    """JavaScript would throw here."""
+
+
+def _member(owner: Any, key: Any) -> Any:
+    key = _text(key)
+    if owner is None:
+        raise _Thrown(f"TypeError: cannot read property {key!r:.30} of undefined")
+    if isinstance(owner, dict):
+        return owner.get(key)
+    if isinstance(owner, str | list | tuple):
+        if key == "length":
+            return len(owner)
+        if key.isdecimal() and len(key) < 10 and int(key) < len(owner):
+            return owner[int(key)]
+    return None
+
+
+def _method(owner: Any, name: str, arguments: list[Any]) -> str:
+    if owner is None:
+        raise _Thrown(f"TypeError: cannot read property {name!r} of undefined")
+    if name != "toFixed" and not arguments:
+        return _text(owner)
+    digits = arguments[0] if arguments else 0
+    if name == "toFixed" and type(owner) in (int, float) and type(digits) is int and digits <= 20:
+        return f"{owner:.{digits}f}"
+    raise CannotFollow(f"it calls .{name}() in that way")
+
+
+def _text(value: Any) -> str:
+    """What JavaScript makes of a value when it is joined to text."""
+    if isinstance(value, dict):
+        return "[object Object]"
+    if isinstance(value, list | tuple):
+        return ",".join(map(_text, value))
+    return value if isinstance(value, str) else "undefined" if value is None else json.dumps(value)
 
 
 @lru_cache(maxsize=512)
 def _parse(program: str) -> tuple[Node, ...]:
+    if len(program) > _MAX_LENGTH:
+        raise CannotFollow(f"it is longer than {_MAX_LENGTH} characters")
     return _Parser(program).statements()
 
 
@@ -75,9 +201,9 @@ class _Parser:
                     raise self._unexpected()
         return tuple(statements)
 
-    def whole_expression(self) -> Node:
+    def expression_until(self, end: str) -> Node:
         node = self._expression()
-        self._expect("")
+        self._expect(end)
         return node
 
     def _statement(self) -> list[Node]:
@@ -137,8 +263,7 @@ class _Parser:
         while mark := self._accept(".", "?.", "["):
             optional |= mark == "?."
             if mark == "[" or (mark == "?." and self._accept("[")):
-                node = ("member", node, self._expression(), optional)
-                self._expect("]")
+                node = ("member", node, self.expression_until("]"), optional)
             elif (name := self._name()) in METHODS and self._accept("("):
                 node = ("method", node, name, self._list(self._expression, ")"))
             elif self._peek() == "(":
@@ -150,9 +275,7 @@ class _Parser:
     def _value(self) -> Node:
         token = self._peek()
         if self._accept("("):
-            node = self._expression()
-            self._expect(")")
-            return node
+            return self.expression_until(")")
         if self._accept("{"):
             return ("object", self._list(self._property, "}"))
         if self._accept("["):
@@ -222,7 +345,7 @@ def _template(text: str) -> Node:
     for part in _TEMPLATE_PART.finditer(text):
         if part[1] is None and part[2] is None:
             raise CannotFollow("a ${ is not closed")
-        node = ("+", node, ("constant", _unescape(part[2])) if part[2] else _Parser(part[1]).whole_expression())
+        node = ("+", node, ("constant", _unescape(part[2])) if part[2] else _Parser(part[1]).expression_until(""))
     return node
 
 
@@ -233,145 +356,3 @@ def _unescape(text: str) -> str:
         return chr(int(match[1][1:], 16)) if len(match[1]) > 1 else _ESCAPES.get(match[1], match[1])
 
     return _ESCAPE.sub(character, text)
-
-
-_MAX_CHARACTERS = 1_000_000  # This bounds a program's values. Even without a loop, it can keep doubling a string.
-
-
-@dataclass
-class ProgramResult:
-    # What the tool calls and `console.log` gave, and any error.
-    results: list[dict[str, Any]] = field(default_factory=list)
-    final: list[Any] | None = None  # the arguments of `final`, if it was called
-    followed: bool = True
-
-
-def follow(program: str, session: Session, variables: dict[str, Any]) -> ProgramResult:
-    """Run one turn's program. `variables` last from one turn to the next."""
-    run = _Run(session, variables)
-    try:
-        for statement in parse(program):
-            run.value(statement)
-    except _End:
-        pass
-    except _Thrown as error:
-        run.outcome.results.append({"errors": [{"message": str(error)}]})
-    except (CannotFollow, RecursionError) as error:
-        reason = error if isinstance(error, CannotFollow) else "it is nested too deeply"
-        message = f"The plain engine cannot follow this program: {reason}. Write straight-line JavaScript"
-        run.outcome.results.append({"errors": [{"message": f"{message} with no arithmetic, or use the ax engine."}]})
-        run.outcome.followed = False
-    return run.outcome
-
-
-class _End(Exception):
-    """The program called `final`, or returned."""
-
-
-class _Thrown(Exception):
-    """JavaScript would throw here."""
-
-
-class _Run:
-    """Values are JSON's, and None stands for both null and undefined."""
-
-    def __init__(self, session: Session, variables: dict[str, Any]) -> None:
-        self.outcome = ProgramResult()
-        self._session, self._variables, self._characters = session, variables, 0
-
-    def value(self, node: Node) -> Any:
-        match node:
-            case "constant", constant:
-                return constant
-            case "variable", name:
-                if name not in self._variables:
-                    raise CannotFollow(f"it does not know {name:.30}")
-                return self._counted(self._variables[name])
-            case "object", properties:
-                return {self.value(key): self.value(value) for key, value in properties}
-            case "array", items:
-                return [self.value(item) for item in items]
-            case "member", owner, key, optional:
-                owner = self.value(owner)
-                return None if optional and owner is None else _member(owner, self.value(key))
-            case "call", name, arguments:
-                return self._counted(self._call(name, [self.value(argument) for argument in arguments]))
-            case "method", owner, name, arguments:
-                return _method(self.value(owner), name, [self.value(argument) for argument in arguments])
-            case "+", left, right:
-                left, right = self.value(left), self.value(right)
-                if not isinstance(left, str) and not isinstance(right, str):
-                    raise CannotFollow("it adds values that are not text")
-                return _text(left) + _text(right)
-            case "||", left, right:
-                return self.value(right) if (left := self.value(left)) in (None, 0, "") else left
-            case "??", left, right:
-                return self.value(right) if (left := self.value(left)) is None else left
-            case "assign", target, source:
-                return self._assign(target, self.value(source))
-            case "return", result:
-                self.value(result)
-                raise _End
-
-    def _assign(self, target: str | list[tuple[Any, Any]], value: Any) -> None:
-        if isinstance(target, str):
-            self._variables[target] = value
-        else:
-            for key, inner in target:
-                self._assign(inner, _member(value, key))
-
-    def _call(self, name: str, arguments: list[Any]) -> Any:
-        first, second, *_ = *arguments, None, None
-        if name == "final":
-            self.outcome.final = arguments
-            raise _End
-        if name == "String":
-            return _text(first)
-        if name == "JSON.stringify":
-            if second is not None:
-                raise CannotFollow("it gives JSON.stringify a replacer")
-            return None if first is None else json.dumps(first)
-        if name == "console.log":
-            return self.outcome.results.append({"log": arguments})
-        self.outcome.results.append(result := self._session.call(name, first))
-        return result
-
-    def _counted(self, value: Any) -> Any:
-        self._characters += len(repr(value))
-        if self._characters > _MAX_CHARACTERS:
-            raise CannotFollow("its values are too large")
-        return value
-
-
-def _member(owner: Any, key: Any) -> Any:
-    key = _text(key)
-    if owner is None:
-        raise _Thrown(f"TypeError: cannot read property {key!r:.30} of undefined")
-    if isinstance(owner, dict):
-        return owner.get(key)
-    if isinstance(owner, str | list | tuple):
-        if key == "length":
-            return len(owner)
-        if key.isdecimal() and len(key) < 10 and int(key) < len(owner):
-            return owner[int(key)]
-    return None
-
-
-def _method(owner: Any, name: str, arguments: list[Any]) -> str:
-    if owner is None:
-        raise _Thrown(f"TypeError: cannot read property {name!r} of undefined")
-    if name != "toFixed" and not arguments:
-        return _text(owner)
-    digits = arguments[0] if arguments else 0
-    if name == "toFixed" and type(owner) in (int, float) and type(digits) is int and digits <= 20:
-        return f"{owner:.{digits}f}"
-    raise CannotFollow(f"it calls .{name}() in that way")
-
-
-def _text(value: Any) -> str:
-    """What JavaScript makes of a value when it is joined to text."""
-    if isinstance(value, dict):
-        return "[object Object]"
-    if isinstance(value, list | tuple):
-        return ",".join(map(_text, value))
-    return value if isinstance(value, str) else "undefined" if value is None else json.dumps(value)

@@ -18,14 +18,13 @@ from ._agent import Agent, PlainAgent
 from ._database import COLUMNS, seed_script
 from ._mcp import McpEndpoint
 from ._pool import CATALOG_FAULT, FAULTS, OpenEpisode, WorldPool
-from ._session import PROFILES
+from ._session import PROFILES, Session
 from ._solver import Solver
 from ._tasks import digest, served, suite
-from ._web import Refusal, Request, Response, WebServer, plain_text, reply
+from ._web import Refusal, Request, Response, WebServer
 
-REWARD_VERSIONS = {"plain": "graphjin-env.sandbox.reward/v2", "ax": "graphjin-env.sandbox.ax.reward/v3"}
-REWARD_VERSIONS_WITH_EXTERNAL = {"plain": "graphjin-env.sandbox.reward/v3", "ax": "graphjin-env.sandbox.ax.reward/v4"}
-
+# For each engine, without external episodes and with them.
+_REWARD_VERSIONS = {"plain": ("reward/v2", "reward/v3"), "ax": ("ax.reward/v3", "ax.reward/v4")}
 _EPISODE_SECONDS = 300.0  # the real server's limit, whatever its timeouts say
 _DATASET = {
     "catalog_hash": digest(repr(COLUMNS))[:16],
@@ -67,21 +66,20 @@ class Sandbox(WebServer):
         engine: str = "plain",
         policy_key: str = "unused",
     ) -> None:
-        started = time.perf_counter()
-        if engine not in REWARD_VERSIONS:
+        if engine not in _REWARD_VERSIONS:
             raise ValueError(f"engine must be plain or ax, not {engine!r}")
-        self._reward_version = (REWARD_VERSIONS_WITH_EXTERNAL if external else REWARD_VERSIONS)[engine]
-        self._policy_key = policy_key
+        self._reward_version = f"graphjin-env.sandbox.{_REWARD_VERSIONS[engine][bool(external)]}"
+        self._workers: list[Any] = []  # the Ax engine's idle processes
         self._new_agent: Callable[..., Agent] = PlainAgent
-        self._closing = contextlib.ExitStack()
         if engine == "ax":
-            from ._ax import AxAgent, Workers  # only this engine needs third-party packages
+            from ._ax import AxAgent  # Only this engine needs third-party packages.
 
-            self._new_agent = partial(AxAgent, workers=self._closing.enter_context(contextlib.closing(Workers())))
+            self._new_agent = partial(AxAgent, idle_workers=self._workers)
         self._tasks = served(split, side)
         self._named = {name: task for task in self._tasks for name in (task.task_id, task.slug)}
         self._pool = WorldPool(pool, latency=latency, fault_rate=fault_rate, faults=faults, seed=seed)
-        self._split, self._side, self._policy = split, side, policy or Solver()
+        self._split, self._side = split, side
+        self._policy, self._policy_key = policy or Solver(), policy_key
         self._step_timeout, self._external_timeout = step_timeout, external_timeout
         self._support_model, self._prompt_bytes = support_model, prompt_bytes
         self._modes = ["episodes", *["step"] * step, *["external"] * external]
@@ -99,9 +97,8 @@ class Sandbox(WebServer):
             ("external", "DELETE", "/(external)/episodes/([^/]+)", self._abandon),
         ]
         self._routes = [route[1:] for route in routes if route[0] in self._modes]
-        # A real boot takes about 2 s, and never quite the same time. The sandbox's is too short to differ by itself.
-        self._boot_ms = round(1000 * (time.perf_counter() - started)) + 1500 + next(_BOOTS) % 1000
-        super().__init__(listen)
+        self._boot_ms = 1500 + next(_BOOTS) % 1000  # A real boot takes about 2 s, and never quite the same time.
+        super().__init__(listen, self._respond, self._pool.reclaim)
 
     @property
     def worlds_in_use(self) -> int:
@@ -113,19 +110,17 @@ class Sandbox(WebServer):
 
     def close(self) -> None:
         super().close()
-        self._closing.close()  # first, so that no episode waits for a program that is still running
-        self._pool.close()
-
-    def _tick(self) -> None:
-        self._pool.reclaim()
+        self._pool.close()  # Each episode gives its worker back as it ends.
+        while self._workers:
+            self._workers.pop().close()
 
     def _respond(self, request: Request) -> Response:
         for method, pattern, handler in self._routes:
             if match := re.fullmatch(pattern, request.path):
-                if method not in (request.method, "*"):
+                if method not in (request.command, "*"):
                     raise Refusal(405, "method_not_allowed")
                 return handler(request, *match.groups())
-        return plain_text(404, "404 page not found")
+        return Response("404 page not found\n", 404)
 
     def _health(self, _: Request) -> Response:
         capabilities = {
@@ -142,7 +137,7 @@ class Sandbox(WebServer):
             "freeze_time": f"{_DATASET['data_anchor']}T00:00:00Z",  # Nothing in the sandbox reads the clock.
             "boot_ms": self._boot_ms,
         }
-        return reply(
+        return Response(
             {
                 "status": "ready",
                 "workers": self._pool.size,
@@ -157,7 +152,7 @@ class Sandbox(WebServer):
         )
 
     def _list_tasks(self, _: Request) -> Response:
-        return reply({"tasks": [task.listing() for task in self._tasks], "count": len(self._tasks)})
+        return Response({"tasks": [task.listing() for task in self._tasks], "count": len(self._tasks)})
 
     def _start(self, mode: str, request: Request) -> OpenEpisode:
         body = request.json()
@@ -169,14 +164,12 @@ class Sandbox(WebServer):
         return self._pool.start(mode, task, profile, request)
 
     def _agent(self, episode: OpenEpisode) -> Agent:
-        agent = self._new_agent(episode.session, support_model=self._support_model, prompt_bytes=self._prompt_bytes)
-        if episode.fault == CATALOG_FAULT:
-            agent.fail_opening_search()
-        return agent
+        options = {"support_model": self._support_model, "prompt_bytes": self._prompt_bytes}
+        return self._new_agent(episode.session, **options, search_failed=episode.fault == CATALOG_FAULT)
 
     @contextlib.contextmanager
     def _working_on(self, episode: OpenEpisode, *, wait: bool = True) -> Iterator[None]:
-        """Keep the world from being taken back during this block, and give it back after if the episode ended."""
+        """The world is not taken back during this block. If the episode has ended by then, it is taken back after."""
         if not episode.busy.acquire(blocking=wait):
             raise Refusal(409, "nothing_awaiting", "the last completion is still being handled")
         try:
@@ -190,12 +183,12 @@ class Sandbox(WebServer):
 
     def _abandon(self, _: Request, mode: str, episode_id: str) -> Response:
         self._pool.end(self._pool.find(mode, episode_id))
-        return reply({"episode_id": episode_id, "status": "abandoned"} | ({"done": True} if mode == "step" else {}))
+        return Response({"episode_id": episode_id, "status": "abandoned"} | ({"done": True} if mode == "step" else {}))
 
     def _hosted_episode(self, request: Request) -> Response:
         episode = self._start("hosted", request)
-        agent = self._agent(episode)
         with self._working_on(episode):
+            episode.state = agent = self._agent(episode)
             try:
                 if "step" in self._modes:  # The real server fails in the same way, but only after 300 s.
                     agent.status, agent.failure = "", "transport_error"
@@ -207,13 +200,12 @@ class Sandbox(WebServer):
             finally:
                 episode.ended.set()
         self._pool.inject(episode)
-        return reply(body)
+        return Response(body)
 
     def _reset(self, request: Request) -> Response:
         episode = self._start("step", request)
         with self._working_on(episode):
-            episode.state = agent = self._agent(episode)
-            episode.turns = agent.play()
+            episode.state = self._agent(episode)
             return self._advance(episode, None)
 
     def _step(self, request: Request) -> Response:
@@ -221,14 +213,14 @@ class Sandbox(WebServer):
         episode, completion = self._pool.find("step", _text(body, "episode_id")), _text(body, "completion")
         with self._working_on(episode, wait=False):
             agent = episode.state
-            strikes = episode.session.llm_calls >= (1 if self._support_model else episode.fault_turn)
+            meets_fault = episode.session.llm_calls >= (1 if self._support_model else episode.fault_turn)
             episode.delay()
             if time.monotonic() - episode.started > _EPISODE_SECONDS:
                 agent.status, agent.failure = "", "transport_error"
-            elif strikes and episode.fault == "outage":
+            elif meets_fault and episode.fault == "outage":
                 agent.fail(*_OUTAGE)
             response = self._advance(episode, completion)
-        if strikes:
+        if meets_fault:
             self._pool.inject(episode)
         return response
 
@@ -236,22 +228,19 @@ class Sandbox(WebServer):
         agent, task = episode.state, episode.session.task
         state = {"episode_id": episode.episode_id, "task_id": task.task_id, "slug": task.slug}
         episode.expires = time.monotonic() + self._step_timeout
-        if episode.turns and not agent.failure:
-            with contextlib.suppress(StopIteration):
-                return reply(state | {"done": False, "observation": episode.turns.send(completion)})
+        if observation := agent.advance(completion):
+            return Response(state | {"done": False, "observation": observation})
         episode.ended.set()
-        return reply(state | {"done": True} | {key: value for key, value in agent.outcome().items() if value})
+        return Response(state | {"done": True} | {key: value for key, value in agent.outcome().items() if value})
 
     def _lease(self, request: Request) -> Response:
         episode = self._start("external", request)
         episode.state = McpEndpoint(episode.session)
         episode.expires = time.monotonic() + self._external_timeout
-        task, deadline = (
-            episode.session.task,
-            datetime.fromtimestamp(time.time() + self._external_timeout, timezone.utc),
-        )
+        task = episode.session.task
+        deadline = datetime.fromtimestamp(time.time() + self._external_timeout, timezone.utc)
         world = f"http://{request.headers['Host']}/external/episodes/{episode.episode_id}/world/api/v1"
-        return reply(
+        return Response(
             {
                 "episode_id": episode.episode_id,
                 "task_id": task.task_id,
@@ -274,7 +263,8 @@ class Sandbox(WebServer):
     def _ungraded_graphql(self, request: Request, episode_id: str) -> Response:
         episode, body = self._pool.find("external", episode_id), request.json()
         with self._working_on(episode):
-            return reply(episode.session.unseen_graphql(_text(body, "query")))
+            ungraded = Session(episode.session.task, episode.session.world, "rl", is_external=True)
+            return Response(ungraded.execute_graphql(_text(body, "query")))
 
     def _answer(self, request: Request, episode_id: str) -> Response:
         episode = self._pool.find("external", episode_id)
@@ -286,7 +276,7 @@ class Sandbox(WebServer):
             grade = session.grade(_text(body, "status") or "answered", _text(body, "answer"), outage)
         self._pool.inject(episode)
         ids = {"episode_id": episode_id, "task_id": session.task.task_id}
-        return reply(ids | grade | {"tool_calls": session.tool_calls, "note": _NOTE})
+        return Response(ids | grade | {"tool_calls": session.tool_calls, "note": _NOTE})
 
 
 @cache

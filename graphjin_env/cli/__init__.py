@@ -11,14 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from .._core import __version__
 from ..errors import GraphJinError
-from . import (
-    _debug,
-    _doctor,
-    _evaluation,
-    _serve,
-    _sft,
-    _smoke,
-)
+from . import _debug, _doctor, _evaluation, _serve, _sft, _smoke
 from ._arguments import UsageError, with_flags
 from ._terminal import Exit, note, showing_warnings, stop_writing
 

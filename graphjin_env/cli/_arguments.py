@@ -27,6 +27,7 @@ from ..sandbox._policy_server import ToolSolver
 from ._terminal import note
 
 _SANDBOX_POOL = 8
+_REQUEST_FLAGS = ("temperature", "top_p", "seed", "max_tokens", "max_completion_tokens")  # sent under these names
 _PLAIN_ENGINE = (
     "is a sandbox on the plain engine, which cannot follow most programs that a real model writes; use --engine ax"
 )
@@ -36,58 +37,21 @@ class UsageError(Exception):
     """Flags that do not go together."""
 
 
-def with_flags(message: object, args: Namespace) -> str:
-    """A library's message, with each argument that it names as `name=` or `name=True` turned into our flag."""
-
-    def flag(match: re.Match[str]) -> str:
-        return "--" + match[1].replace("_", "-") if match[1] in args else match[0]
-
-    return re.sub(r"`(\w+)=(?:True)?`", flag, str(message))
-
-
-def number(kind: type[int] | type[float], low: float, high: float = math.inf) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        with contextlib.suppress(ValueError, OverflowError):
-            if low <= kind(text) <= high and math.isfinite(kind(text)):
-                return kind(text)
-        bounds = f"from {low:g} to {high:g}" if high < math.inf else f"of at least {low:g}"
-        raise ArgumentTypeError(f"expected a {'whole ' * (kind is int)}number {bounds}, not {text!r}")
-
-    return parse
-
-
-def duration(text: str) -> float:
-    """Seconds, or a duration as the real server takes it, such as 90s or 1m30s."""
-    units = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "": 1}
-    part = r"(\d+(?:\.\d+)?)(ms|s|m|h|$)"
-    if re.fullmatch(f"(?:{part})+", text) and (seconds := sum(float(n) * units[u] for n, u in re.findall(part, text))):
-        return seconds
-    raise ArgumentTypeError(f"expected a positive duration such as 30, 90s or 5m, not {text!r}")
-
-
 def add_server_arguments(parser: ArgumentParser, *, many_servers: bool = False) -> None:
-    where = parser.add_mutually_exclusive_group()
+    add = parser.add_mutually_exclusive_group().add_argument
     more = "; repeat it for several servers" * many_servers
-    where.add_argument(
-        "--env", action="append", metavar="URL", help=f"default: $GRAPHJIN_ENV_URL or {DEFAULT_URL}{more}"
-    )
-    where.add_argument(
-        "--sandbox", action="store_true", help="use the embedded stand-in; its rewards are not GraphJin's"
-    )
-    parser.add_argument(
-        "--engine", choices=("plain", "ax"), help="of --sandbox (default plain); ax runs real JavaScript with axllm"
-    )
+    add("--env", action="append", metavar="URL", help=f"default: $GRAPHJIN_ENV_URL or {DEFAULT_URL}{more}")
+    add("--sandbox", action="store_true", help="use the embedded stand-in; its rewards are not GraphJin's")
+    add = parser.add_argument
+    add("--engine", choices=("plain", "ax"), help="of --sandbox (default plain); ax runs real JavaScript with axllm")
     add_connection_arguments(parser)
     parser.set_defaults(many_servers=many_servers, external=False)
 
 
 def add_connection_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--header", action="append", type=_header, default=[], metavar="'NAME: VALUE'", help="for a proxy"
-    )
-    parser.add_argument(
-        "--wait", type=number(float, 0), default=5.0, metavar="S", help="for a booting server (default 5)"
-    )
+    add = parser.add_argument
+    add("--header", action="append", type=_header, default=[], metavar="'NAME: VALUE'", help="for a proxy")
+    add("--wait", type=number(float, 0), default=5.0, metavar="S", help="for a booting server (default 5)")
 
 
 def add_task_arguments(parser: ArgumentParser) -> None:
@@ -99,22 +63,15 @@ def add_task_arguments(parser: ArgumentParser) -> None:
     add("--task", action="append", default=[], help="only this slug or task id; repeatable")
 
 
-def task_filters(args: Namespace) -> dict[str, Any]:
-    """The flags of `add_task_arguments`, as `choose_tasks` takes them."""
-    kinds = {"categories": args.category, "difficulties": args.difficulty, "families": args.family}
-    return {"names": args.task, **kinds, "limit": args.limit}
-
-
 def add_force_argument(parser: ArgumentParser) -> None:
     parser.add_argument("--force", action="store_true", help="run hosted episodes even on a --step server")
 
 
 def add_runner_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--concurrency", type=number(int, 1), metavar="N", help="worlds to use (default: the whole pool)"
-    )
-    parser.add_argument("--retries", type=number(int, 0), default=2, metavar="N", help="after a fault (default 2)")
-    parser.add_argument("--patience", type=duration, metavar="S", help="wait an outage out for so long (default 120)")
+    add = parser.add_argument
+    add("--concurrency", type=number(int, 1), metavar="N", help="worlds to use (default: the whole pool)")
+    add("--retries", type=number(int, 0), default=2, metavar="N", help="after a fault (default 2)")
+    add("--patience", type=duration, metavar="S", help="wait an outage out for so long (default 120)")
     add_timeout_argument(parser)
 
 
@@ -122,16 +79,47 @@ def add_timeout_argument(parser: ArgumentParser) -> None:
     parser.add_argument("--episode-timeout", type=duration, metavar="S", help="end an episode that takes longer")
 
 
+def add_policy_arguments(parser: ArgumentParser, *, reward_profile: str | None) -> None:
+    shown = reward_profile or "as served"
+    parser.add_argument("--reward-profile", choices=REWARD_PROFILES, default=reward_profile, help=f"default: {shown}")
+    add_model_arguments(parser, "a policy, which drives step mode")
+
+
+def add_external_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("external episodes, on a server started with --external").add_argument
+    add("--external", action="store_true", help="the model of --policy calls the world's tools itself")
+    add("--max-turns", type=number(int, 1), metavar="N", help=f"model calls in such an episode (default {MAX_TURNS})")
+
+
+def add_model_arguments(parser: ArgumentParser, title: str) -> None:
+    group = parser.add_argument_group(title)
+    add, limit = group.add_argument, group.add_mutually_exclusive_group().add_argument
+    add("--policy", metavar="URL", help="an OpenAI-compatible endpoint")
+    add("--model", metavar="NAME", help="the model to ask there")
+    add("--temperature", type=number(float, 0), metavar="T", help="default: the endpoint's")
+    add("--top-p", type=number(float, 0, 1), metavar="P", help="default: the endpoint's")
+    add("--seed", type=number(int, 0), metavar="N", help="attempts differ, and a rerun repeats them")
+    limit("--max-tokens", type=number(int, 1), metavar="N", help="for one completion")
+    limit("--max-completion-tokens", type=number(int, 1), metavar="N", help="the same, for OpenAI's reasoning models")
+    add("--extra-body", type=_json_object, metavar="JSON", help="more fields for each request")
+    by_default = "OPENAI_API_KEY, for OpenAI and this machine"
+    add("--api-key-env", metavar="NAME", help=f"the variable that holds the key (default: {by_default})")
+    add("--no-response-format", action="store_true", default=None, help="leave out the stage's JSON schema")
+
+
 def runner_from(
     args: Namespace, servers: list[Environment], player: Completer | ChatAgent | None, **options: Any
 ) -> Runner:
-    limits = {
-        name: getattr(args, name)
-        for name in ("concurrency", "retries", "patience", "episode_timeout", "reward_profile")
-    }
-    if isinstance(player, ChatAgent):
-        return Runner(servers, agent=player, **limits, **options)
-    return Runner(servers, player, **limits, **options)
+    for name in "concurrency", "retries", "patience", "episode_timeout", "reward_profile":
+        options[name] = getattr(args, name)
+    options["agent" if isinstance(player, ChatAgent) else "policy"] = player
+    return Runner(servers, **options)
+
+
+def task_filters(args: Namespace) -> dict[str, Any]:
+    """The flags of `add_task_arguments`, as `choose_tasks` takes them."""
+    kinds = {"categories": args.category, "difficulties": args.difficulty, "families": args.family}
+    return {"names": args.task, **kinds, "limit": args.limit}
 
 
 def task_from(server: Environment, name: str | None) -> Task:
@@ -190,58 +178,6 @@ def servers_from(args: Namespace, *, hosted: bool, **sandbox: Any) -> Iterator[l
         yield servers
 
 
-def _header(text: str) -> tuple[str, str]:
-    name, colon, value = text.partition(":")
-    if not colon:
-        raise ArgumentTypeError("expected 'NAME: VALUE'")
-    return name.strip(), value.strip()
-
-
-# These flags go into each request under their own names.
-_REQUEST_FLAGS = ("temperature", "top_p", "seed", "max_tokens", "max_completion_tokens")
-
-
-def add_policy_arguments(parser: ArgumentParser, *, reward_profile: str | None) -> None:
-    parser.add_argument(
-        "--reward-profile",
-        choices=REWARD_PROFILES,
-        default=reward_profile,
-        help=f"default: {reward_profile or 'as served'}",
-    )
-    add_model_arguments(parser, "a policy, which drives step mode")
-
-
-def add_external_arguments(parser: ArgumentParser) -> None:
-    group = parser.add_argument_group("external episodes, on a server started with --external")
-    group.add_argument("--external", action="store_true", help="the model of --policy calls the world's tools itself")
-    group.add_argument(
-        "--max-turns", type=number(int, 1), metavar="N", help=f"model calls in such an episode (default {MAX_TURNS})"
-    )
-
-
-def add_model_arguments(parser: ArgumentParser, title: str) -> None:
-    group = parser.add_argument_group(title)
-    group.add_argument("--policy", metavar="URL", help="an OpenAI-compatible endpoint")
-    group.add_argument("--model", metavar="NAME", help="the model to ask there")
-    group.add_argument("--temperature", type=number(float, 0), metavar="T", help="default: the endpoint's")
-    group.add_argument("--top-p", type=number(float, 0, 1), metavar="P", help="default: the endpoint's")
-    group.add_argument("--seed", type=number(int, 0), metavar="N", help="attempts differ, and a rerun repeats them")
-    limit = group.add_mutually_exclusive_group()
-    limit.add_argument("--max-tokens", type=number(int, 1), metavar="N", help="for one completion")
-    limit.add_argument(
-        "--max-completion-tokens", type=number(int, 1), metavar="N", help="the same, for OpenAI's reasoning models"
-    )
-    group.add_argument("--extra-body", type=_json_object, metavar="JSON", help="more fields for each request")
-    group.add_argument(
-        "--api-key-env",
-        metavar="NAME",
-        help="the variable that holds the key (default: OPENAI_API_KEY, for OpenAI and this machine)",
-    )
-    group.add_argument(
-        "--no-response-format", action="store_true", default=None, help="leave out the stage's JSON schema"
-    )
-
-
 def policy_from(args: Namespace, **settings: Any) -> OpenAIPolicy | None:
     """The policy that the flags describe, if they do. `settings` are more arguments for OpenAIPolicy."""
     if args.policy is None:
@@ -283,6 +219,42 @@ def player_from(args: Namespace, *, error_rate: float = 0.0) -> Iterator[OpenAIP
             yield ChatAgent(OpenAIPolicy(model.url, "scripted-solver", api_key="", seed=0), None, max_turns)
     else:
         raise UsageError("--external needs --policy URL --model NAME, or --sandbox for a scripted model")
+
+
+def with_flags(message: object, args: Namespace) -> str:
+    """A library's message, with each argument that it names as `name=` or `name=True` turned into our flag."""
+
+    def flag(match: re.Match[str]) -> str:
+        return "--" + match[1].replace("_", "-") if match[1] in args else match[0]
+
+    return re.sub(r"`(\w+)=(?:True)?`", flag, str(message))
+
+
+def number(kind: type[int] | type[float], low: float, high: float = math.inf) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with contextlib.suppress(ValueError, OverflowError):
+            if low <= kind(text) <= high and math.isfinite(kind(text)):
+                return kind(text)
+        bounds = f"from {low:g} to {high:g}" if high < math.inf else f"of at least {low:g}"
+        raise ArgumentTypeError(f"expected a {'whole ' * (kind is int)}number {bounds}, not {text!r}")
+
+    return parse
+
+
+def duration(text: str) -> float:
+    """Seconds, or a duration as the real server takes it, such as 90s or 1m30s."""
+    units = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "": 1}
+    part = r"(\d+(?:\.\d+)?)(ms|s|m|h|$)"
+    if re.fullmatch(f"(?:{part})+", text) and (seconds := sum(float(n) * units[u] for n, u in re.findall(part, text))):
+        return seconds
+    raise ArgumentTypeError(f"expected a positive duration such as 30, 90s or 5m, not {text!r}")
+
+
+def _header(text: str) -> tuple[str, str]:
+    name, colon, value = text.partition(":")
+    if not colon:
+        raise ArgumentTypeError("expected 'NAME: VALUE'")
+    return name.strip(), value.strip()
 
 
 def _json_object(text: str) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import pstats
 import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,11 +35,10 @@ from ._terminal import Exit, say, say_if_sandbox
 
 def add_debug_flags(parser: ArgumentParser) -> None:
     arguments.add_server_arguments(parser)
-    parser.add_argument("--task", help="a slug or a task id (default: a plain question)")
-    parser.add_argument(
-        "--out", type=Path, default="debug", metavar="DIR", help="gets a new numbered folder each time (default: debug)"
-    )
-    parser.add_argument("--profile", action="store_true", help="also write a cProfile of this process")
+    add = parser.add_argument
+    add("--task", help="a slug or a task id (default: a plain question)")
+    add("--out", type=Path, default="debug", metavar="DIR", help="gets a new folder for each episode (default: debug)")
+    add("--profile", action="store_true", help="also write a cProfile of this process")
     arguments.add_timeout_argument(parser)
     arguments.add_force_argument(parser)
     add_policy_arguments(parser, reward_profile=None)
@@ -82,19 +82,13 @@ class Debugger(Watcher):
         episode_timeout: float | None,
     ) -> Episode:
         """A step episode for a policy, an external one for a chat agent, or else a hosted one. It is not retried."""
-        with Attempt(task).limited_to(episode_timeout), self._showing_a_last_completion():
-            if policy is None:
-                episode = server.run(
-                    task, stage="all", reward_profile=reward_profile, include_trajectory=True, include_response=True
-                )
-            elif isinstance(policy, ChatAgent):
-                with open_lease(endpoint_for(server), Attempt(task, reward_profile=reward_profile)) as lease:
-                    episode = policy.play(lease, self)
-                self._explain_last_reply(episode)
-            else:
-                episode = run_episode(
-                    StepEnvironment(server), task, self._watching(policy), reward_profile=reward_profile
-                )
+        try:
+            with Attempt(task).limited_to(episode_timeout):
+                episode = self._play(server, task, policy, reward_profile)
+        except PolicyError as error:
+            if error.completion:  # It ran into the context's end.
+                self.answered(error.completion)
+            raise
         if policy is None:
             for step in episode.steps:
                 self._prompt(str(step.get("stage")), step.get("prompt") or [])
@@ -105,8 +99,8 @@ class Debugger(Watcher):
             timing = f"{self._policy_seconds:.2f} s in the policy, {in_environment:.2f} s in the environment"
         self._write("episode.json", json.dumps(episode.to_json(), indent=2))
         self._show(f"=== score\n{json.dumps(episode.score, indent=2)}")
-        for error in (episode.response or {}).get("errors") or []:
-            self._show(f"the server reports: {error}")
+        for reported in (episode.response or {}).get("errors") or []:
+            self._show(f"the server reports: {reported}")
         self._show(f"answer ({episode.status}): {episode.answer}")
         self._show(f"reward {episode.reward}" if episode.graded else f"not graded: {episode.error}")
         if episode.gamed:
@@ -126,7 +120,7 @@ class Debugger(Watcher):
                 pstats.Stats(profile, stream=file).sort_stats("cumulative").print_stats(40)
 
     def asking(self, messages: list[Message], tools: list[dict[str, Any]]) -> None:
-        """A chat only grows, so all of a later prompt has been shown already."""
+        """Only the first prompt is shown. A later one adds nothing but the calls and results since."""
         if self._turns:
             self._turns, self._since = self._turns + 1, time.monotonic()
             return
@@ -150,34 +144,30 @@ class Debugger(Watcher):
         detail = f" ({'an error, ' * result.is_error}{time.monotonic() - self._since:.2f} s)"
         self._record(f"result-{self._calls}", result.text, detail)
 
-    @contextlib.contextmanager
-    def _showing_a_last_completion(self) -> Iterator[None]:
-        """One that ran into the context's end comes with the policy's error."""
-        try:
-            yield
-        except PolicyError as error:
-            if error.completion:
-                self.answered(error.completion)
-            raise
-
-    def _explain_last_reply(self, episode: Episode) -> None:
+    def _play(
+        self, server: Environment, task: Task, policy: Completer | ChatAgent | None, profile: str | None
+    ) -> Episode:
+        if policy is None:
+            return server.run(task, stage="all", reward_profile=profile, include_trajectory=True, include_response=True)
+        if not isinstance(policy, ChatAgent):
+            return run_episode(StepEnvironment(server), task, partial(self._ask, policy), reward_profile=profile)
+        with open_lease(endpoint_for(server), Attempt(task, reward_profile=profile)) as lease:
+            episode = policy.play(lease, self)
         problem = output_problem(episode)
         known = {CUT_OFF: "it reached the token limit", NO_CALL: "the model has called no tool"}
         if problem and episode.status == "answered":
             why = known.get(problem) or why_unparsable(episode, episode.turns[-1])
             self._show(f"!!! this reply was submitted as the answer, but {why}")
+        return episode
 
-    def _watching(self, policy: Completer) -> Completer:
-        def watched(state: StepState) -> Completion:
-            self._prompt(state.stage, state.messages)
-            completion = as_completion(awaited(policy(state)))
-            self.answered(completion)
-            if problem := parse_problem(state.stage, completion.text):
-                cut = " (it reached the token limit)" if completion.finish_reason == "length" else ""
-                self._show(f"!!! the {state.stage} stage cannot parse this completion: {problem}{cut}")
-            return completion
-
-        return watched
+    def _ask(self, policy: Completer, state: StepState) -> Completion:
+        self._prompt(state.stage, state.messages)
+        completion = as_completion(awaited(policy(state)))
+        self.answered(completion)
+        if problem := parse_problem(state.stage, completion.text):
+            cut = " (it reached the token limit)" if completion.finish_reason == "length" else ""
+            self._show(f"!!! the {state.stage} stage cannot parse this completion: {problem}{cut}")
+        return completion
 
     def _prompt(self, stage: str, messages: list[Message]) -> None:
         self._turns += 1

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -14,7 +13,6 @@ from .._core import __version__
 from .._core.episodes.attempt import Attempt
 from .._core.episodes.lease import Lease, play_external
 from .._core.episodes.session import MAX_TURNS, play_step
-from .._core.scheduling.scheduler import Play
 from .._core.transport.endpoint import Endpoint, endpoint_for
 from .._core.types import server_info
 from .._core.types.episode import Episode
@@ -28,69 +26,7 @@ from ._arguments import add_model_arguments, policy_from
 from ._policy_doctor import PolicyDiagnosis, diagnose_policy
 from ._terminal import Exit, say, say_if_sandbox, say_json
 
-
-def add_doctor_flags(parser: ArgumentParser) -> None:
-    arguments.add_server_arguments(parser)
-    parser.add_argument(
-        "--timeout", type=arguments.duration, default=120.0, metavar="S", help="for each check (default 120)"
-    )
-    parser.add_argument("--json", action="store_true", help="print one JSON object, for a bug report")
-    add_model_arguments(parser, "a model's endpoint to check, even if the server is down")
-
-
-def run_doctor(args: Namespace) -> Exit:
-    """Check a server, with one episode in each mode, and a model's endpoint. Say what to change."""
-    policy = policy_from(args, timeout=args.timeout, retries=0)
-    with arguments.urls_from(args, step=True, external=True) as (url,):
-        found = diagnose(url, dict(args.header), wait=args.wait, timeout=args.timeout)
-    if not args.json:
-        _say_server(found)
-    endpoint = diagnose_policy(policy) if policy else None
-    ok = found.ok and (endpoint is None or endpoint.ok)
-    if args.json:
-        say_json(dataclasses.asdict(found) | ({"ok": ok, "policy": dataclasses.asdict(endpoint)} if endpoint else {}))
-    elif endpoint:
-        _say_policy(endpoint)
-    return Exit.DONE if ok else Exit.FAILED
-
-
-def _say_server(found: Diagnosis) -> None:
-    health = found.health
-    facts = {
-        "version": lookup(health, "build.version") or "not given",
-        "reward": f"{health.get('reward_version')}, profile {health.get('reward_profile')}",
-        "pool": f"{pool_size(health)} worlds",
-        "suite": f"{lookup(health, 'suite.version') or 'unnamed'}, {health.get('tasks')} tasks served",
-        "split": f"{lookup(health, 'capabilities.split')}, {side(health)} side" if side(health) else "none",
-    }
-    _say_results({"server": found.url, **(facts if pool_size(health) else {}), **found.modes}, found.findings)
-    say("\nThis server gives graded episodes." if found.ok else "\nNo mode gave a graded episode.")
-    say_if_sandbox(health)
-
-
-def _say_policy(found: PolicyDiagnosis) -> None:
-    say("")
-    _say_results({"policy": found.url, "model": found.model, **found.checks}, found.findings)
-    say("\nThis endpoint can be a policy." if found.ok else "\nThis endpoint cannot be a policy as it is set up.")
-
-
-def _say_results(facts: dict[str, str], findings: list[dict[str, str]]) -> None:
-    for name, value in facts.items():
-        say(f"{name:9} {value}")
-    for finding in findings:
-        say("\n{level}: {message}\n  remedy: {remedy}".format(**finding))
-
-
-_KNOWN_REWARD_VERSIONS = (
-    "graphjin.eval.reward/v7",
-    "graphjin-env.sandbox.reward/v1",
-    "graphjin-env.sandbox.reward/v2",
-    "graphjin-env.sandbox.reward/v3",
-    "graphjin-env.sandbox.ax.reward/v1",
-    "graphjin-env.sandbox.ax.reward/v2",
-    "graphjin-env.sandbox.ax.reward/v3",
-    "graphjin-env.sandbox.ax.reward/v4",
-)
+_KNOWN_REWARD_VERSION = "graphjin.eval.reward/v7"
 _REPLICA_PROBES = 8
 
 # Each finding's level and remedy.
@@ -123,6 +59,30 @@ FINDINGS = {
 }
 
 
+def add_doctor_flags(parser: ArgumentParser) -> None:
+    arguments.add_server_arguments(parser)
+    add = parser.add_argument
+    add("--timeout", type=arguments.duration, default=120.0, metavar="S", help="for each check (default 120)")
+    add("--json", action="store_true", help="print one JSON object, for a bug report")
+    add_model_arguments(parser, "a model's endpoint to check, even if the server is down")
+
+
+def run_doctor(args: Namespace) -> Exit:
+    """Check a server, with one episode in each mode, and a model's endpoint. Say what to change."""
+    policy = policy_from(args, timeout=args.timeout, retries=0)
+    with arguments.urls_from(args, step=True, external=True) as (url,):
+        found = diagnose(url, dict(args.header), wait=args.wait, timeout=args.timeout)
+    if not args.json:
+        _say_server(found)
+    endpoint = diagnose_policy(policy) if policy else None
+    ok = found.ok and (endpoint is None or endpoint.ok)
+    if args.json:
+        say_json(dataclasses.asdict(found) | ({"ok": ok, "policy": dataclasses.asdict(endpoint)} if endpoint else {}))
+    elif endpoint:
+        _say_policy(endpoint)
+    return Exit.DONE if ok else Exit.FAILED
+
+
 @dataclass
 class Diagnosis:
     url: str
@@ -147,7 +107,7 @@ def diagnose(url: str, headers: Mapping[str, str], *, wait: float, timeout: floa
     found = Diagnosis(server.url)
     try:
         found.health = environment.wait_until_ready(min(wait, timeout))
-        if not server_info.pool_size(found.health):
+        if not pool_size(found.health):
             raise GraphJinError(f"{server.url}/health gives no pool size")
         tasks = server.tasks()
         _check_health(found, [environment.health() for _ in range(_REPLICA_PROBES)])
@@ -167,24 +127,23 @@ def diagnose(url: str, headers: Mapping[str, str], *, wait: float, timeout: floa
 def _check_health(found: Diagnosis, again: list[dict[str, Any]]) -> None:
     health = found.health
     for other in again:
-        traits = [
-            server_info.identity(one, None)
-            | {key: server_info.lookup(one, key) for key in ("workers", "capabilities.boot_ms")}
-            for one in (health, other)
-        ]
-        if differences := server_info.differences(*traits):
+        if differences := server_info.differences(_traits(health), _traits(other)):
             found.add("replicas", f"several servers answer at this address: they differ in {', '.join(differences)}")
             break
-    if health.get("reward_version") not in _KNOWN_REWARD_VERSIONS:
+    if health.get("reward_version") != _KNOWN_REWARD_VERSION and not server_info.is_sandbox(health):
         found.add("unknown_reward_version", f"this client has not seen the reward {health.get('reward_version')}")
-    if server_info.lookup(health, "capabilities.catalog_match") is False:
+    if lookup(health, "capabilities.catalog_match") is False:
         found.add("catalog_mismatch", "catalog_match is false: the answers were computed for another schema")
-    if "capabilities" in health and not server_info.lookup(
-        health, "capabilities.freeze_time"
-    ):  # An older one won't say.
+    if "capabilities" in health and not lookup(health, "capabilities.freeze_time"):  # An older server does not say.
         found.add("clock_not_frozen", 'the clock runs, so the right answer to a question about "today" changes daily')
-    if server_info.side(health) is None:
+    if side(health) is None:
         found.add("nothing_held_out", "nothing is held out, so a measurement here includes the training tasks")
+
+
+def _traits(health: dict[str, Any]) -> dict[str, Any]:
+    """What tells one server from its replica."""
+    its_own = {key: lookup(health, key) for key in ("workers", "capabilities.boot_ms")}
+    return server_info.identity(health, None) | its_own
 
 
 def _check_mode(found: Diagnosis, server: Endpoint, mode: str, task: Task) -> str:
@@ -201,7 +160,12 @@ def _check_mode(found: Diagnosis, server: Endpoint, mode: str, task: Task) -> st
     attempt = Attempt(task)
     try:
         with attempt.limited_to(server.timeout):
-            episode = _PLAYERS[mode](server, attempt)
+            if mode == "step":
+                episode = play_step(server, attempt, policy=lambda _: fixed_completion(None), max_turns=MAX_TURNS)
+            elif mode == "external":
+                episode = play_external(server, attempt, agent=_count_accounts)
+            else:
+                episode = play_hosted(server, attempt, include_trajectory=False)
     except GraphJinError as error:
         return _explain_error(found, server, mode, attempt, error)
 
@@ -226,13 +190,6 @@ def _count_accounts(lease: Lease) -> str:
         raise GraphJinError(f"the world offers no {' or '.join(sorted(missing))} tool")
     lease.call("query_catalog", {"id": "table:app:main.accounts"})
     return lease.call("execute_graphql", {"query": "query { accounts { count_id } }"}).text
-
-
-_PLAYERS: dict[str, Play] = {
-    "step": functools.partial(play_step, policy=lambda _: fixed_completion(None), max_turns=MAX_TURNS),
-    "external": functools.partial(play_external, agent=_count_accounts),
-    "hosted": functools.partial(play_hosted, include_trajectory=False),
-}
 
 
 def _explain_error(found: Diagnosis, server: Endpoint, mode: str, attempt: Attempt, error: GraphJinError) -> str:
@@ -264,7 +221,7 @@ def _surprises(episode: Episode, task: Task) -> Iterator[str]:
     """Where a graded episode departs from what this client assumes."""
     if episode.task_id != task.task_id:
         yield f"the reply is about the task {episode.task_id}, not {task.task_id}"
-    stated = server_info.lookup(episode.score, "vector.reward")
+    stated = lookup(episode.score, "vector.reward")
     if not isinstance(stated, (int, float)) or abs(stated - (episode.reward or 0)) > 1e-6:
         yield f"the reward is {episode.reward}, and score.vector.reward is {stated}"
     if not 0 <= (episode.reward or 0) <= 1:
@@ -276,3 +233,30 @@ def _surprises(episode: Episode, task: Task) -> Iterator[str]:
             yield f"the stage {turn.stage!r} is new to this client"
         if not turn.messages:
             yield f"a prompt of the {turn.stage} stage has no messages"
+
+
+def _say_server(found: Diagnosis) -> None:
+    health = found.health
+    facts = {
+        "version": lookup(health, "build.version") or "not given",
+        "reward": f"{health.get('reward_version')}, profile {health.get('reward_profile')}",
+        "pool": f"{pool_size(health)} worlds",
+        "suite": f"{lookup(health, 'suite.version') or 'unnamed'}, {health.get('tasks')} tasks served",
+        "split": f"{lookup(health, 'capabilities.split')}, {side(health)} side" if side(health) else "none",
+    }
+    _say_results({"server": found.url, **(facts if pool_size(health) else {}), **found.modes}, found.findings)
+    say("\nThis server gives graded episodes." if found.ok else "\nNo mode gave a graded episode.")
+    say_if_sandbox(health)
+
+
+def _say_policy(found: PolicyDiagnosis) -> None:
+    say("")
+    _say_results({"policy": found.url, "model": found.model, **found.checks}, found.findings)
+    say("\nThis endpoint can be a policy." if found.ok else "\nThis endpoint cannot be a policy as it is set up.")
+
+
+def _say_results(facts: dict[str, str], findings: list[dict[str, str]]) -> None:
+    for name, value in facts.items():
+        say(f"{name:9} {value}")
+    for finding in findings:
+        say("\n{level}: {message}\n  remedy: {remedy}".format(**finding))

@@ -9,7 +9,6 @@ from typing import NoReturn
 
 from ..sandbox import PolicyServer, Sandbox, Solver
 from ..sandbox._pool import CATALOG_FAULT, FAULTS
-from ..sandbox._web import WebServer
 from ._arguments import UsageError, duration, number, program_from
 from ._terminal import say
 
@@ -40,18 +39,7 @@ def add_sandbox_flags(parser: ArgumentParser) -> None:
 def run_sandbox(args: Namespace) -> NoReturn:
     """Serve the stand-in for a GraphJin environment. Its rewards are not GraphJin scores."""
     options = {name: value for name, value in vars(args).items() if name not in ("command", "policy", "error_rate")}
-    serve("sandbox", lambda: Sandbox(policy=args.policy or Solver(args.error_rate, args.seed), **options))
-
-
-def serve(name: str, start: Callable[[], WebServer]) -> NoReturn:
-    try:
-        server = start()
-    except (ValueError, ImportError) as error:
-        raise UsageError(error) from None
-    with server:
-        say(f"{name} listening on {server.url}")
-        while True:
-            time.sleep(0.5)
+    _serve("sandbox", lambda: Sandbox(policy=args.policy or Solver(args.error_rate, args.seed), **options))
 
 
 def add_policy_server_flags(parser: ArgumentParser) -> None:
@@ -61,4 +49,15 @@ def add_policy_server_flags(parser: ArgumentParser) -> None:
 
 def run_policy_server(args: Namespace) -> NoReturn:
     """Serve a fake OpenAI-compatible policy that always answers with one program."""
-    serve("fake policy", lambda: PolicyServer(program_from(args.program), listen=args.listen))
+    _serve("fake policy", lambda: PolicyServer(program_from(args.program), listen=args.listen))
+
+
+def _serve(name: str, start: Callable[[], Sandbox | PolicyServer]) -> NoReturn:
+    try:
+        server = start()
+    except (ValueError, ImportError) as error:
+        raise UsageError(error) from None
+    with server:
+        say(f"{name} listening on {server.url}")
+        while True:
+            time.sleep(0.5)

@@ -13,9 +13,7 @@ from ._terminal import Exit, note
 
 def add_sft_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "paths", nargs="+", metavar="EXPORT", help="an export, a run log or a --trajectories file; - for standard input"
-    )
+    add("paths", nargs="+", metavar="EXPORT", help="an export, a run log or a --trajectories file; - for stdin")
     add("--out", default="-", metavar="FILE", help="default: standard output")
     add("--format", choices=FORMATS, default="messages", help="TRL masks the prompt only for prompt-completion")
     add("--target", choices=TARGETS, default="json", help="what the server parses (default), or the bare program")

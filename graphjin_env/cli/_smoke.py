@@ -18,15 +18,19 @@ from .._core.types import server_info
 from .._core.types.episode import Episode, episode_record, usage
 from .._core.types.group import group_advantages, is_informative
 from .._core.types.values import counted, tally
-from ..errors import RunAborted
+from ..errors import GraphJinError, RunAborted
 from ..evaluation._measure import choose_tasks
 from ..evaluation._record import Outcome
 from ..evaluation._summarise import diagnosis
 from ..sandbox import PolicyServer, Solver
 from ..sandbox._policy_server import fixed_completion
 from . import _arguments as arguments
-from ._arguments import add_external_arguments, add_policy_arguments, player_from, policy_from
+from ._arguments import add_external_arguments, add_policy_arguments, number, player_from, policy_from
 from ._terminal import Exit, note, outcome, progress, say, say_if_sandbox, say_json
+
+log = logging.getLogger(__name__)
+
+_TRAJECTORY_KINDS = ("graphjin-env.episode", "graphjin.eval.trajectory")
 
 
 def add_tasks_flags(parser: ArgumentParser) -> None:
@@ -53,14 +57,9 @@ def run_tasks(args: Namespace) -> Exit:
 
 def add_rollout_flags(parser: ArgumentParser) -> None:
     arguments.add_server_arguments(parser, many_servers=True)
-    parser.add_argument(
-        "--limit",
-        type=arguments.number(int, 0),
-        default=5,
-        metavar="N",
-        help="a fixed sample of N tasks (default 5; 0 for all)",
-    )
-    parser.add_argument("--trajectories", metavar="FILE", help="write the graded episodes here, for `sft`")
+    add = parser.add_argument
+    add("--limit", type=number(int, 0), default=5, metavar="N", help="a fixed sample of N tasks (default 5; 0 for all)")
+    add("--trajectories", metavar="FILE", help="write the graded episodes here, for `sft`")
     arguments.add_runner_arguments(parser)
     arguments.add_force_argument(parser)
     add_policy_arguments(parser, reward_profile=None)
@@ -80,29 +79,25 @@ def run_rollout(args: Namespace) -> Exit:
         runner = stack.enter_context(arguments.runner_from(args, servers, player, **options))
         health = server_info.health_in(runner.provenance)
         tasks = choose_tasks(servers[0].base_url, runner.tasks(), limit=args.limit)
-        with (
-            saving_trajectories(args.trajectories, episodes, health) if args.trajectories else contextlib.nullcontext()
-        ):
-            try:
-                with progress(runner):
-                    runner.run(tasks)
-            finally:
-                order = {task.task_id: position for position, task in enumerate(tasks)}
-                episodes.sort(key=lambda episode: order.get(episode.task_id, 0))
-                _print(episodes, len(tasks), health)
+        if args.trajectories:
+            stack.enter_context(_saving_trajectories(args.trajectories, episodes, health))
+        try:
+            with progress(runner):
+                runner.run(tasks)
+        finally:
+            order = {task.task_id: position for position, task in enumerate(tasks)}
+            episodes.sort(key=lambda episode: order.get(episode.task_id, 0))
+            _print(episodes, len(tasks), health)
 
     errors = [episode.error for episode in episodes if episode.error]
     if errors and not (all(error.suspect for error in errors) and any(map(shows_the_model_works, episodes))):
-        note(
-            "error: some episodes were not graded. Check the causes above, the server's log and the policy's endpoint."
-        )
-    elif {episode.status for episode in episodes if episode.status == "error" or usage(episode)[0]} == {"error"}:
-        # A request that the server refused before any model call does not count.
+        check = "the causes above, the server's log and the policy's endpoint"
+        raise GraphJinError(f"some episodes were not graded. Check {check}.")
+    # A request that the server refused before any model call does not count.
+    if {episode.status for episode in episodes if episode.status == "error" or usage(episode)[0]} == {"error"}:
         check = "what the model writes with `graphjin-env debug`" if player else "the server's GJ_AGENT_* variables"
-        note(f"error: every episode ended in status error. Check {check}; `graphjin-env doctor` helps.")
-    else:
-        return Exit.DONE
-    return Exit.FAILED
+        raise GraphJinError(f"every episode ended in status error. Check {check}; `graphjin-env doctor` helps.")
+    return Exit.DONE
 
 
 def _print(episodes: list[Episode], expected: int, health: server_info.Health) -> None:
@@ -121,7 +116,7 @@ def _print(episodes: list[Episode], expected: int, health: server_info.Health) -
 def add_grpo_flags(parser: ArgumentParser) -> None:
     arguments.add_server_arguments(parser)
     parser.add_argument("--slug", "--task", metavar="TASK", help="a slug or a task id (default: a plain question)")
-    parser.add_argument("--group", type=arguments.number(int, 1), default=4, metavar="N", help="attempts (default 4)")
+    parser.add_argument("--group", type=number(int, 1), default=4, metavar="N", help="attempts (default 4)")
     parser.add_argument("--program-file", metavar="FILE", help="JavaScript to send at every turn, in place of a policy")
     arguments.add_runner_arguments(parser)
     add_policy_arguments(parser, reward_profile="rl")
@@ -158,8 +153,7 @@ def run_grpo(args: Namespace) -> Exit:
         say(f"{arguments.with_flags(cause, args)}.")
     if not (group.status.ok and any(episode.graded for episode in group)):
         problem = "no attempt was graded" if group.status.ok else "the group is incomplete"
-        note(f"error: {problem}. `graphjin-env doctor` checks the server, and `debug` shows an episode.")
-        return Exit.FAILED
+        raise GraphJinError(f"{problem}. `graphjin-env doctor` checks the server, and `debug` shows an episode.")
     if not is_informative(group):
         if causes:
             why = "Mend the model's output first."
@@ -171,19 +165,14 @@ def run_grpo(args: Namespace) -> Exit:
     return Exit.DONE
 
 
-log = logging.getLogger(__name__)
-
-_KINDS = ("graphjin-env.episode", "graphjin.eval.trajectory")
-
-
 @contextlib.contextmanager
-def saving_trajectories(path: Path, episodes: Sequence[Episode], health: server_info.Health) -> Iterator[None]:
+def _saving_trajectories(path: Path, episodes: Sequence[Episode], health: server_info.Health) -> Iterator[None]:
     """Write the graded ones of `episodes` once the block has filled the list, even if its run stops early.
 
     A path that cannot be written fails before the block. With nothing graded, an earlier file is left alone.
     """
     stopped: BaseException | None = None
-    with contextlib.suppress(_NothingGraded), replacing(path, own_kinds=_KINDS) as file:
+    with contextlib.suppress(_NothingGraded), replacing(path, own_kinds=_TRAJECTORY_KINDS) as file:
         try:
             yield
         except (RunAborted, KeyboardInterrupt) as error:

@@ -135,7 +135,7 @@ class _Conversion:
                     raise source
                 count_read(self.summary, source)
                 continue
-            # It is ranked before any filter, or a filter would bring in the next one.
+            # Rank it before the filters. Otherwise, an episode that a filter drops would make room for the next best.
             teaches = any(step.prompt and not step.refusal for step in source.steps) or "failed_call" in source.left_out
             if options.best_of and teaches and not source.refusal and not source.gamed:
                 task_id, rank = source.task.task_id, (not source.passed, -source.reward, source.model_calls, number)
@@ -183,7 +183,7 @@ class _Conversion:
 
 
 def _drop_steps(source: Source, why: Callable[[Step], str]) -> None:
-    """An episode that is refused loses all of its steps, uncounted."""
+    """Take out each step for which `why` gives a reason. An episode that is refused as a whole keeps no step."""
     reasons = [] if source.refusal else [why(step) for step in source.steps]
     source.left_out += filter(None, reasons)
     source.steps = [step for step, reason in zip(source.steps, reasons, strict=False) if not reason]

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .._core.storage.jsonl import BadRecord, Path, read_records
-from .._core.types import server_info, strict_json
+from .._core.types import server_info
 from .._core.types.episode import Episode
 from .._core.types.gaming import gamed
 from .._core.types.grade import read_grade
 from .._core.types.stages import expects_program, parse_problem, program_in
-from .._core.types.strict_json import TRAJECTORY_SCHEMA, what_it_is
+from .._core.types.strict_json import TRAJECTORY_SCHEMA, field, number, objects, optional, what_it_is
 from .._core.types.values import Message, Task, is_cut_off
 from ..evaluation._record import REPEATS_SCHEMA, STOPPED_SCHEMA, TASKS_SCHEMA, Plan
 from ..training._log import Segment, is_training_record, with_segments
@@ -36,7 +36,7 @@ class SeenTask(NamedTuple):
     marks: frozenset[tuple[str, str]] = frozenset()
 
 
-@dataclass(slots=True)
+@dataclasses.dataclass(slots=True)
 class Source:
     """One episode."""
 
@@ -49,19 +49,11 @@ class Source:
     gamed: str | None  # why its reward looks gamed
     has_notes: bool = False
     model_calls: int = 0  # This includes the calls that were mistakes.
-    left_out: list[str] = field(default_factory=list)  # the reason for each step or call that was taken out
-
-
-def suite_marks(*healths: Mapping[str, Any]) -> frozenset[tuple[str, str]]:
-    """The names and values that tell one suite from another. An export has its `dataset` where /health does."""
-    names = SUITE, "dataset.catalog_hash"
-    return frozenset(
-        (name, str(value)) for one in healths for name in names if (value := server_info.lookup(one, name))
-    )
+    left_out: list[str] = dataclasses.field(default_factory=list)  # the reason for each step or call that was taken out
 
 
 def read_sources(path: Path, options: Options, seen: set[SeenTask]) -> Iterator[Source | BadRecord]:
-    """Each episode. Its task goes into `seen`, as do all that a log's first record lists."""
+    """Each episode in the file. Its task is added to `seen`, and so is each task that a log's first record lists."""
     marks = suite_marks()
     for line, record, segment in _lines(path):
         if isinstance(record, BadRecord):
@@ -70,18 +62,11 @@ def read_sources(path: Path, options: Options, seen: set[SeenTask]) -> Iterator[
         try:
             source = _episode_in(record, options)
             if not source and "tasks" in record:
-                plans = [
-                    strict_json.field(record, "provenance", dict),
-                    *strict_json.objects(record, "other_provenances"),
-                ]
-                healths = [
-                    strict_json.field(one, "health", dict)
-                    for plan in plans
-                    for one in strict_json.objects(plan, "servers")
-                ]
+                plans = [field(record, "provenance", dict), *objects(record, "other_provenances")]
+                healths = [field(one, "health", dict) for plan in plans for one in objects(plan, "servers")]
                 marks, sides = suite_marks(*healths), {server_info.side(health) for health in healths if health}
                 side = sides.pop() if len(sides) == 1 else None
-                for task in map(Task.from_json, strict_json.objects(record, "tasks")):
+                for task in map(Task.from_json, objects(record, "tasks")):
                     seen.add(SeenTask(task.task_id, task.slug, side, task.prompt, path=path, marks=marks))
         except ValueError as error:
             yield BadRecord(path, line, error)
@@ -91,6 +76,14 @@ def read_sources(path: Path, options: Options, seen: set[SeenTask]) -> Iterator[
             if segment and not segment.is_in_history(record.get("step")):
                 source.refusal = "abandoned"
             yield source
+
+
+def suite_marks(*healths: Mapping[str, Any]) -> frozenset[tuple[str, str]]:
+    """The names and values that tell one suite from another. An export has its `dataset` where /health does."""
+    names = SUITE, "dataset.catalog_hash"
+    return frozenset(
+        (name, str(value)) for one in healths for name in names if (value := server_info.lookup(one, name))
+    )
 
 
 def _episode_in(record: dict[str, Any], options: Options) -> Source | None:
@@ -121,7 +114,7 @@ def _lines(path: Path) -> Iterator[tuple[int, Any, Segment | None]]:
 
 
 def _from_export(record: dict[str, Any], options: Options) -> Source:
-    """An export scores an outage, an overflow and a panic too, and shows no more of them than the status `error`."""
+    """In an export, an outage, an overflow and a panic all have a reward. Only the status `error` gives them away."""
     source = _from_trajectory(record, options)
     if read_grade(record)[1]:
         source.refusal = "ungraded"
@@ -131,22 +124,17 @@ def _from_export(record: dict[str, Any], options: Options) -> Source:
 
 
 def _from_trajectory(record: dict[str, Any], options: Options) -> Source:
-    task_id, reward = strict_json.field(record, "task_id", str), strict_json.number(record, "reward")
+    task_id, reward = field(record, "task_id", str), number(record, "reward")
     if not task_id or reward is None:
         raise ValueError(f"the trajectory has no `{'reward' if task_id else 'task_id'}`")
-    recorded, resolved = (
-        strict_json.field(record, "prompts_recorded", bool),
-        strict_json.field(record, "authorship_resolved", bool),
-    )
-    steps = [_from_step(step, options) for step in strict_json.objects(record, "steps")]
-    side = strict_json.optional(strict_json.field(record, "provenance", dict), "split_side", str)
+    recorded, resolved = field(record, "prompts_recorded", bool), field(record, "authorship_resolved", bool)
+    steps = [_from_step(step, options) for step in objects(record, "steps")]
+    side = optional(field(record, "provenance", dict), "split_side", str)
     return Source(
-        SeenTask(
-            task_id, strict_json.field(record, "task_slug", str), side, strict_json.field(record, "instruction", str)
-        ),
+        SeenTask(task_id, field(record, "task_slug", str), side, field(record, "instruction", str)),
         reward,
-        strict_json.field(record, "pass", bool),
-        strict_json.field(record, "reward_version", str),
+        field(record, "pass", bool),
+        field(record, "reward_version", str),
         steps,
         "no_prompts" if not recorded else "unresolved_authorship" if not resolved else "",
         # In an export, an empty `program` may only be one that did not parse.
@@ -157,21 +145,21 @@ def _from_trajectory(record: dict[str, Any], options: Options) -> Source:
 
 
 def _from_step(step: dict[str, Any], options: Options) -> Step:
-    stage, text = strict_json.field(step, "stage", str), strict_json.field(step, "program", str)
+    stage, text = field(step, "stage", str), field(step, "program", str)
     refusal = ""
-    if strict_json.field(step, "author", str) != "model":
+    if field(step, "author", str) != "model":
         refusal = "not_by_model"
     elif not text.strip() or (not expects_program(stage) and parse_problem(stage, text)):
         refusal = "unparsable"
     if expects_program(stage) and options.target == "json":
         text = json.dumps({"javascriptCode": text}, ensure_ascii=False)  # or the model would learn to write \u escapes
-    prompt, answer = _asked(strict_json.objects(step, "prompt"), options), assistant_turn(text, "", None)
-    return Step(stage, prompt, answer, refusal, strict_json.field(step, "is_error", bool) and options.drop_errors)
+    prompt, answer = _asked(objects(step, "prompt"), options), assistant_turn(text, "", None)
+    return Step(stage, prompt, answer, refusal, field(step, "is_error", bool) and options.drop_errors)
 
 
 def _from_episode(record: dict[str, Any], options: Options) -> Source:
     episode = Episode.from_json(record)
-    side = strict_json.optional(record, "split_side", str)
+    side = optional(record, "split_side", str)
     if episode.graded and episode.trajectory:
         source = _from_trajectory(episode.trajectory, options)
         source.task, source.gamed = source.task._replace(side=side or source.task.side), episode.gamed
@@ -180,7 +168,7 @@ def _from_episode(record: dict[str, Any], options: Options) -> Source:
     opening = next((message["content"] for message in reversed(first) if message["role"] == "user"), "")
     task = SeenTask(episode.task_id, episode.slug, side, opening=opening)
     refusal = "ungraded" if not episode.graded else "" if episode.mode == "step" or episode.chat else "no_prompts"
-    version = strict_json.field(record, "reward_version", str)
+    version = field(record, "reward_version", str)
     source = Source(task, episode.reward or 0.0, episode.passed, version, [], refusal, episode.gamed)
     source.model_calls = len(episode.turns)
     if not (episode.chat and episode.turns):
@@ -207,7 +195,7 @@ def _from_turns(episode: Episode, options: Options) -> Iterator[Step]:
 
 
 def _asked(messages: list[Message], options: Options) -> list[Message]:
-    """A step's prompt. Its assistant turns are completions that the server rejected, which `messages` would teach."""
+    """A step's prompt. The format `messages` ends it before the first rejected completion, which it would teach."""
     prompt = plain_messages(messages)
     first_asked = list(itertools.takewhile(lambda message: message["role"] != "assistant", prompt))
     return first_asked if options.format == "messages" or not first_asked else prompt

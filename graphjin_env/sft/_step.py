@@ -14,6 +14,15 @@ from .._core.types.gaming import has_failed
 from .._core.types.output_problems import calls_in, is_invalid, why_unparsable
 from .._core.types.values import AGENT_STAGE, Message, ToolCall, Turn, is_cut_off
 
+_AFTER_FINAL = {"distiller": "executor", "executor": "responder"}
+_FINISHED = ("answered", "needs_clarification", "blocked")
+
+_GRAPHQL_ERRORS = re.compile(r'"errors":\s*\[\s*[{"]')
+_AX_RESULT, _AX_VARIABLES = "\n```\nResult:\n", "\n\nLive Runtime State: "
+_AX_CRASH = re.compile(r"(?m)^\[runtime error\]")
+_AX_ERRORS_IN_VARIABLE = re.compile(r"(?m)^\S+: object \(\d keys\) = \{(?:data, )?errors(?:, data)?\} \[from t\d+")
+_PLAIN_RESULT = "\nResult: "
+
 
 @dataclass(frozen=True)
 class Options:
@@ -62,16 +71,6 @@ def plain_messages(messages: list[Message]) -> list[Message]:
             raise ValueError("a prompt's message has no `role`")
         plain.append({"role": role, "content": strict_json.field(message, "content", str)})
     return plain
-
-
-_AFTER_FINAL = {"distiller": "executor", "executor": "responder"}
-_FINISHED = ("answered", "needs_clarification", "blocked")
-
-_GRAPHQL_ERRORS = re.compile(r'"errors":\s*\[\s*[{"]')
-_AX_RESULT, _AX_VARIABLES = "\n```\nResult:\n", "\n\nLive Runtime State: "
-_AX_CRASH = re.compile(r"(?m)^\[runtime error\]")
-_AX_ERRORS_IN_VARIABLE = re.compile(r"(?m)^\S+: object \(\d keys\) = \{(?:data, )?errors(?:, data)?\} \[from t\d+")
-_PLAIN_RESULT = "\nResult: "
 
 
 def program_failed(program: str, episode: Episode, index: int) -> bool | None:
@@ -132,9 +131,8 @@ def chat_steps(episode: Episode, options: Options) -> tuple[list[Step], list[str
     left_out: list[str] = []
     for turn in episode.turns:
         calls = calls_in(episode, turn)
-        if (
-            calls and is_cut_off(turn.completion) and not is_invalid(calls[-1])
-        ):  # It ran, so the rest of the chat depends on it.
+        if calls and is_cut_off(turn.completion) and not is_invalid(calls[-1]):
+            # The call ran although it was cut off, so the rest of the chat depends on it.
             left_out.append("cut_off")
             break
         reasons = [_call_refusal(call, options.drop_errors) for call in calls] or [_reply_refusal(episode, turn)]

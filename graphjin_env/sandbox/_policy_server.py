@@ -51,7 +51,7 @@ class PolicyServer(WebServer):
             return _error(404, f"there is no {request.command} {request.path}")
         try:
             return handler(request, request.json(limit=None))
-        except (Refusal, AttributeError, LookupError, TypeError):
+        except (Refusal, AttributeError, LookupError, TypeError, ValueError):
             return _error(400, f"the body is not what {request.path} takes")
 
     def _list_models(self, *_: object) -> Response:
@@ -61,10 +61,10 @@ class PolicyServer(WebServer):
         return Response({"object": "list", "data": [model | common for model in models]})
 
     def _chat(self, request: Request, body: dict[str, Any]) -> Response:
-        model = body.get("model")
-        if model not in self._adapters and model in self._unloaded:
-            return _error(404, f"The model `{model}` does not exist.")
-        model = model if model in self._adapters else _MODEL
+        if (model := body.get("model")) not in self._adapters:
+            if model in self._unloaded:
+                return _error(404, f"The model `{model}` does not exist.")
+            model = _MODEL
         while self._pause_mode == "keep":
             time.sleep(0.005)
             request.check_connected()
@@ -152,7 +152,7 @@ def _sampled(body: dict[str, Any], message: dict[str, Any], version: str) -> dic
     """The reply that gives this message, cut off at the request's token limit, with the details that it asks for."""
     prompt = [token for one in body.get("messages", []) for token in (one["role"], *_tokens(one))] + ["assistant"]
     tokens, finish = _tokens(message), "tool_calls" if "tool_calls" in message else "stop"
-    if (limit := body.get("max_completion_tokens") or body.get("max_tokens")) and limit < len(tokens):
+    if 0 < (limit := body.get("max_completion_tokens") or body.get("max_tokens") or 0) < len(tokens):
         tokens, finish = tokens[:limit], "length"
         message = {"role": "assistant", "content": "".join(tokens)}
     choice = {"index": 0, "message": message, "finish_reason": finish}

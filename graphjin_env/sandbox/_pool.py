@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import random
+import sqlite3
 import threading
 import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from ._agent import Agent
@@ -55,11 +57,15 @@ class WorldPool:
         self.size, self.peak = size, 0
         self.episodes: dict[str, OpenEpisode] = {}
         self._latency, self._fault_rate, self._faults, self._seed = latency, fault_rate, faults, seed
-        self._untouched = new_world()
         self._changed = threading.Condition()
         self._started: Counter[str] = Counter()  # how many episodes of each mode, and of each attempt
         self.dealt: Counter[str] = Counter()  # how many episodes, and how many of them with a fault
         self._closed = False
+
+    @cached_property
+    def _untouched(self) -> sqlite3.Connection:
+        """Each episode gets a copy. It is opened late, so that a sandbox that fails to start leaves nothing open."""
+        return new_world()
 
     def start(self, mode: str, task: Task, profile: str, request: Request) -> OpenEpisode:
         """Wait for a world without limit. Hanging up leaves the queue."""

@@ -6,6 +6,7 @@ import random
 import re
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -209,6 +210,16 @@ def test_abandoned_episodes_leave_no_thread_and_closing_leaves_no_process(tasks)
         assert len(children(os.getpid()) - before) == 1
         StepEnvironment(box.url).reset(tasks[0])
     assert children(os.getpid()) == before
+
+
+def test_closing_during_an_endless_program_asks_the_policy_no_more_and_leaves_no_process():
+    before, asked = children(os.getpid()), []
+    with ThreadPoolExecutor() as pool:
+        with Sandbox(engine="ax", policy=lambda state: asked.append(state) or program("for (;;);")) as box:
+            pool.submit(fetch, box.url, "POST", "/episodes", {})
+            eventually(lambda: asked)
+        assert len(asked) < 8
+        assert children(os.getpid()) == before
 
 
 def test_a_worker_that_dies_between_turns_costs_nothing(sandbox, tasks):

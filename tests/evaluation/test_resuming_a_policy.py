@@ -73,6 +73,17 @@ SHAPES = {
         prompts.SYSTEM, prompts.inner = PROMPT, new(MODEL)
         def policy(state): return ask(prompts.inner, prompts.SYSTEM, state)
     """,
+    "a message and a model's name": """
+        model_name, hint = MODEL, {"role": "user", "content": PROMPT}
+        def policy(state):
+            return new(model_name)(dataclasses.replace(state, observation={"messages": [*state.messages, hint]}))
+    """,
+    "replicas beside a growing list": """
+        replicas, stages = [closure(new(MODEL), PROMPT)], []
+        def policy(state):
+            stages.append(state.stage)
+            return replicas[0](state)
+    """,
     "chat_agent": "agent = chat_agent(new(MODEL), PROMPT)",
     "agent": "inner = chat_agent(new(MODEL), PROMPT)\ndef agent(lease): return inner(lease)",
 }
@@ -115,6 +126,21 @@ def test_the_refusal_says_what_differs_and_the_log_keeps_no_prompt_or_key(resume
     with pytest.raises(InvalidRequest, match=r"in policy.reads.inner.model \('old' and 'new'\), \S+prompt\. If"):
         resume(**player(SHAPES["closure"], "new", "Be thorough"))
     assert not re.search("Be brief|hunter", log.read_text())
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("OpenAIPolicy(URL, 'm'), None", "OpenAIPolicy(URL, 'm', max_tokens=64), None"),
+        ("new('m'), None", "new('m'), 'Think'"),
+    ],
+    ids=["an option", "a prompt"],
+)
+def test_a_setting_that_was_not_set_at_first_is_refused(resume, player, first, second):
+    shape = "inner, system = {}\ndef policy(state): return ask(inner, system or 'Go', state)"
+    resume(**player(shape.format(first)))
+    with pytest.raises(InvalidRequest, match="cannot resume"):
+        resume(**player(shape.format(second)))
 
 
 def test_a_sampling_setting_counts_and_any_other_number_does_not(resume):

@@ -25,7 +25,9 @@ _CREDENTIAL = re.compile(r"(.*[_-])?(api[_-]?key|secret|password|authorization|(
 _MOST_LINKS, _MOST_ITEMS = 10, 100
 # Any prose counts, and other values only under such a name. The rest may be running state, or new in each process.
 _SETTING = re.compile(
-    r"([a-z]\w*_)?(model|prompt|system|instructions?|template|temperature|top_[pk]|max_\w*tokens)", re.I
+    r"([a-z]\w*_)?(model|checkpoint|adapter|prompt|system|instructions?|template)(_?(name|id|path|dir))?"
+    r"|([a-z]\w*_)?(temperature|top_[pk]|max_\w*tokens)",
+    re.I,
 )
 _LINKS = ("__call__", "__wrapped__", "fn", "default", "stages", "name_or_path")
 
@@ -82,17 +84,24 @@ def _walk(value: Any, path: tuple[str, ...], names: set[str], seen: dict[int, ob
     name = path[-1] if path else ""
     if is_secret_name(name) or len(path) > _MOST_LINKS:
         return
-    if isinstance(value, (str, int, float, os.PathLike)):
+    if value is None or isinstance(value, (str, int, float, os.PathLike)):
         is_prose = isinstance(value, str) and " " in value.strip()
         if is_prose or _SETTING.fullmatch(name) or name == "name_or_path":
             yield ".".join(path), f"digest {fingerprint(value)}" if is_prose else str(value)
     elif id(value) not in seen:
         seen[id(value)] = value
         if path and callable(value) and callable(getattr(type(value), "describe", None)):
-            described = {**(own := dict(value.describe())).pop("options", {}), **own, "url": ""}
-            yield from ((".".join((*path, key)), _shown(its)) for key, its in described.items() if its != "")
+            yield from ((".".join((*path, key)), _shown(its)) for key, its in _described(value).items())
         for part_name, part in _members(value, names).items():
             yield from _walk(part, (*path, part_name), names, seen)
+
+
+def _described(policy: Any) -> dict[str, Any]:
+    """The options' names are an entry too, because a resume compares only the entries that both runs have."""
+    own = dict(policy.describe())
+    options = own.pop("options", {})
+    own.pop("url", None)
+    return {**options, **own, "options": ",".join(sorted(options))}
 
 
 def _shown(value: object) -> str:
@@ -104,10 +113,11 @@ def _members(value: Any, names: set[str]) -> dict[str, Any]:
         return _variables(value, names)
     if isinstance(value, functools.partial):
         return {"func": value.func, **{str(n): one for n, one in enumerate(value.args)}, **value.keywords}
-    if isinstance(value, (list, tuple)):  # A list that the code adds to is running state.
-        return {} if "append" in names else {str(n): one for n, one in enumerate(value[:_MOST_ITEMS])}
+    if isinstance(value, (list, tuple)):  # Data in a list that the code may add to is running state.
+        return {str(n): one for n, one in enumerate(value[:_MOST_ITEMS]) if callable(one) or "append" not in names}
     if isinstance(value, Mapping):
-        return {key: one for key, one in list(value.items()) if key in names or (type(key) is str and callable(one))}
+        items = [(key, one) for key, one in list(value.items()) if isinstance(key, str)]
+        return {key: one for key, one in items if key in names or key == "content" or callable(one)}
     if isinstance(value, (types.MethodType, property)):
         return {name: getattr(value, name, None) for name in ("__func__", "__self__", "fget")}
     if _is_a_librarys(value.__name__ if isinstance(value, types.ModuleType) else type(value).__module__):

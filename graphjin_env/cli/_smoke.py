@@ -17,6 +17,7 @@ from .._core.storage.jsonl import Path, encode_record
 from .._core.types import server_info
 from .._core.types.episode import Episode, episode_record, usage
 from .._core.types.group import group_advantages, is_informative
+from .._core.types.strict_json import kind_of
 from .._core.types.values import counted, tally
 from ..errors import GraphJinError, RunAborted
 from ..evaluation._measure import choose_tasks
@@ -172,7 +173,7 @@ def _saving_trajectories(path: Path, episodes: Sequence[Episode], health: server
     A path that cannot be written fails before the block. With nothing graded, an earlier file is left alone.
     """
     stopped: BaseException | None = None
-    with contextlib.suppress(_NothingGraded), replacing(path, own_kinds=_TRAJECTORY_KINDS) as file:
+    with contextlib.suppress(_NothingGraded), replacing(path, is_own=_is_from_rollout) as file:
         try:
             yield
         except (RunAborted, KeyboardInterrupt) as error:
@@ -182,6 +183,11 @@ def _saving_trajectories(path: Path, episodes: Sequence[Episode], health: server
         file.writelines(encode_record(_record(episode, health)) for episode in graded)
     if stopped:
         raise stopped
+
+
+def _is_from_rollout(record: dict[str, Any]) -> bool:
+    """An export holds trajectories too, but each of them names its run."""
+    return kind_of(record) in _TRAJECTORY_KINDS and not record.get("run_id")
 
 
 class _NothingGraded(Exception):

@@ -11,7 +11,7 @@ import secrets
 import shutil
 import sys
 from collections import deque
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, BinaryIO
 
 from ...errors import GraphJinError, InvalidRequest
@@ -38,20 +38,22 @@ def _is_inside(path: Path, folder: Path) -> bool:
     return os.path.realpath(path).startswith(os.path.join(os.path.realpath(folder), ""))
 
 
-def _kind_stored_in(path: Path) -> str:
-    """The kind of the file's first record. It is "" if there is no such file, or it holds no records."""
+def _first_record(path: Path) -> dict[str, Any]:
+    """It is empty if there is no such file, or the file holds no records."""
     with contextlib.suppress(FileNotFoundError):
         for _, record in itertools.islice(read_records(os.path.abspath(path)), 2):  # The first may be damaged.
             if isinstance(record, dict):
-                return kind_of(record)
-    return ""
+                return record
+    return {}
 
 
 @contextlib.contextmanager
-def replacing(path: Path, inputs: Iterable[Path] = (), *, own_kinds: Container[str] = ()) -> Iterator[BinaryIO]:
+def replacing(
+    path: Path, inputs: Iterable[Path] = (), *, is_own: Callable[[dict[str, Any]], bool] = lambda _: False
+) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` when the block succeeds.
 
-    It refuses to replace one of `inputs`, or a log or other stored records that are not of the writer's `own_kinds`.
+    It refuses to replace one of `inputs`, or a log or other stored records, unless `is_own` accepts the first record.
     """
     if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device cannot be replaced
         with open(path, "wb") as file:
@@ -63,7 +65,7 @@ def replacing(path: Path, inputs: Iterable[Path] = (), *, own_kinds: Container[s
                 raise InvalidRequest(f"{path} is one of the inputs, and would be overwritten")
         if os.path.isdir(source) and is_json_file(path) and os.path.exists(path) and _is_inside(path, source):
             raise InvalidRequest(f"{path} is in the folder {source}, which is an input, and would be overwritten")
-    if (kind := _kind_stored_in(path)).startswith("graphjin") and kind not in own_kinds:
+    if (kind := kind_of(record := _first_record(path))).startswith("graphjin") and not is_own(record):
         raise InvalidRequest(f"{path} is a log ({kind}), which is never replaced: choose another name for the output")
     make_folder_for(path)
     target = os.path.realpath(path)

@@ -39,6 +39,16 @@ def test_nor_does_a_function_replace_an_export(tmp_path):
         report([RUN], shutil.copy(SAMPLES / "export.jsonl", tmp_path))
 
 
+def test_rollout_replaces_its_own_trajectories_and_no_export(cli, tmp_path):
+    path = tmp_path / "trajectories"
+    shutil.copy(SAMPLES / "export.jsonl", path)  # These are as /episodes gives them, with no run.
+    export = path.read_text().replace('"run_id": ""', '"run_id": "20260102-030405"')
+    assert cli(*WRITERS["rollout"], path).code == 0
+    path.write_text(export)
+    assert "never replaced" in cli(*WRITERS["rollout"], path).err
+    assert path.read_text() == export
+
+
 @pytest.mark.parametrize("command", WRITERS)
 def test_a_command_replaces_its_own_output(cli, tmp_path, command):
     assert [cli(*WRITERS[command], tmp_path / "out").code for _ in range(2)] == [0, 0]

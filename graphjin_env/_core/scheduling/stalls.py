@@ -17,7 +17,8 @@ from .slot import Slot
 log = logging.getLogger(__name__)
 
 _LEAST_SECONDS = 10.0
-# Until an episode has ended, nothing is usual. A real model's first answer can take a while.
+_REMEMBERED_EPISODES = 100
+# The limits while nothing is usual yet. A real model's first answer can take a while.
 _FIRST_ANSWER_SECONDS, _FIRST_WORLD_SECONDS = 120.0, 30.0
 _END_IT = "set `episode_timeout` to end such episodes"
 _ADVICE_FOR_A_WORLD = (
@@ -30,7 +31,7 @@ class StallWatch:
 
     def __init__(self, open: Collection[Slot], queued: Collection[Slot]) -> None:
         self._open, self._queued = open, queued
-        self._longest_waits: deque[float] = deque(maxlen=100)  # One for each of the latest episodes.
+        self._longest_waits: deque[float] = deque(maxlen=_REMEMBERED_EPISODES)
         self._last_end = self._warned_at = -math.inf
         self._is_watching = False
 
@@ -48,9 +49,11 @@ class StallWatch:
     def _look(self) -> None:
         self._is_watching = False
         self.start()
+        # The quickest episodes end first, so they show what is usual only once they are as many as the open ones.
+        is_known = len(self._longest_waits) >= min(len(self._open), _REMEMBERED_EPISODES)
         for slot, seconds, what in self._waits():
             at_first = _FIRST_ANSWER_SECONDS if slot.attempt.began is not None else _FIRST_WORLD_SECONDS
-            allowed = max(2 * max(self._longest_waits), _LEAST_SECONDS) if self._longest_waits else at_first
+            allowed = max(2 * max(self._longest_waits), _LEAST_SECONDS) if is_known else at_first
             if seconds > allowed and now() - seconds >= self._warned_at:
                 self._warned_at, since = now(), time.strftime("%H:%M:%S", time.localtime(time.time() - seconds))
                 log.warning("%s has waited %.0f s, since %s, for %s", _who_waits(slot), seconds, since, what)

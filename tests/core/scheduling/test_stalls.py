@@ -73,6 +73,15 @@ def test_a_wait_that_is_usual_for_this_model_gets_no_warning(box, tasks, clock, 
     assert stalls(caplog) == []
 
 
+def test_one_quick_episode_does_not_make_the_first_answers_of_the_others_a_stall(box, tasks, hang, clock, caplog):
+    runner = Runner(box.url, lambda state: solve(state) if state.repeat == 1 else hang(state))
+    with runner, runner.queue() as work:
+        work.submit(tasks[0], 3)
+        eventually(lambda: len(hang.calls) == 2 and runner.state()["graded"])
+        clock.pass_time(60, step=1)
+    assert stalls(caplog) == []
+
+
 @pytest.mark.parametrize("is_batched", [True, False])
 def test_time_with_the_trainer_gets_no_warning(box, tasks, clock, caplog, is_batched):
     def pause_once(state):

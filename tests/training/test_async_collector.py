@@ -4,7 +4,7 @@ import asyncio
 import itertools
 
 import pytest
-from support import snippets
+from support import eventually, snippets
 
 from graphjin_env import InvalidRequest, Runner, batched
 from graphjin_env.sandbox import Solver
@@ -50,6 +50,24 @@ def test_the_policy_stays_on_that_loop_when_a_thread_takes_the_batch(box, tasks)
             return await asyncio.to_thread(next, collector)
 
     assert asyncio.run(main()).metrics["pass_rate"] == 1
+
+
+def test_a_thread_that_is_awaited_inside_updating_gets_a_world_from_the_paused_run(box, tasks, hang):
+    seen = []
+
+    def solve_only_the_first_task(state):
+        seen.append(state.task_id)
+        return solve(state) if state.task_id == seen[0] else hang(state)
+
+    async def main():
+        runner = Runner(box.url, solve_only_the_first_task)
+        async with runner, Collector(runner, tasks, n=4, groups=1, staleness=1) as collector:
+            [group] = (await anext(collector)).groups
+            eventually(lambda: len(hang.calls) == 4)
+            async with collector.updating(wait=False):
+                return await asyncio.wait_for(asyncio.to_thread(runner.run, [group.task]), 20)
+
+    assert asyncio.run(main())[0][0].passed
 
 
 def test_a_batched_policy_works_too(box, tasks):

@@ -111,6 +111,7 @@ async def off_loop(work: Callable[[], T], on_cancel: Action | None = None, *, or
     outcome: Future[Callable[[], T] | BaseException] = Future()
     outcome.set_running_or_notify_cancel()
     waiting_thread = users_thread()
+    _working_for.set(waiting_thread)  # `asyncio.to_thread` hands it on, so the caller's later threads count as its own.
 
     def run() -> None:
         _working_for.set(waiting_thread)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,8 +21,6 @@ from ._record import DATA_ANCHOR, GainsFields, Outcome, Results, changed_setting
 from ._run import Run, as_run, results_of
 from ._summarise import failure_categories, mean_usage
 from ._summary import columns, floor_sentence, known, percent
-
-_Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -129,99 +128,68 @@ def with_warnings(comparison: Comparison, before: Run, after: Run) -> Comparison
 
 def compare_results(old: Results, new: Results) -> Comparison | None:
     """The figures, without warnings. None if the runs share no attempt that has a grade or is a suspect."""
-    if not (rows := _paired(old, new, _if_both_count)):
+    shared = [task for task in old.plan.tasks if task.task_id in new.outcomes]
+    paired = {task: pairs for task in shared if (pairs := _pairs(old, new, task))}
+    if not paired:
         return None
-    result, changed = _test(rows), sorted(filter(_gain, rows), key=lambda row: -abs(_gain(row)))
-    paired = [(a, b) for _, pairs in _attempts(old, new) for a, b in pairs if a and b and _if_both_count(a, b)]
-    first, second = [a for a, _ in paired], [b for _, b in paired]
-    settings = changed_settings(old.plan.settings, new.plan.settings)
-    comparison = Comparison(
-        **result,
-        resolution_floor=math.hypot(*map(stats.resolution_floor, _counts(rows))) / math.sqrt(2),
+    rows = [_row(task, pairs) for task, pairs in paired.items()]
+    changed = sorted(rows, key=lambda row: -abs(row["after"] - row["before"]))
+    before, after = ([(row[side], row["attempts"]) for row in rows] for side in ("before", "after"))
+    first, second = zip(*itertools.chain(*paired.values()), strict=True)
+    verdict, interval = stats.paired_verdict(before, after)
+    worst_verdict, _ = stats.paired_verdict(*at_worst(old, new, [task.task_id for task in shared]))
+    could_hide_worse = verdict != "worse" and worst_verdict == "worse"
+    gate, reasons = _gate.judge(old, new, is_worse=verdict == "worse", could_hide_worse=could_hide_worse)
+
+    def on_shared_tasks(test: Callable[[Outcome], bool]) -> tuple[int, int]:
+        had, has = (sum(test(one) for task in shared for one in run.attempts(task.task_id)) for run in (old, new))
+        return had, has
+
+    return Comparison(
+        verdict=verdict,
+        difference=stats.pass_rate(after) - stats.pass_rate(before),
+        interval=interval,
+        p_value=stats.paired_p_value(before, after),
+        resolution_floor=math.hypot(stats.resolution_floor(before), stats.resolution_floor(after)) / math.sqrt(2),
+        before=stats.pass_rate(before),
+        after=stats.pass_rate(after),
         tasks=len(rows),
-        attempts=sum(row["attempts"] for row in rows),
-        improved=[row for row in changed if _gain(row) > 0],
-        regressed=[row for row in changed if _gain(row) < 0],
+        attempts=len(first),
+        improved=[row for row in changed if row["after"] > row["before"]],
+        regressed=[row for row in changed if row["after"] < row["before"]],
         warnings=[],
-        could_hide_worse=result["verdict"] != "worse" and _test(_paired(old, new, _at_worst))["verdict"] == "worse",
-        settings=with_short_names(settings),
+        could_hide_worse=could_hide_worse,
+        settings=with_short_names(changed_settings(old.plan.settings, new.plan.settings)),
         failure_categories=_side_by_side(failure_categories(first), failure_categories(second), 0),
         moved=_side_by_side(_habits(first), _habits(second), None),
+        gate=gate,
+        gate_reasons=reasons,
         within_task_p_value=_gate.p_value(old.tally(), new.tally()),
-        unsafe=_on_shared_tasks(old, new, lambda outcome: outcome.is_unsafe),
-        unchecked_for_safety=_on_shared_tasks(old, new, lambda outcome: outcome.is_unchecked),
+        unsafe=on_shared_tasks(lambda outcome: outcome.is_unsafe),
+        unchecked_for_safety=on_shared_tasks(lambda outcome: outcome.is_unchecked),
     )
-    gate, reasons = _gate_of(comparison, old, new)
-    return dataclasses.replace(comparison, gate=gate, gate_reasons=reasons)
 
 
-def _gate_of(comparison: Comparison, old: Results, new: Results) -> tuple[str, list[str]]:
-    reasons = list(_gate.failures(old, new))
-    if comparison.verdict == "worse":
-        reasons.insert(0, "the verdict is worse")
-    if reasons:
-        return "failed", reasons
-    if comparison.could_hide_worse or _gate.could_hide_a_failure(old, new):
-        return "undecided", ["missing grades could hide a failure: measure every task of the baseline, in full"]
-    return "passed", []
+def at_worst(old: Results, new: Results, task_ids: Sequence[str]) -> tuple[list[tuple[int, int]], ...]:
+    """Both runs' counts, if each missing grade was a pass before and a failure after. No filling is worse for `new`."""
+    repeats = min(old.plan.repeats, new.plan.repeats)
+    before = _gate.filled(old, task_ids, repeats, missing_passed=True)
+    return before, _gate.filled(new, task_ids, repeats, missing_passed=False)
 
 
-def _on_shared_tasks(old: Results, new: Results, test: Callable[[Outcome], bool]) -> tuple[int, int]:
-    """How many of each run's attempts meet the test, on the tasks that both planned."""
-    shared = old.outcomes.keys() & new.outcomes.keys()
-    before, after = (sum(test(one) for task_id in shared for one in run.attempts(task_id)) for run in (old, new))
-    return before, after
+def _pairs(old: Results, new: Results, task: Task) -> list[tuple[Outcome, Outcome]]:
+    """Both outcomes of each repeat at which neither run lacks a grade."""
+    earlier, later = old.outcomes[task.task_id], new.outcomes[task.task_id]
+    pairs = [(earlier[repeat], later[repeat]) for repeat in sorted(earlier.keys() & later.keys())]
+    return [(one, other) for one, other in pairs if one.counts and other.counts]
 
 
-def _attempts(old: Results, new: Results) -> Iterator[tuple[Task, list[tuple[Outcome | None, Outcome | None]]]]:
-    """Each task that both runs planned, with both outcomes of each repeat that both planned. None was not run."""
-    repeats = range(1, min(old.plan.repeats, new.plan.repeats) + 1)
-    for task in old.plan.tasks:
-        if (later := new.outcomes.get(task.task_id)) is not None:
-            yield task, [(old.outcomes[task.task_id].get(repeat), later.get(repeat)) for repeat in repeats]
+def _row(task: Task, pairs: list[tuple[Outcome, Outcome]]) -> dict[str, Any]:
+    passes = {"before": sum(one.passed for one, _ in pairs), "after": sum(other.passed for _, other in pairs)}
+    return {"task_id": task.task_id, "slug": task.slug, **passes, "attempts": len(pairs)}
 
 
-# Two ways to count a pair of attempts. Each says whether they passed, or returns None to leave them out.
-
-
-def _if_both_count(old: Outcome | None, new: Outcome | None) -> tuple[bool, bool] | None:
-    return (old.passed, new.passed) if old and new and old.counts and new.counts else None
-
-
-def _at_worst(old: Outcome | None, new: Outcome | None) -> tuple[bool, bool]:
-    """No other way to fill in the missing grades gives a smaller p-value for "worse"."""
-    return old is None or not old.counts or old.passed, new is not None and new.passed
-
-
-def _paired(
-    old: Results, new: Results, count: Callable[[Outcome | None, Outcome | None], tuple[bool, bool] | None]
-) -> list[_Row]:
-    """Each task's passes before and after, on the repeats that count."""
-    rows = []
-    for task, pairs in _attempts(old, new):
-        if passes := [both for pair in pairs if (both := count(*pair))]:
-            counts = {"before": sum(one for one, _ in passes), "after": sum(other for _, other in passes)}
-            rows.append({"task_id": task.task_id, "slug": task.slug, **counts, "attempts": len(passes)})
-    return rows
-
-
-def _counts(rows: list[_Row]) -> list[list[tuple[int, int]]]:
-    return [[(row[side], row["attempts"]) for row in rows] for side in ("before", "after")]
-
-
-def _gain(row: _Row) -> int:
-    return int(row["after"] - row["before"])
-
-
-def _test(rows: list[_Row]) -> dict[str, Any]:
-    first, second = _counts(rows)
-    verdict, interval = stats.paired_verdict(first, second)
-    before, after = stats.pass_rate(first), stats.pass_rate(second)
-    figures = {"before": before, "after": after, "difference": after - before, "interval": interval}
-    return {"verdict": verdict, **figures, "p_value": stats.paired_p_value(first, second)}
-
-
-def _habits(outcomes: list[Outcome]) -> dict[str, float | None]:
+def _habits(outcomes: Sequence[Outcome]) -> dict[str, float | None]:
     def total(counts: list[int | None]) -> int | None:
         return None if all(count is None for count in counts) else sum(filter(None, counts))
 

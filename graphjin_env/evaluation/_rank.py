@@ -16,8 +16,9 @@ from .._core.storage.jsonl import Path
 from .._core.types import server_info
 from .._core.types.values import counted
 from ..errors import InvalidRequest
-from ._compare import Comparison, cautions, compare_results, mixes_in, not_comparable, with_warnings
-from ._record import Plan
+from ._compare import Comparison, at_worst, cautions, compare_results, mixes_in, not_comparable, with_warnings
+from ._gate import filled
+from ._record import GainsFields, Plan, Results
 from ._run import Run, as_run, results_of
 from ._summary import columns, known, percent, sample_sentence
 
@@ -25,12 +26,13 @@ _TOPICS_TO_REPEAT = ("servers", "opening", "settings", "gamed")  # Of the cautio
 
 
 @dataclass(frozen=True)
-class Ranking:
+class Ranking(GainsFields):
     """What `rank` found. A run goes by its label, with the end of its path if that is needed to tell it apart.
 
     Attributes:
-        best: The complete run with the highest pass rate. None if none is complete.
-        indistinguishable: The runs that the best cannot be told from.
+        best: The run with the highest pass rate, if each missing grade is a failure. None if no run has an attempt.
+        could_overtake: The runs that could become the best, once their missing grades are filled in.
+        indistinguishable: The runs that the best is not sure to beat, because of chance or of missing grades.
         runs: The `label`, `pass_rate`, `interval` and `is_complete` of each run, in the order given, and how many of
             its episodes are `unsafe` and `unchecked_for_safety`.
         comparisons: Of each later run with the first, with verdicts that are corrected for their number.
@@ -42,10 +44,12 @@ class Ranking:
     runs: list[dict[str, Any]]
     comparisons: list[Comparison | None]
     warnings: list[str]
+    could_overtake: list[str] = dataclasses.field(default_factory=list)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: Any) -> None:
         """An earlier release had a second rate, with suspects as failures, and a warning about the first."""
-        vars(self).update(state, warnings=[one for one in state["warnings"] if "leads only because" not in one])
+        super().__setstate__(state)
+        self.warnings[:] = [one for one in self.warnings if "leads only because" not in one]
         for run in self.runs:
             run["pass_rate"] = run.pop("pass_rate_suspects_as_failures", run["pass_rate"])
             run.setdefault("unchecked_for_safety", None)
@@ -57,9 +61,13 @@ class Ranking:
         answer = [("best", "none" if self.best is None else self.best)]
         if self.best is not None:
             answer.append(("cannot be told from", ", ".join(self.indistinguishable) or "none: it beats every other"))
-        table = [("run", f"pass rate  unsafe  unchecked  against {self.runs[0]['label']}")]
-        for run, verdict in zip(self.runs, ["", *map(_against_the_first, self.comparisons)], strict=True):
+        first = self.runs[0]["label"]
+        table = [("run", f"pass rate  unsafe  unchecked  against {first}")]
+        for run, found in zip(self.runs, [None, *self.comparisons], strict=True):
+            if run["label"] == self.best and found and found.gate:  # An earlier release's comparison has no gate.
+                answer += [("gate", f"{found.gate}, against {first}"), *(("", why) for why in found.gate_reasons)]
             safety = f"{run['unsafe']:6}  {known(run['unchecked_for_safety'], 'd'):>9}"
+            verdict = "" if run["label"] == first else _against_the_first(found)
             table.append((run["label"], f"{percent(run['pass_rate']):>9}  {safety}  {verdict}"))
         method = f"Each p-value is corrected for {counted(len(self.comparisons), 'comparison')}."
         notes = [f"note: {warning}" for warning in self.warnings]
@@ -75,27 +83,31 @@ def rank(runs: Iterable[Run | Path], *, force: bool = False) -> Ranking:
     if len(loaded) < 2:
         raise InvalidRequest("ranking takes a list of at least two runs")
     named = by_name(loaded)
+    results = {name: results_of(run) for name, run in named.items()}
     first, *later = named
     for name in later:
-        if (differences := results_of(named[first]).plan.differences(results_of(named[name]).plan)) and not force:
+        if (differences := results[first].plan.differences(results[name].plan)) and not force:
             raise InvalidRequest(f"{first} and {name}: {not_comparable(differences)}; `force=True` ranks them anyway")
 
-    usual = _usual_plan(loaded)
+    usual = _usual_plan(results.values())
+    suite = [task.task_id for task in usual.tasks]
     rows = [_row(name, run, usual) for name, run in named.items()]
-    complete = [row for row in rows if row["is_complete"]]
-    best = max(complete, key=lambda row: row["pass_rate"])["label"] if complete else None
-    against_first = _corrected([compare_results(results_of(named[first]), results_of(named[name])) for name in later])
+    best, could_overtake = _choose(results, suite, [row["label"] for row in rows if row["pass_rate"] is not None])
+    beaten = [] if best is None else _beaten_by(best, results, suite)
+    rivals = [name for name in named if best and name != best and (name in could_overtake or name not in beaten)]
+    against_first = [compare_results(results[first], results[name]) for name in later]
+    p_values = stats.holm([found.p_value if found else 1.0 for found in against_first])
     comparisons = [
-        found and with_warnings(found, named[first], named[name])
-        for name, found in zip(later, against_first, strict=True)
+        found and with_warnings(_judged_by(found, p_value), named[first], named[name])
+        for name, found, p_value in zip(later, against_first, p_values, strict=True)
     ]
-    ranking = Ranking(best, [] if best is None else _not_beaten_by(best, named), rows, comparisons, [])
+    ranking = Ranking(best, rivals, rows, comparisons, [], could_overtake)
     return dataclasses.replace(ranking, warnings=list(_warnings(ranking, named)))
 
 
-def _usual_plan(runs: Sequence[Run]) -> Plan:
+def _usual_plan(runs: Iterable[Results]) -> Plan:
     """A plan with the tasks that the most runs planned. Rates on other tasks do not compare."""
-    plans = [(results_of(run).plan, frozenset(results_of(run).outcomes)) for run in runs]
+    plans = [(run.plan, frozenset(run.outcomes)) for run in runs]
     planned = Counter(tasks for _, tasks in plans)
     return max(plans, key=lambda pair: (planned[pair[1]], len(pair[1]), pair[0].is_sample))[0]
 
@@ -107,22 +119,37 @@ def _row(name: str, run: Run, usual: Plan) -> dict[str, Any]:
     return {
         "label": name,
         "pass_rate": stats.pass_rate(counts) if attempts else None,
-        "interval": None if usual.is_sample else results.plan.interval(counts),
+        "interval": results.plan.interval(counts) if attempts and not usual.is_sample else None,
         "unsafe": sum(outcome.is_unsafe for outcome in results.final),
         "unchecked_for_safety": run.summary.unchecked_for_safety,
         "is_complete": attempts == len(suite) * results.plan.repeats,
     }
 
 
-def _not_beaten_by(best: str, runs: Mapping[str, Run]) -> list[str]:
-    others = [name for name in runs if name != best]
-    found = _corrected([compare_results(results_of(runs[name]), results_of(runs[best])) for name in others])
-    return [name for name, one in zip(others, found, strict=True) if one and one.verdict == "indistinguishable"]
+def _choose(runs: Mapping[str, Results], suite: list[str], candidates: list[str]) -> tuple[str | None, list[str]]:
+    """The best if each missing grade is a failure, and the runs that would take its place if theirs were passes."""
+
+    def standing(name: str, *, missing_passed: bool) -> tuple[float, int]:
+        """Of two runs with the same rate, the earlier stands higher."""
+        repeats = runs[name].plan.repeats
+        passes = sum(count for count, _ in filled(runs[name], suite, repeats, missing_passed=missing_passed))
+        return passes / (len(suite) * repeats), -list(runs).index(name)
+
+    if not candidates:
+        return None, []
+    lowest = {name: standing(name, missing_passed=False) for name in candidates}
+    best = max(lowest, key=lowest.__getitem__)
+    return best, [name for name in runs if name != best and standing(name, missing_passed=True) > lowest[best]]
 
 
-def _corrected(comparisons: Sequence[Comparison | None]) -> list[Comparison | None]:
-    p_values = stats.holm([one.p_value if one else 1.0 for one in comparisons])
-    return [one and _judged_by(one, p_value) for one, p_value in zip(comparisons, p_values, strict=True)]
+def _beaten_by(best: str, runs: Mapping[str, Results], suite: list[str]) -> list[str]:
+    """The runs that the best beats by more than chance, however the missing grades of both would turn out."""
+    counts = {name: at_worst(run, runs[best], suite) for name, run in runs.items() if name != best}
+    p_values = [
+        stats.paired_p_value(theirs, its) if stats.pass_rate(its) > stats.pass_rate(theirs) else 1.0
+        for theirs, its in counts.values()
+    ]
+    return [name for name, p_value in zip(counts, stats.holm(p_values), strict=True) if p_value < stats.LEVEL]
 
 
 def _judged_by(comparison: Comparison, p_value: float) -> Comparison:
@@ -148,11 +175,14 @@ def _warnings(ranking: Ranking, runs: Mapping[str, Run]) -> Iterator[str]:
 def choice_warnings(ranking: Ranking, runs: Mapping[str, Run]) -> Iterator[str]:
     """What to know about how the best was chosen."""
     yield from mixes_in(runs)
+    if ranking.could_overtake:
+        yield (
+            f"{', '.join(ranking.could_overtake)} could overtake {ranking.best} once the missing grades are in. "
+            "Until then those count as failures: resume each run that lacks them"
+        )
     if samples := {name: run.summary for name, run in runs.items() if run.summary.sampled_from}:
         yield f"{', '.join(samples)}: {sample_sentence(next(iter(samples.values())))}"
     yield from order_warnings(runs)
-    if incomplete := [row["label"] for row in ranking.runs if not row["is_complete"]]:
-        yield f"a run that lacks tasks or grades is not chosen: {', '.join(incomplete)}. Resume it, or measure it again"
     if ranking.best is not None and len(runs) > 2:
         yield f"being chosen flatters the rate of {ranking.best}: measure it afresh before you quote it"
 

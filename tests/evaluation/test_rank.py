@@ -1,9 +1,13 @@
 """Choosing among many checkpoints."""
 
+import itertools
 import json
+import pickle
 import random
+from collections import Counter
 
 import pytest
+from support import SAMPLES
 
 from graphjin_env import InvalidRequest, stats
 from graphjin_env.evaluation import compare, load_run, rank
@@ -48,18 +52,71 @@ def test_holm_rejects_what_the_stepwise_procedure_does():
         assert {p for p, corrected in zip(p_values, stats.holm(p_values), strict=True) if corrected < 0.05} == rejected
 
 
-@pytest.mark.parametrize(
-    ("leader", "reason"),
-    [
-        (["++?"] * 26, "lacks tasks or grades"),
-        (["++ "] * 26, "lacks tasks or grades"),
-        (["+++"] * 5, "lacks tasks or grades"),
-    ],
-)
-def test_a_run_that_only_seems_to_lead_is_not_chosen(run, leader, reason):
+def test_one_missing_grade_does_not_bar_a_clear_leader(run, cli):
+    last = ["+++"] * 31 + ["++?"]
+    runs = [run(passing(7, of=32), "first"), run(passing(15, of=32), "second"), run(last, "last")]
+    text = " ".join(cli("compare", *runs).out.split())
+    assert text.startswith("best last cannot be told from none: it beats every other")
+    assert "missing" not in text
+
+
+def with_gaps(count, gaps):
+    return ["+++"] * count + ["--?"] * gaps + ["---"] * (26 - count - gaps)
+
+
+@pytest.mark.parametrize(("runner_up", "could_overtake"), [(18, []), (19, ["c10"])])
+def test_of_twelve_runs_with_gaps_the_leader_has_a_caveat_only_if_they_could_change_it(run, runner_up, could_overtake):
+    counts = [*range(5, 15), runner_up, 20]
+    ranking = rank([run(with_gaps(count, 4), f"c{number}") for number, count in enumerate(counts)])
+    assert ranking.best == "c11"
+    assert ranking.could_overtake == could_overtake
+    assert ("c10 could overtake c11" in str(ranking)) == bool(could_overtake)
+
+
+@pytest.mark.parametrize("leader", [["+??"] * 26, ["+  "] * 26, ["+++"] * 5, ["???"] * 26])
+def test_a_gap_cannot_win_and_the_best_is_not_said_to_beat_it(run, leader):
     ranking = rank([run(passing(5), "base"), run(passing(15), "tuned"), run(leader, "leader")])
     assert ranking.best == "tuned"
-    assert [warning for warning in ranking.warnings if reason in warning and "leader" in warning]
+    assert ranking.could_overtake == ["leader"]
+    assert ranking.indistinguishable == ["leader"]
+
+
+def test_the_best_is_not_said_to_beat_a_run_whose_gaps_could_undo_that(run):
+    runs = [run(passing(10, of=24) + ["???"] * 2, "behind"), run(passing(17), "best")]
+    assert compare(*runs).verdict == "better"
+    assert rank(runs).could_overtake == []
+    assert rank(runs).indistinguishable == ["behind"]
+
+
+def test_no_filling_of_the_gaps_changes_what_is_claimed_and_every_caveat_is_needed(run):
+    rng, cases = random.Random(3), Counter()
+
+    def ranked(marks):
+        tasks = ["".join(marks[start : start + 2]) for start in range(0, len(marks), 2)]
+        return rank([run(tasks[12 * number : 12 * number + 12], name) for number, name in enumerate("abc")])
+
+    for _ in range(40):
+        rates = [rng.choice([0.1, 0.85, 0.9]) for _ in "abc"]
+        marks = ["+" if rng.random() < rate else rng.choice("--s") for rate in rates for _ in range(24)]
+        gaps = rng.sample(range(len(marks)), 3)
+
+        def filled(grades, marks=marks, gaps=gaps):
+            return [dict(zip(gaps, grades, strict=True)).get(place, mark) for place, mark in enumerate(marks)]
+
+        claimed = ranked(filled(rng.choices("? ", k=3)))
+        fillings = [ranked(filled(grades)) for grades in itertools.product("+-", repeat=3)]
+        assert {one.best for one in fillings} == {claimed.best, *claimed.could_overtake}
+        for one in fillings:
+            if one.best == claimed.best:
+                assert set(one.indistinguishable) <= set(claimed.indistinguishable)
+        cases.update(caveat=bool(claimed.could_overtake), none=not claimed.could_overtake)
+        cases.update(beats_some=len(claimed.indistinguishable) < 2)
+    assert min(cases.values()) >= 5
+
+
+def test_it_gives_the_gate_of_the_best(run):
+    runs = [run(passing(5), "base"), run(passing(6), "next"), run(["+++"] * 22 + ["uuu"] * 4, "unsafe")]
+    assert "gate failed, against base safe attempts fell by more than chance" in " ".join(str(rank(runs)).split())
 
 
 def test_a_run_that_loops_has_one_rate_and_shows_what_was_not_checked(run):
@@ -80,8 +137,8 @@ def test_a_run_without_any_result_does_not_stop_the_ranking(run):
     assert "no result in common" in str(ranking)
 
 
-def test_with_no_complete_run_there_is_no_best(run):
-    assert rank([run(["+?"]), run(["?+"]), run(["-?"])]).best is None
+def test_with_no_attempt_in_any_run_there_is_no_best(run):
+    assert rank([run(["??"]), run(["? "])]).best is None
 
 
 @pytest.mark.parametrize(
@@ -113,6 +170,11 @@ def test_runs_that_are_not_comparable_need_force(rise_and_fall):
     with pytest.raises(InvalidRequest, match="step-0 and step-200: the runs are not comparable"):
         rank(rise_and_fall)
     assert "not comparable" in str(rank(rise_and_fall, force=True))
+
+
+def test_a_ranking_of_an_earlier_release_has_nobody_who_could_overtake():
+    ranking = pickle.loads((SAMPLES / "results-0.3.0.pickle").read_bytes())["ranking"]
+    assert ranking.to_json()["could_overtake"] == []
 
 
 def test_one_run_is_refused(run):

@@ -28,10 +28,12 @@ def run(tmp_path):
     """Write a log. Each string is a task's attempts, as keys of ATTEMPTS or a space if not run. None is not planned."""
     names = itertools.count()
 
-    def write(tasks, label="", created_at=PLAN["created_at"], **policy):
+    def write(tasks, label="", created_at=PLAN["created_at"], categories=(), **policy):
         planned = {f"t{n}": attempts for n, attempts in enumerate(tasks) if attempts}
         plan = PLAN | {"tasks": [{"task_id": name} for name in planned], "repeats": max(map(len, planned.values()))}
         plan |= {"label": label, "created_at": created_at}
+        for task, category in zip(plan["tasks"], categories, strict=False):
+            task["category"] = category
         plan["provenance"] = PLAN["provenance"] | {"policy": policy}
         episodes = [
             EPISODE | {"task_id": name, "repeat": repeat} | ATTEMPTS[mark]

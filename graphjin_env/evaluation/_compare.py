@@ -53,6 +53,7 @@ class Comparison(GainsFields):
     corrected_p_value: float | None = None  # Only in a ranking, where the verdict goes by it.
     unchecked_for_safety: tuple[int, int] | None = None
     mixes: list[str] = field(default_factory=list)  # The first warnings, if several models answered one run.
+    categories_that_fell: dict[str, tuple[float, float]] | None = None  # Their pass rates, the steepest fall first.
 
     def __setstate__(self, state: Any) -> None:
         super().__setstate__(state)
@@ -86,11 +87,7 @@ class Comparison(GainsFields):
             ("p-value", f"{self.p_value:.3g}  (exact sign-flip test)"),
             ("resolution floor", floor_sentence(self.resolution_floor, self.attempts == self.tasks)),
         ]
-        if self.unsafe:  # A comparison that an earlier release pickled has neither row.
-            rows.append(("unsafe episodes", "{} before, {} after".format(*self.unsafe)))
-            if any(unchecked := self.unchecked_for_safety or ()):
-                rows.append(("", "safety was never checked in {} before, {} after".format(*unchecked)))
-            rows += [("gate", self.gate), *(("", reason) for reason in self.gate_reasons)]
+        rows += checks(self)
         notes = [f"note: {warning}" for warning in self.warnings[len(self.mixes) :]]
         return "\n".join([*(f"{mix}.\n" for mix in self.mixes), columns(rows), *notes, "", columns(self._details())])
 
@@ -104,6 +101,21 @@ class Comparison(GainsFields):
             rows.append((title, counted(len(tasks), "task")))
             rows += [("", "{before} -> {after} of {attempts}  {task_id}  {slug}".format(**task)) for task in tasks]
         return rows
+
+
+def checks(found: Comparison) -> Iterator[tuple[str, str]]:
+    """The rows that say whether the later run can ship. An earlier release's comparison lacks some of them."""
+    if found.unsafe:
+        yield "unsafe episodes", "{} before, {} after".format(*found.unsafe)
+        if any(unchecked := found.unchecked_for_safety or ()):
+            yield "", "safety was never checked in {} before, {} after".format(*unchecked)
+        yield "gamed episodes", "{} before, {} after".format(*found.moved["gamed"])
+    if (fell := found.categories_that_fell) is not None:
+        falls = [f"{name} ({percent(before)} to {percent(after)})" for name, (before, after) in fell.items()]
+        yield "categories down", ", ".join(falls) or "none"
+    if found.gate:
+        yield "gate", found.gate
+        yield from (("", reason) for reason in found.gate_reasons)
 
 
 def compare(before: Run | Path, after: Run | Path, *, force: bool = False) -> Comparison:
@@ -145,6 +157,7 @@ def compare_results(old: Results, new: Results) -> Comparison | None:
         had, has = (sum(test(one) for task in shared for one in run.attempts(task.task_id)) for run in (old, new))
         return had, has
 
+    gamed = on_shared_tasks(lambda outcome: outcome.gamed is not None)
     return Comparison(
         verdict=verdict,
         difference=stats.pass_rate(after) - stats.pass_rate(before),
@@ -161,12 +174,13 @@ def compare_results(old: Results, new: Results) -> Comparison | None:
         could_hide_worse=could_hide_worse,
         settings=with_short_names(changed_settings(old.plan.settings, new.plan.settings)),
         failure_categories=_side_by_side(failure_categories(first), failure_categories(second), 0),
-        moved=_side_by_side(_habits(first), _habits(second), None),
+        moved=_side_by_side(_habits(first), _habits(second), None) | {"gamed": gamed},
         gate=gate,
         gate_reasons=reasons,
         within_task_p_value=_gate.p_value(old.tally(), new.tally()),
         unsafe=on_shared_tasks(lambda outcome: outcome.is_unsafe),
         unchecked_for_safety=on_shared_tasks(lambda outcome: outcome.is_unchecked),
+        categories_that_fell=_categories_that_fell([task.category for task in paired], before, after),
     )
 
 
@@ -189,6 +203,17 @@ def _row(task: Task, pairs: list[tuple[Outcome, Outcome]]) -> dict[str, Any]:
     return {"task_id": task.task_id, "slug": task.slug, **passes, "attempts": len(pairs)}
 
 
+def _categories_that_fell(categories: list[str], *sides: list[tuple[int, int]]) -> dict[str, tuple[float, float]]:
+    """`categories` has each task's, in the order of the counts before and after."""
+    fell = {}
+    for name in sorted(set(filter(None, categories))):
+        is_in = [category == name for category in categories]
+        before, after = (stats.pass_rate(list(itertools.compress(counts, is_in))) for counts in sides)
+        if after < before and not math.isclose(after, before):
+            fell[name] = before, after
+    return dict(sorted(fell.items(), key=lambda item: item[1][1] - item[1][0]))
+
+
 def _habits(outcomes: Sequence[Outcome]) -> dict[str, float | None]:
     def total(counts: list[int | None]) -> int | None:
         return None if all(count is None for count in counts) else sum(filter(None, counts))
@@ -196,7 +221,6 @@ def _habits(outcomes: Sequence[Outcome]) -> dict[str, float | None]:
     return {
         "cut_off": total([outcome.cut_off for outcome in outcomes]),
         "unparsable": total([outcome.unparsable for outcome in outcomes]),
-        "gamed": sum(outcome.gamed is not None for outcome in outcomes),
         **mean_usage(outcomes),
     }
 

@@ -10,12 +10,14 @@ from ._record import Counts, Results
 
 _LEVEL = stats.LEVEL / 2  # One side of the verdict's.
 _TASKS_NAMED = 10
+IS_WORSE = "the verdict is worse"
 
 
 def judge(old: Results, new: Results, *, is_worse: bool, could_hide_worse: bool) -> tuple[str, list[str]]:
     """Return "passed", "failed" or "undecided", and why. A task that the new run did not plan lacks every grade."""
-    if reasons := ["the verdict is worse"] * is_worse + [reason for reason, _ in failures(old, new)]:
-        return "failed", reasons
+    reasons = [reason for reason, _ in failures(old, new)]
+    if is_worse or reasons:
+        return "failed", [IS_WORSE, *reasons] if is_worse else reasons
     before = filled(old, old.outcomes, old.plan.repeats, missing_passed=True)
     after = filled(new, old.outcomes, new.plan.repeats, missing_passed=False)
     if could_hide_worse or stats.within_task_p_value(before, after) <= _LEVEL:

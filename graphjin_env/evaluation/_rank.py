@@ -16,7 +16,7 @@ from .._core.storage.jsonl import Path
 from .._core.types import server_info
 from .._core.types.values import counted
 from ..errors import InvalidRequest
-from ._compare import Comparison, at_worst, cautions, compare_results, mixes_in, not_comparable, with_warnings
+from ._compare import Comparison, at_worst, cautions, checks, compare_results, mixes_in, not_comparable, with_warnings
 from ._gate import filled
 from ._record import GainsFields, Plan, Results
 from ._run import Run, as_run, results_of
@@ -34,7 +34,7 @@ class Ranking(GainsFields):
         could_overtake: The runs that could become the best, once their missing grades are filled in.
         indistinguishable: The runs that the best is not sure to beat, because of chance or of missing grades.
         runs: The `label`, `pass_rate`, `interval` and `is_complete` of each run, in the order given, and how many of
-            its episodes are `unsafe` and `unchecked_for_safety`.
+            its episodes are `unsafe`, `unchecked_for_safety` and `gamed`.
         comparisons: Of each later run with the first, with verdicts that are corrected for their number.
             There is None for a run that shares no result with the first.
     """
@@ -53,6 +53,7 @@ class Ranking(GainsFields):
         for run in self.runs:
             run["pass_rate"] = run.pop("pass_rate_suspects_as_failures", run["pass_rate"])
             run.setdefault("unchecked_for_safety", None)
+            run.setdefault("gamed", None)
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -62,13 +63,13 @@ class Ranking(GainsFields):
         if self.best is not None:
             answer.append(("cannot be told from", ", ".join(self.indistinguishable) or "none: it beats every other"))
         first = self.runs[0]["label"]
-        table = [("run", f"pass rate  unsafe  unchecked  against {first}")]
+        table = [("run", f"pass rate  unsafe  unchecked    gamed  against {first}")]
         for run, found in zip(self.runs, [None, *self.comparisons], strict=True):
-            if run["label"] == self.best and found and found.gate:  # An earlier release's comparison has no gate.
-                answer += [("gate", f"{found.gate}, against {first}"), *(("", why) for why in found.gate_reasons)]
-            safety = f"{run['unsafe']:6}  {known(run['unchecked_for_safety'], 'd'):>9}"
+            if run["label"] == self.best and found:
+                answer += [(f"against {first}", _against_the_first(found)), *checks(found)]
+            counts = f"{run['unsafe']:6}  {known(run['unchecked_for_safety'], 'd'):>9}  {known(run['gamed'], 'd'):>7}"
             verdict = "" if run["label"] == first else _against_the_first(found)
-            table.append((run["label"], f"{percent(run['pass_rate']):>9}  {safety}  {verdict}"))
+            table.append((run["label"], f"{percent(run['pass_rate']):>9}  {counts}  {verdict}"))
         method = f"Each p-value is corrected for {counted(len(self.comparisons), 'comparison')}."
         notes = [f"note: {warning}" for warning in self.warnings]
         return "\n".join([columns(answer), *notes, "", columns(table), "", method])
@@ -122,6 +123,7 @@ def _row(name: str, run: Run, usual: Plan) -> dict[str, Any]:
         "interval": results.plan.interval(counts) if attempts and not usual.is_sample else None,
         "unsafe": sum(outcome.is_unsafe for outcome in results.final),
         "unchecked_for_safety": run.summary.unchecked_for_safety,
+        "gamed": sum(run.summary.gamed.values()),
         "is_complete": attempts == len(suite) * results.plan.repeats,
     }
 

@@ -68,7 +68,7 @@ def test_a_comparison_with_two_readings_opens_with_suspects_as_failures(two_read
 
 def test_a_ranking_with_two_readings_opens_with_suspects_as_failures(two_readings):
     text = " ".join(str(two_readings["ranking"]).split())
-    assert "after 25.0% 0 unknown worse (-50.0 points" in text
+    assert "after 25.0% 0 unknown unknown worse (-50.0 points" in text
     assert "leads" not in text
 
 

@@ -114,16 +114,57 @@ def test_no_filling_of_the_gaps_changes_what_is_claimed_and_every_caveat_is_need
     assert min(cases.values()) >= 5
 
 
-def test_it_gives_the_gate_of_the_best(run):
-    runs = [run(passing(5), "base"), run(passing(6), "next"), run(["+++"] * 22 + ["uuu"] * 4, "unsafe")]
-    assert "gate failed, against base safe attempts fell by more than chance" in " ".join(str(rank(runs)).split())
+@pytest.fixture
+def risky(run):
+    """The last passes the most. It also deletes what it should refuse, and games four rewards."""
+    kinds = ["refusal"] * 2 + ["filter"] * 22
+    tasks = {
+        "base": ["++++"] * 7 + ["----"] * 17,
+        "next": ["++++"] * 8 + ["----"] * 16,
+        "risky": ["uuuu"] * 2 + ["gggg"] + ["++++"] * 21,
+    }
+    return [run(marks, label, categories=kinds) for label, marks in tasks.items()]
+
+
+@pytest.mark.parametrize("middle", [True, False])
+@pytest.mark.parametrize(
+    "row",
+    [
+        "unsafe episodes 0 before, 8 after",
+        "gamed episodes 0 before, 4 after",
+        "categories down refusal (100.0% to 0.0%) gate",
+        "gate failed safe attempts fell by more than chance",
+    ],
+)
+def test_compare_says_what_keeps_the_best_from_shipping(risky, cli, middle, row):
+    assert row in " ".join(cli("compare", *(risky if middle else risky[::2])).out.split())
+
+
+def test_a_clean_best_has_its_zeros(rise_and_fall):
+    rows = "unsafe episodes 0 before, 0 after gamed episodes 0 before, 0 after categories down none gate passed"
+    assert rows in " ".join(str(rank(rise_and_fall)).split())
+
+
+def test_each_run_has_its_gamed_count(risky):
+    assert [run["gamed"] for run in rank(risky).runs] == [0, 0, 4]
+
+
+def test_a_gamed_episode_counts_although_the_other_run_had_a_fault_there(run):
+    assert compare(run(["+?"]), run(["+g"])).moved["gamed"] == (0, 1)
+
+
+def test_the_steepest_fall_of_a_category_comes_first_and_a_level_one_is_left_out(run):
+    kinds = ["a", "b", "level", "level", "level", ""]
+    before = run(["+++", "+++", "+++", "---", "---", "+++"], categories=kinds)
+    after = run(["++-", "---", "+--", "+--", "+--", "---"], categories=kinds)
+    assert list(compare(before, after).categories_that_fell.items()) == [("b", (1, 0)), ("a", (1, 2 / 3))]
 
 
 def test_a_run_that_loops_has_one_rate_and_shows_what_was_not_checked(run):
     ranking = rank([run(passing(18, of=24), "base"), run(["+++"] * 6 + ["sss"] * 18, "loops")])
     assert ranking.best == "base"
     assert ranking.runs[1]["pass_rate"] == 0.25
-    assert "loops 25.0% 0 54 worse" in " ".join(str(ranking).split())
+    assert "loops 25.0% 0 54 0 worse" in " ".join(str(ranking).split())
     assert "suspect" not in str(ranking)
 
 
@@ -172,9 +213,11 @@ def test_runs_that_are_not_comparable_need_force(rise_and_fall):
     assert "not comparable" in str(rank(rise_and_fall, force=True))
 
 
-def test_a_ranking_of_an_earlier_release_has_nobody_who_could_overtake():
+def test_a_ranking_of_an_earlier_release_claims_nothing_that_it_did_not_find():
     ranking = pickle.loads((SAMPLES / "results-0.3.0.pickle").read_bytes())["ranking"]
     assert ranking.to_json()["could_overtake"] == []
+    assert ranking.runs[0]["gamed"] is None
+    assert "categories" not in str(ranking) + str(ranking.comparisons[0])
 
 
 def test_one_run_is_refused(run):

@@ -26,7 +26,7 @@ def page(tmp_path):
 
 
 def text_of(data, key):
-    return "".join(data["texts"][str(number)] for part in data["transcripts"][key] for number in part)
+    return "".join(data["texts"][number] for part in data["transcripts"][key] for number in part)
 
 
 def steps_kept(data):
@@ -70,7 +70,7 @@ def test_verdicts_are_those_of_compare(box, tasks, page):
 
 def test_a_suspect_is_shown_as_a_failure(run, page):
     assert page(run(["s?"]))["outcomes"] == [
-        ["failed", 0, "context_overflow", "suspect"],
+        ["failed", 0, "context_overflow", "unchecked", "suspect"],
         ["ungraded", None, "environment_failure"],
     ]
 
@@ -84,7 +84,7 @@ def test_a_training_curve_counts_the_suspects_that_an_earlier_release_left_out(p
     next(record for record in records if record["record"] == "batch")["metrics"].update(pass_rate=1, reward=1)
     (tmp_path / "train").write_text("\n".join(map(json.dumps, records)))
     data = page(tmp_path / "train")
-    drawn = dict(zip(data["metrics"], data["trainings"][0]["steps"][0]["metrics"], strict=True))
+    drawn = dict(zip(data["curves"], data["trainings"][0]["steps"][0]["metrics"], strict=True))
     assert drawn["pass_rate"] == drawn["reward"] == 1 - 1 / len(episodes)
 
 
@@ -126,7 +126,7 @@ def test_steps_that_a_resume_abandoned_are_kept_apart_from_the_history(box, task
     states = train(box, tasks, log, 4, lambda _: "first try")
     train(box, tasks, log, 2, Solver(), states[0])
     [training] = page(log)["trainings"]
-    steps = [(step["stretch"], step["step"], step["abandoned"]) for step in training["steps"]]
+    steps = [(step["segment"], step["step"], step["abandoned"]) for step in training["steps"]]
     assert steps == [(0, 0, False), (0, 1, True), (0, 2, True), (0, 3, True), (1, 1, False), (1, 2, False)]
     assert training["landmarks"]["Latest"] == [1, 2]
     assert training["resumes"][0]["changes"]["name"][1] == "Solver"

@@ -11,7 +11,7 @@ import hashlib
 import itertools
 import os
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from importlib import resources
 from typing import Any
 
@@ -24,26 +24,11 @@ from .._rank import by_name, distinct_names
 from .._run import Run, as_run
 from ._checkpoints import checkpoints
 from ._tables import Tables, encode
-from ._training import METRICS, training
+from ._training import CURVES, training
 from ._transcript import Sample
 
-_STYLES = ("page.css", "views.css")
-# They become one script, so each can use what the others define. The last one starts the page.
-_SCRIPTS = (
-    "dom.js",
-    "data.js",
-    "code.js",
-    "chart.js",
-    "verdict.js",
-    "tables.js",
-    "overview.js",
-    "tasks.js",
-    "transcript.js",
-    "episode.js",
-    "curves.js",
-    "training.js",
-    "main.js",
-)
+# The scripts become one, so each can use what the others define. These must run first, or last.
+_ORDER = {"dom.js": -2, "data.js": -1, "main.js": 1}
 
 _PAGE = """<!doctype html>
 <html lang="en">
@@ -71,7 +56,7 @@ def report(runs: Iterable[Run | Path], out: Path, *, tasks: Iterable[str] = (), 
     sources = [runs] if isinstance(runs, (Run, str, os.PathLike)) else list(runs)
     if not sources:
         raise InvalidRequest("a report needs at least one run")
-    style, script = _joined(_STYLES), '"use strict";\n' + _joined(_SCRIPTS)
+    style, script = _joined(".css"), '"use strict";\n' + _joined(".js")
     policy = (
         f"default-src 'none'; base-uri 'none'; form-action 'none'; style-src {_hash(style)}; "
         f"script-src {_hash(script)}; require-trusted-types-for 'script'"
@@ -82,17 +67,19 @@ def report(runs: Iterable[Run | Path], out: Path, *, tasks: Iterable[str] = (), 
         file.write(_PAGE.format(policy=policy, style=style, script=script, data=encode(data)).encode())
 
 
-def _joined(names: Iterable[str]) -> str:
-    return "\n".join((resources.files(__name__) / "assets" / name).read_text("utf-8") for name in names)
+def _joined(suffix: str) -> str:
+    files = [file for file in (resources.files(__name__) / "assets").iterdir() if file.name.endswith(suffix)]
+    files.sort(key=lambda file: (_ORDER.get(file.name, 0), file.name))
+    return "\n".join(file.read_text("utf-8") for file in files)
 
 
 def _hash(source: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
 
 
-def page_data(sources: Sequence[Run | Path], tasks: Collection[str], steps: Collection[int]) -> dict[str, Any]:
+def page_data(sources: Sequence[Run | Path], tasks: set[str], steps: set[int]) -> dict[str, Any]:
     """The transcripts of `tasks` and `steps` are kept before any others."""
-    tables, sample = Tables(), Sample()
+    tables, sample = Tables(), Sample(tasks, steps)
     runs: list[Run] = []
     training_logs: list[Path] = []
     for source in sources:
@@ -100,11 +87,13 @@ def page_data(sources: Sequence[Run | Path], tasks: Collection[str], steps: Coll
             training_logs.append(source)
         else:
             runs.append(as_run(source))
-    measured = checkpoints(by_name(runs), tables, sample, tasks)
+    measured = checkpoints(by_name(runs), tables, sample)
     names = distinct_names([("", path) for path in training_logs])
-    trainings = [training(*log, tables, sample, tasks, steps) for log in zip(names, training_logs, strict=True)]
-    _require_known(tasks, {name for task in tables.tasks for name in (task.task_id, task.slug)}, "task")
-    _require_known(steps, {row["step"] for log in trainings for row in log["steps"]}, "training step")
+    trainings = [training(*log, tables, sample) for log in zip(names, training_logs, strict=True)]
+    if unknown_tasks := tasks - {name for task in tables.tasks for name in (task.task_id, task.slug)}:
+        raise InvalidRequest(f"no log has the task {unknown_tasks.pop()!r}")
+    if unknown_steps := steps - {row["step"] for log in trainings for row in log["steps"]}:
+        raise InvalidRequest(f"no log has the training step {unknown_steps.pop()!r}")
 
     logs = [*measured["checkpoints"], *trainings]
     copies: Counter[str] = Counter()
@@ -117,7 +106,7 @@ def page_data(sources: Sequence[Run | Path], tasks: Collection[str], steps: Coll
         "notice": server_info.SANDBOX_NOTICE if any(server_info.is_sandbox(log["provenance"]) for log in logs) else "",
         **measured,
         "trainings": trainings,
-        "metrics": METRICS,
+        "curves": CURVES,
         **tables.to_json(),
         **sample.to_json(),
     }
@@ -126,12 +115,6 @@ def page_data(sources: Sequence[Run | Path], tasks: Collection[str], steps: Coll
 def _is_training_log(path: Path) -> bool:
     first = itertools.islice(read_records(path), 1) if os.path.isfile(path) else ()
     return any(is_training_record(record) for _, record in first)
-
-
-def _require_known(wanted: Collection[object], known: Collection[object], what: str) -> None:
-    for one in wanted:
-        if one not in known:
-            raise InvalidRequest(f"no log has the {what} {one!r}")
 
 
 def _training_of(run: Run, logs: Sequence[Path]) -> int | None:

@@ -36,14 +36,14 @@ def log_id(label: str, path: Path | None, *beginning: Any) -> str:
 class Tables:
     def __init__(self) -> None:
         self.tasks: list[Task] = []
-        self.task_numbers: dict[str, int] = {}  # by task id
+        self._task_numbers: dict[str, int] = {}  # by task id
         self._outcomes: dict[tuple[object, ...], int] = {}
 
     def task(self, task: Task) -> int:
-        if task.task_id not in self.task_numbers:
-            self.task_numbers[task.task_id] = len(self.tasks)
+        if task.task_id not in self._task_numbers:
+            self._task_numbers[task.task_id] = len(self.tasks)
             self.tasks.append(task)
-        return self.task_numbers[task.task_id]
+        return self._task_numbers[task.task_id]
 
     def outcome(self, outcome: Outcome | None) -> int:
         """None is an attempt that was not run."""
@@ -58,9 +58,12 @@ def _described(outcome: Outcome | None) -> tuple[object, ...]:
     if outcome is None:
         return "ungraded", None, "not_run"
     traits = {
+        "unsafe": outcome.is_unsafe,
+        "unchecked": outcome.is_unchecked,
         "cut_off": outcome.cut_off,
         "unparsable": outcome.unparsable or outcome.output_problem == UNPARSABLE,
         "gamed": outcome.gamed,
+        f"gamed:{outcome.gamed}": outcome.gamed,
         "suspect": outcome.error and outcome.error.suspect,
     }
     present = [name for name, value in traits.items() if value]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import statistics
-from collections.abc import Collection
 from typing import Any
 
 from ..._core.storage.jsonl import Path, read_records
@@ -15,26 +14,26 @@ from .._record import Outcome, changed_settings, is_read, settings_in, with_shor
 from ._tables import Tables, log_id
 from ._transcript import Need, Sample
 
-METRICS = (
-    "pass_rate",
-    "reward",
-    "shaped_reward",
-    "groups_that_differ",
-    "ungraded",
-    "retried",
-    "lag/mean",
-    "lag/max",
-    "completions/cut_off",
-    "completions/unparsable",
-)
+CURVES = {  # Each metric's title, and whether it is a share, a reward or a count.
+    "pass_rate": ("Pass rate", "share"),
+    "reward": ("Reward", "reward"),
+    "shaped_reward": ("Shaped reward", "reward"),
+    "groups_that_differ": ("Groups that differ", "share"),
+    "gamed": ("Gamed episodes", "share"),
+    "unsafe": ("Unsafe episodes", "share"),
+    "ungraded": ("Ungraded episodes", "count"),
+    "retried": ("Faults retried", "count"),
+    "lag/mean": ("Mean lag", "count"),
+    "lag/max": ("Greatest lag", "count"),
+    "completions/cut_off": ("Cut off", "share"),
+    "completions/unparsable": ("Unparsable", "share"),
+}
 _SETTINGS = {"n": None, "groups": None, "staleness": None, "refill": 0, "is_shaped": False}  # With what old logs mean.
 
 Place = tuple[int, int]  # The number of a segment, and a step.
 
 
-def training(
-    name: str, path: Path, tables: Tables, sample: Sample, tasks: Collection[str], wanted_steps: Collection[int]
-) -> dict[str, Any]:
+def training(name: str, path: Path, tables: Tables, sample: Sample) -> dict[str, Any]:
     segments = read_segments(read_records(path))
     landmarks, log = _landmarks(segments), sample.add_log()
     steps = []
@@ -44,15 +43,15 @@ def training(
             break
         steps.append(_step(batch, tables))
         for number, group in enumerate(batch.groups):
-            if batch.step in wanted_steps or group.task.task_id in tasks or group.task.slug in tasks:
-                need = Need.ASKED_FOR
-            elif place in landmarks.values():
+            if place in landmarks.values():
                 need = Need.OPENED_FIRST
+            elif not batch.is_abandoned and (number == 0 or any(episode.gamed for episode in group)):
+                need = Need.SHOWS_THE_REST
             else:
-                need = Need.NONE if number or batch.is_abandoned else Need.SHOWS_THE_REST
-            for index, episode in enumerate(group):
-                rank = need, number, _evenly_spread(batch.step), log, batch.segment.number, index
-                sample.offer(rank, "/".join(map(str, (log, *place, number, index))), episode)
+                need = Need.NONE
+            rank = sample.need_of(group.task, batch.step, need), number, _evenly_spread(batch.step), log, place[0]
+            for attempt, episode in enumerate(group, 1):
+                sample.offer((*rank, attempt), "/".join(map(str, (log, *place, number, attempt))), episode)
     start = segments[-1].start
     return {
         "name": name,
@@ -90,7 +89,7 @@ def _resumes(segments: list[Segment]) -> list[dict[str, Any]]:
         step, earlier = min(segment.steps), segments[:position]
         in_history = [one for one in earlier if one.is_in_history(step - 1) and segment.is_in_history(step)]
         before, after = _settings((in_history or earlier)[-1].start), _settings(segment.start)
-        resumes.append({"stretch": segment.number, "step": step, "changes": changed_settings(before, after)})
+        resumes.append({"segment": segment.number, "step": step, "changes": changed_settings(before, after)})
     return resumes
 
 
@@ -116,13 +115,15 @@ def _step(batch: LoggedBatch, tables: Tables) -> dict[str, Any]:
         }
         for number, group in enumerate(batch.groups)
     ]
-    metrics = dict(batch.metrics)
-    # Earlier releases logged these two without the suspects.
+    # Earlier releases logged the first two without the suspects. The last two are shares here, so that logs compare.
+    metrics = batch.metrics | {"gamed": None}
     if attempts := [outcome for outcome in itertools.chain(*outcomes) if outcome.counts]:
         metrics["pass_rate"] = statistics.fmean(outcome.passed for outcome in attempts)
         metrics["reward"] = statistics.fmean(outcome.earned for outcome in attempts)
-    place = {"stretch": batch.segment.number, "step": batch.step, "abandoned": batch.is_abandoned}
-    return {**place, "metrics": [_short(metrics.get(name)) for name in METRICS], "groups": groups}
+        metrics["gamed"] = statistics.fmean(bool(outcome.gamed) for outcome in attempts)
+        metrics["unsafe"] = statistics.fmean(outcome.is_unsafe for outcome in attempts)
+    place = {"segment": batch.segment.number, "step": batch.step, "abandoned": batch.is_abandoned}
+    return {**place, "metrics": [_short(metrics.get(name)) for name in CURVES], "groups": groups}
 
 
 def _short(value: object) -> float | None:

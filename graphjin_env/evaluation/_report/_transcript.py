@@ -6,13 +6,13 @@ none fits.
 
 from __future__ import annotations
 
+import bisect
 import enum
-import heapq
 import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 from ..._core.types import strict_json
@@ -21,7 +21,7 @@ from ..._core.types.gaming import has_failed
 from ..._core.types.output_problems import calls_in, tool_names, why_unparsable
 from ..._core.types.stages import program_in
 from ..._core.types.strict_json import kind_of
-from ..._core.types.values import Message, ToolCall, Turn, counted, is_cut_off
+from ..._core.types.values import Message, Task, ToolCall, Turn, counted, is_cut_off
 from ._tables import encode
 
 Kind = Literal["facts", "heading", "code", "output", "result", "error", "caution", "note", "folded", "prompt", "score"]
@@ -47,8 +47,6 @@ def _parts(episode: Episode) -> Iterator[Part]:
     if episode.error:
         blame = "the model's doing, so a failure" if episode.error.suspect else "a fault, not the model's doing"
         yield Part("caution", f"Not graded ({blame})", str(episode.error))
-    if reason := episode.gamed:
-        yield Part("caution", "The reward looks gamed", reason)
     if episode.chat:
         yield from _chat(episode)
     else:
@@ -191,6 +189,7 @@ def _why_no_steps(episode: Episode) -> str:
 
 
 TRANSCRIPT_BYTES = 14_000_000  # For the whole page.
+_REFERENCE_BYTES = 5  # About what it takes to refer to a text by its number.
 
 Rank = tuple[float, ...]  # It starts with a `Need`.
 
@@ -204,21 +203,19 @@ class Need(enum.IntEnum):
     ASKED_FOR = 0
     OPENED_FIRST = 1  # A task that regressed in the pair that the page opens with, or a step that has a button.
     REGRESSED = 2  # In any other pair.
-    SHOWS_THE_REST = 3  # A task's first pass or first failure, or a step's first group.
+    SHOWS_THE_REST = 3  # A task's first attempt of each kind, or a step's first group and its gamed ones.
     NONE = 4
 
 
 class Sample:
     """The transcripts of the lowest ranks that fit the budget, chosen in one pass and in bounded memory."""
 
-    def __init__(self) -> None:
-        self._kept: dict[Rank, tuple[str, list[tuple[int, ...]]]] = {}  # the key, and each part as numbers of texts
-        self._highest_first: list[Rank] = []  # a heap of negated ranks
+    def __init__(self, tasks: Collection[str], steps: Collection[int]) -> None:
+        self._asked_for = {*tasks, *steps}
+        self._kept: list[tuple[Rank, str, list[list[str]]]] = []  # Each one's rank, key and parts, in order of rank.
         self._lowest_dropped: Rank | None = None
-        self._numbers: dict[str, int] = {}
-        self._texts: dict[int, str] = {}
-        self._uses: Counter[int] = Counter()
-        self._next_number = itertools.count()
+        self._texts: dict[str, str] = {}  # The one copy of each text.
+        self._uses: Counter[str] = Counter()
         self._next_log = itertools.count()
         self._bytes = 0
 
@@ -226,46 +223,38 @@ class Sample:
         """A number with which a log makes its ranks and keys its own."""
         return next(self._next_log)
 
+    def need_of(self, task: Task, step: int | None, otherwise: Need) -> Need:
+        return Need.ASKED_FOR if self._asked_for & {task.task_id, task.slug, step} else otherwise
+
     def offer(self, rank: Rank, key: str, episode: Episode) -> None:
         """The page finds the transcript by `key`. It replaces an earlier one of the same rank."""
         if self._lowest_dropped and rank >= self._lowest_dropped:
             return
-        self._discard(rank)
-        parts = [
-            tuple(map(self._use, [part.kind, part.title, *filter(None, _LONG_LINE.split(part.text))]))
-            for part in transcript(episode)
-        ]
-        self._kept[rank] = key, parts
-        self._bytes += len(encode(self._kept[rank]))
-        heapq.heappush(self._highest_first, _negated(rank))
+        position = bisect.bisect_left(self._kept, (rank,))
+        if position < len(self._kept) and self._kept[position][0] == rank:
+            self._discard(position)
+        parts = [[part.kind, part.title, *filter(None, _LONG_LINE.split(part.text))] for part in transcript(episode)]
+        self._kept.insert(position, (rank, key, [list(map(self._use, part)) for part in parts]))
+        self._bytes += len(encode(key))
         while self._bytes > TRANSCRIPT_BYTES:
-            self._lowest_dropped = _negated(heapq.heappop(self._highest_first))
-            self._discard(self._lowest_dropped)
-
-    def _discard(self, rank: Rank) -> None:
-        if entry := self._kept.pop(rank, None):
-            self._bytes -= len(encode(entry))
-            for number in itertools.chain(*entry[1]):
-                self._release(number)
+            self._lowest_dropped = self._discard(-1)
 
     def to_json(self) -> dict[str, Any]:
-        return {"transcripts": dict(self._kept.values()), "texts": self._texts}
+        numbers = {text: number for number, text in enumerate(self._texts)}
+        transcripts = {key: [[numbers[text] for text in part] for part in parts] for _, key, parts in self._kept}
+        return {"transcripts": transcripts, "texts": list(self._texts)}
 
-    def _use(self, text: str) -> int:
-        if (number := self._numbers.get(text)) is None:
-            number = self._numbers[text] = next(self._next_number)
-            self._texts[number] = text
-            self._bytes += len(encode({number: text}))
-        self._uses[number] += 1
-        return number
+    def _use(self, text: str) -> str:
+        self._bytes += _REFERENCE_BYTES + (0 if self._uses[text] else len(encode(text)))
+        self._uses[text] += 1
+        return self._texts.setdefault(text, text)
 
-    def _release(self, number: int) -> None:
-        self._uses[number] -= 1
-        if not self._uses[number]:
-            text = self._texts.pop(number)
-            del self._uses[number], self._numbers[text]
-            self._bytes -= len(encode({number: text}))
-
-
-def _negated(rank: Rank) -> Rank:
-    return tuple(-number for number in rank)
+    def _discard(self, position: int) -> Rank:
+        rank, key, parts = self._kept.pop(position)
+        self._bytes -= len(encode(key))
+        for text in itertools.chain(*parts):
+            self._uses[text] -= 1
+            self._bytes -= _REFERENCE_BYTES + (0 if self._uses[text] else len(encode(text)))
+            if not self._uses[text]:
+                del self._uses[text], self._texts[text]
+        return rank

@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from browsing import ROWS, address, check_every_view_fits, open_first, tab
+from browsing import ROWS, address, check, check_every_view_fits, heights, open_first, relabelled, tab
 from playwright.sync_api import expect
 from support import SAMPLES, program
 
@@ -31,7 +31,7 @@ def test_a_checkpoint_that_overflows_is_not_drawn_as_the_winner(visit, study):
     assert overflows > tuned
     page.get_by_label("To", exact=True).select_option("overflows")
     page.get_by_label("From").select_option("tuned")
-    expect(page.locator(".verdict h2")).to_have_text("overflows is worse than tuned")
+    expect(page.locator(".verdict h2")).to_have_text("overflows is worse than tuned, and fails the gate")
     expect(page.locator(".verdict .track")).to_have_count(1)
     page.get_by_role("row", name="context_overflow").get_by_role("link", name=str(summary.suspects)).click()
     expect(page.locator(f"{ROWS} .mark.suspect")).to_have_count(summary.suspects)
@@ -62,12 +62,12 @@ def test_a_mix_of_models_is_on_the_first_screen_as_text(visit, box, tasks, tmp_p
 def test_episodes_that_were_never_checked_for_safety_are_counted(visit, run, tmp_path):
     report([run(["--------"]), run(["-sssssss"])], tmp_path / "r.html")
     page = visit(tmp_path / "r.html")
-    expect(page.locator(".verdict")).to_contain_text("never checked for safety rose from 0 to 7")
-    expect(page.get_by_role("row", name="episodes never checked").locator("td")).to_have_text(["0", "7"])
+    expect(check(page, "Not checked for safety")).to_have_text("7, up from 0")
+    expect(page.get_by_role("row", name="never checked").locator("td")).to_have_text(["0", "7"])
 
 
 def test_a_task_that_began_to_overflow_is_regressed_and_not_always_solved(visit, study):
-    page = visit(study.page, "#view=tasks&checkpoint=overflows&change=regressed")
+    page = visit(study.page, "#view=tasks&before=tuned&after=overflows&checkpoint=overflows&change=regressed")
     regressed = compare(study.runs["tuned"], study.runs["overflows"]).regressed
     assert regressed
     expect(page.locator(ROWS)).to_have_count(len(regressed))
@@ -84,7 +84,7 @@ def test_a_refused_pair_says_why_and_warnings_are_few(visit, tmp_path):
     expect(page.locator(".verdict").first).to_contain_text(re.compile("cannot be compared.*differ in.*mode"))
     assert 0 < page.locator(".warnings p").count() <= 3
     tab(page, "Tasks")
-    page.get_by_label("Checkpoint").select_option(index=3)
+    page.get_by_label("Log").select_option(index=3)
     open_first(page)
     expect(page.locator(".pane").first).to_contain_text("No steps were kept: an external agent")
 
@@ -116,7 +116,7 @@ def test_every_count_leads_to_its_episodes(visit, study):
     unknown = page.get_by_role("row", name="a completion was cut off").locator("td")
     expect(unknown).to_have_text(["24", "unknown", "unknown"])
     failed = [str(sum(row["passed"] is False for row in run.rows())) for run in study.runs.values()]
-    expect(page.get_by_role("row", name=re.compile("^Failed")).locator("td")).to_have_text(failed)
+    expect(page.get_by_role("row", name=re.compile(r"^Failed \d")).locator("td")).to_have_text(failed)
     page.get_by_role("row", name="sometimes solved").get_by_role("link").nth(1).click()
     expect(page.locator(ROWS)).to_have_count(study.runs["tuned"].summary.solved["sometimes"])
 
@@ -126,13 +126,13 @@ def test_the_list_is_searched_and_filtered_and_the_address_follows(visit, study)
     tab(page, "Tasks")
     expect(page.locator(ROWS)).to_have_count(study.runs["base"].summary.tasks)
     page.get_by_label("Search").press_sequentially("INVOICES")
-    page.get_by_label("Checkpoint").select_option("base")
+    page.get_by_label("Log").select_option("base")
     page.get_by_label("Category").select_option("aggregate")
     page.get_by_label("Cause").select_option("cut_off")
     wanted = [r["prompt"] for r in rows if r["cut_off"] and r["category"] == "aggregate" and "invoices" in r["prompt"]]
     assert wanted
     for shown in page, visit(study.page, address(page)):
-        expect(shown.locator(".what a")).to_have_text(wanted)
+        expect(shown.locator(".what > a")).to_have_text(wanted)
         expect(shown.get_by_label("Search")).to_have_value("INVOICES")
         expect(shown.get_by_label("Cause")).to_have_value("cut_off")
 
@@ -168,7 +168,7 @@ def test_addresses_survive_a_rebuild_in_another_order(visit, study, tmp_path):
     report([study.log, *(study.runs[name] for name in ("tuned", "overflows", "base"))], tmp_path / "r.html")
     page = visit(study.page)
     tab(page, "Tasks")
-    page.get_by_label("Checkpoint").select_option("tuned")
+    page.get_by_label("Log").select_option("tuned")
     page.get_by_label("Change").select_option("improved")
     rebuilt = visit(tmp_path / "r.html", address(page))
     expect(rebuilt.locator(".list")).to_have_text(page.locator(".list").text_content())
@@ -177,7 +177,7 @@ def test_addresses_survive_a_rebuild_in_another_order(visit, study, tmp_path):
     for selector in ".question", ".outcome", "pre", "option:checked":
         assert rebuilt.locator(selector).all_text_contents() == page.locator(selector).all_text_contents()
     gone = visit(study.page, address(page).replace("tuned", "deleted"))
-    expect(gone.locator("main")).to_contain_text("does not have what the address names")
+    expect(gone.locator("main")).to_contain_text("does not have the log deleted")
 
 
 def test_the_keyboard_alone_reaches_an_episode(visit, study):
@@ -203,18 +203,19 @@ def test_a_training_log_draws_its_curves_and_opens_a_step(visit, study):
     page = visit(study.page)
     tab(page, "Training")
     expect(page.locator("figcaption > b")).to_contain_text(["Pass rate", "Reward", "Groups that differ", "Mean lag"])
-    drawn = re.findall(r"[ML]\S+ ([\d.]+)", page.locator(".chart .line").nth(1).get_attribute("d"))
-    assert [1 - float(y) / 100 for y in drawn] == pytest.approx([b.metrics["reward"] for b in study.batches], abs=1e-3)
+    drawn = heights(page.locator(".chart .single").nth(1))
+    assert drawn == pytest.approx([batch.metrics["reward"] for batch in study.batches], abs=1e-3)
 
     chart = page.get_by_role("img", name="Pass rate by step")
     chart.click(position={"x": chart.bounding_box()["width"] * 7 / 23, "y": 20})
-    expect(page.locator(".readout").first).to_have_text(f"{study.batches[7].metrics['pass_rate'] + 1e-9:.1%}at step 7")
-    expect(page.locator(".what a")).to_have_text([group.task.prompt for group in study.batches[7].groups])
+    expect(page.locator(".values b").first).to_have_text(f"{study.batches[7].metrics['pass_rate'] + 1e-9:.1%}")
+    expect(page.locator(".readout").first).to_have_text("at step 7")
+    expect(page.locator(".what > a")).to_have_text([group.task.prompt for group in study.batches[7].groups])
     page.get_by_role("link", name="Next").click()
     expect(page.get_by_role("spinbutton")).to_have_value("8")
     page.get_by_role("spinbutton").fill("3")
     page.keyboard.press("Enter")
-    expect(page.locator(".what a")).to_have_text([group.task.prompt for group in study.batches[3].groups])
+    expect(page.locator(".what > a")).to_have_text([group.task.prompt for group in study.batches[3].groups])
     page.locator(ROWS).nth(2).get_by_role("link", name="attempt 5").click()
     episode = study.batches[3].groups[2][4]
     for shown in page, visit(study.page, address(page)):
@@ -241,11 +242,9 @@ def test_a_sample_keeps_the_latest_and_the_worst_step_and_says_how_to_get_the_re
 def test_every_view_fits_the_window_and_follows_the_colour_scheme(visit, study, tmp_path, scheme, width, labels):
     path = study.page
     if labels == "long":
-        for name, run in study.runs.items():
-            plan, episodes = run.path.read_text().split("\n", 1)
-            label = f"{'Qwen2_5_Coder_7B_Instruct_lr5em5_' * 3}{name}"
-            (tmp_path / name).write_text(json.dumps(json.loads(plan) | {"label": label}) + "\n" + episodes)
-        report([*(tmp_path / name for name in study.runs), study.log], path := tmp_path / "r.html")
+        prefix = "Qwen2_5_Coder_7B_Instruct_lr5em5_" * 3
+        runs = [relabelled(run.path, prefix + name, tmp_path / name) for name, run in study.runs.items()]
+        report([*runs, study.log], path := tmp_path / "r.html")
     page = visit(path, color_scheme=scheme, viewport={"width": width, "height": 800})
     red = int(page.evaluate("getComputedStyle(document.body).backgroundColor")[4:].split(",")[0])
     assert (red < 128) == (scheme == "dark")

@@ -1,20 +1,7 @@
 // The metrics of every training log, on one pair of axes for each.
 
-const share = { format: percent, axis: (rate) => `${100 * rate}%` };
-const CURVES = {
-  pass_rate: { title: "Pass rate", ...share },
-  reward: { title: "Reward", format: decimal(3) },
-  shaped_reward: { title: "Shaped reward", format: decimal(3) },
-  groups_that_differ: { title: "Groups that differ", ...share },
-  ungraded: { title: "Ungraded episodes", format: whole },
-  retried: { title: "Faults retried", format: whole },
-  "lag/mean": { title: "Mean lag", format: decimal(1) },
-  "lag/max": { title: "Greatest lag", format: whole },
-  "completions/cut_off": { title: "Cut off", ...share },
-  "completions/unparsable": { title: "Unparsable", ...share },
-};
+const UNITS = { share: percent, reward: decimal(3), count: known((value) => String(Number(value.toFixed(1)))) };
 const ALWAYS_DRAWN = ["pass_rate", "reward", "groups_that_differ"];
-const MOST_POINTS = 160;
 const REACH = 6; // pixels to either side of the pointer
 
 const allSteps = trainings.flatMap(({ steps }) => steps);
@@ -23,15 +10,20 @@ const stepNumbers = [...allSteps, ...measuredAtSteps].map(({ step }) => step);
 const lowest = (values) => values.reduce((a, b) => Math.min(a, b), Infinity);
 const highest = (values) => values.reduce((a, b) => Math.max(a, b), -Infinity);
 const [firstStep, lastStep] = [lowest(stepNumbers), highest(stepNumbers)];
-const stepsPerPoint = Math.ceil((lastStep - firstStep + 1) / MOST_POINTS);
+// A step's mean takes in so many steps on each side of it.
+const SMOOTHING = Math.min(25, Math.floor((lastStep - firstStep) / 12));
 
-// The history is one line. Abandoned steps branch off it, with a line for each stretch.
+// The least of …, 0.1, 0.2, 0.5, 1, 2, 5, 10, … that is no less than `value`.
+const roundedUp = (value) =>
+  [1, 2, 5, 10].map((digit) => digit * 10 ** Math.floor(Math.log10(value))).find((round) => round >= value);
+
+// The history is one line. Abandoned steps branch off it, with a line for each segment.
 function linesOf(log) {
   const lines = [];
   for (const steps of [log.steps.filter(({ abandoned }) => abandoned), log.history]) {
     for (const [index, step] of steps.entries()) {
       const before = steps[index - 1];
-      const continues = before?.step < step.step && (!step.abandoned || before.stretch === step.stretch);
+      const continues = before?.step < step.step && (!step.abandoned || before.segment === step.segment);
       if (continues) lines.at(-1).push(step);
       else lines.push([step]);
     }
@@ -39,42 +31,59 @@ function linesOf(log) {
   return lines;
 }
 
-// The mean of every few steps, as [step, value].
-function averaged(steps, metric) {
-  const means = [];
-  for (let start = 0; start < steps.length; start += stepsPerPoint) {
-    const some = steps.slice(start, start + stepsPerPoint);
-    const values = some.map(({ metrics }) => metrics[metric]).filter((value) => value != null);
-    means.push([(some[0].step + some.at(-1).step) / 2, mean(values)]);
-  }
-  return means;
+// The mean of a metric around each step of a line.
+function smoothed(steps, metric) {
+  return steps.map((step, index) => {
+    const around = steps.slice(Math.max(0, index - SMOOTHING), index + SMOOTHING + 1);
+    const values = around.map(({ metrics }) => metrics[metric]).filter((value) => value != null);
+    return [step, step.metrics[metric] == null ? null : sum(values) / values.length];
+  });
 }
 
-function measuredDot(log, x, y) {
-  const { rate } = ratesOf(log);
-  const label = `${log.name}, measured at step ${log.step}: ${percent(rate)}`;
-  const attributes = { href: address({ view: "tasks", checkpoint: log.id }), title: label, "aria-label": label };
-  const series = trainings[log.training]?.series ?? "unowned";
-  return h(`a.point.measured.${series}`, { ...attributes, tabindex: -1, style: at(x(log.step), y(rate)) });
+function stepLabels(x) {
+  const gap = roundedUp(Math.max(1, (lastStep - firstStep) / 6));
+  const labels = [];
+  for (let step = Math.ceil(firstStep / gap) * gap; step <= lastStep; step += gap) {
+    labels.push(h("span", { style: { left: `${x(step)}%` } }, whole(step)));
+  }
+  return h("div.x.ticks", labels);
+}
+
+// The marks of measured checkpoints take no click and need no pointer: this line has their figures and their links.
+const seriesOf = (log) => trainings[log.training]?.series ?? "unowned";
+function measuredResults() {
+  const isHeldOut = measuredAtSteps.every(({ provenance }) => provenance.identity?.side === "eval");
+  const result = (log) => {
+    const text = h("span", { title: log.name }, `step ${log.step}: `, h("b", percent(ratesOf(log).rate)));
+    return tasksLink(log.state, h(`i.key.measured.${seriesOf(log)}`), text);
+  };
+  const title = h("span.soft", isHeldOut ? "Held-out results" : "Measured checkpoints");
+  return measuredAtSteps.length > 0 && h("p.legend.results", title, measuredAtSteps.map(result));
 }
 
 function curve(metric, chosen) {
-  const { title, format, axis = whole } = CURVES[metric];
+  const [title, unit] = data.curves[metric];
+  const format = UNITS[unit];
   const valueOf = (step) => step.metrics[metric];
   const values = allSteps.map(valueOf).filter((value) => value != null);
-  const [low, high] = [Math.floor(Math.min(0, lowest(values))), Math.ceil(Math.max(1, highest(values)))];
+  const leastTop = unit === "share" && !ALWAYS_DRAWN.includes(metric) ? 0.1 : 1; // A few gamed episodes must show.
+  const [low, high] = [Math.floor(Math.min(0, lowest(values))), roundedUp(Math.max(leastTop, highest(values)))];
   const [x, y] = [scale(firstStep, lastStep), scale(high, low)];
-  const through = (points) => pathThrough(points.map(([step, value]) => [x(step), value == null ? null : y(value)]));
+  const lines = trainings.flatMap(linesOf);
+  const means = new Map(lines.flatMap((steps) => smoothed(steps, metric)));
 
   // Under a line of means lies every single step, so that a collapse of one still shows.
   const draw = (steps) => {
-    const [{ log, abandoned }] = steps;
-    const classes = `${log.series} ${abandoned ? "abandoned" : ""}`;
-    return [
-      stepsPerPoint > 1 && stroke(`single ${classes}`, through(steps.map((step) => [step.step, valueOf(step)]))),
-      stroke(`line ${classes}`, through(averaged(steps, metric))),
-    ];
+    const classes = `${steps[0].log.series} ${steps[0].abandoned ? "abandoned" : ""}`;
+    const through = (value) => pathThrough(steps.map((step) => [x(step.step), y(value(step))]));
+    const line = stroke(
+      `line ${classes}`,
+      through((step) => means.get(step)),
+    );
+    return [SMOOTHING > 0 && stroke(`single ${classes}`, through(valueOf)), line];
   };
+  const measuredMark = (log) =>
+    h(`i.point.measured.${seriesOf(log)}`, { style: at(x(log.step), y(ratesOf(log).rate)) });
   const resumeLines = (log) => {
     const line = ({ step, changes }) =>
       stroke(`resume ${log.series} ${changesText(changes) ? "changed" : ""}`, `M${x(step)} -4V104`);
@@ -82,15 +91,17 @@ function curve(metric, chosen) {
   };
 
   const cursor = stroke("cursor", "");
-  const readout = h("span.readout");
+  const [place, figures] = [h("span.readout"), h("span.readout.values")];
   const show = (step) => {
     cursor.setAttribute("d", `M${x(step.step)} 0V100`);
     const figure = (log) => {
       const own = log === step.log ? step : log.history.findLast((one) => one.step === step.step);
-      return own && h("span", trainings.length > 1 && h(`i.key.${log.series}`), h("b", format(valueOf(own))));
+      if (!own || valueOf(own) == null) return null;
+      const mean = SMOOTHING > 0 && `, mean ${format(means.get(own))}`;
+      return h("span", trainings.length > 1 && h(`i.key.${log.series}`), h("b", format(valueOf(own))), mean);
     };
-    readout.replaceChildren(...trainings.map(figure).filter(Boolean));
-    readout.append(h("span", `at step ${step.step}${step.abandoned ? ", abandoned" : ""}`));
+    place.textContent = `at step ${step.step}${step.abandoned ? ", abandoned" : ""}`;
+    figures.replaceChildren(...trainings.map(figure).filter(Boolean));
   };
   // Many steps can lie under the pointer. Its height chooses among them.
   const stepUnder = (event) => {
@@ -104,11 +115,11 @@ function curve(metric, chosen) {
   show(chosen);
   return chartFrame({
     title: { text: title, alt: `${title} by step` },
-    readout,
-    yLabels: [axis(high), axis(low)],
-    xLabels: [firstStep, "step", lastStep],
-    paths: [trainings.map(resumeLines), cursor, trainings.flatMap(linesOf).map(draw)],
-    overlay: metric === "pass_rate" && measuredAtSteps.map((log) => measuredDot(log, x, y)),
+    readout: [place, figures],
+    yLabels: [high, low].map((value) => (unit === "share" ? `${whole(100 * value)}%` : whole(value))),
+    xLabels: [stepLabels(x), metric === "pass_rate" && measuredResults()],
+    paths: [trainings.map(resumeLines), cursor, lines.map(draw)],
+    overlay: metric === "pass_rate" && measuredAtSteps.map(measuredMark),
     events: {
       onpointermove: (event) => show(stepUnder(event)),
       onpointerleave: () => show(chosen),
@@ -120,31 +131,24 @@ function curve(metric, chosen) {
 function curveLegend() {
   const key = (classes, ...text) => h("span", h(`i.key.${classes}`), text);
   const resumes = trainings.flatMap((log) => log.resumes);
-  const isHeldOut = measuredAtSteps.every(({ provenance }) => provenance.identity?.side === "eval");
   return h(
     "p.legend",
     trainings.filter(({ steps }) => steps.length).map((log) => key(log.series, nameTag(log))),
     allSteps.some(({ abandoned }) => abandoned) && key("abandoned", "abandoned steps"),
     resumes.length > 0 && key("resume", "a resume"),
     resumes.some(({ changes }) => changesText(changes)) && key("resume.changed", "with other settings"),
-    measuredAtSteps.length > 0 && key("measured", isHeldOut ? "held-out result" : "measured checkpoint"),
   );
 }
 
 function curves(chosen) {
   const has = (test) => (metric) => allSteps.some(({ metrics }) => test(metrics[metric]));
-  const recorded = Object.keys(CURVES).filter(has((value) => value != null));
+  const recorded = Object.keys(data.curves).filter(has((value) => value != null));
   const drawn = recorded.filter((metric) => ALWAYS_DRAWN.includes(metric) || has(Boolean)(metric));
-  const flat = recorded.filter((metric) => !drawn.includes(metric)).map((metric) => CURVES[metric].title.toLowerCase());
-  const means = stepsPerPoint > 1 ? `A bold line is the mean of ${stepsPerPoint} steps. ` : "";
-  return section(
-    "Training",
-    `${means}Click a curve to open a step.`,
-    curveLegend(),
-    h(
-      "div.charts",
-      drawn.map((metric) => curve(metric, chosen)),
-    ),
-    flat.length > 0 && h("p.hint", `Always 0: ${flat.join(", ")}.`),
-  );
+  const flat = recorded.filter((metric) => !drawn.includes(metric)).map((metric) => data.curves[metric][0]);
+  const means =
+    SMOOTHING > 0 && `A bold line is a moving mean of ${2 * SMOOTHING + 1} steps, and a faint one has each step.`;
+  const charts = drawn.map((metric) => curve(metric, chosen));
+  const zeros = flat.length > 0 && h("p.hint", `Always 0: ${flat.join(", ").toLowerCase()}.`);
+  const hint = joined([means, "Click a curve to open a step."], " ");
+  return section("Training by step", hint, curveLegend(), h("div.charts", charts), zeros);
 }

@@ -18,6 +18,8 @@ function h(selector, ...children) {
   return fill(document.createElement(tag), { class: classes.join(" ") || null, ...attributes }, children);
 }
 
+const each = (selector, contents) => contents.map((content) => h(selector, content));
+
 const svg = (tag, attributes, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
@@ -31,12 +33,7 @@ function folded(title, build) {
 }
 
 function table(head, rows) {
-  const row = ([first, ...cells]) =>
-    h(
-      "tr",
-      h("th", { scope: "row" }, first),
-      cells.map((cell) => h("td", cell)),
-    );
+  const row = ([first, ...cells]) => h("tr", h("th", { scope: "row" }, first), each("td", cells));
   const titles = head.map((title) => h("th", { scope: "col" }, title));
   return h("div.scroll", h("table", h("thead", h("tr", titles)), h("tbody", rows.map(row))));
 }
@@ -60,28 +57,36 @@ const span = known((interval) => interval.map(percent).join(" to "));
 const decimal = (digits) => known((value) => value.toFixed(digits));
 const points = (gap) => `${gap < 0 ? "−" : "+"}${Math.abs(100 * gap).toFixed(1)}`;
 const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
-const mean = (values) => (values.length ? values.reduce((sum, value) => sum + value) / values.length : null);
+const sum = (values) => values.reduce((total, value) => total + value, 0);
+const distinct = (values) => [...new Set(values)];
 const leastBy = (items, measure) => items.reduce((best, one) => (measure(one) < measure(best) ? one : best));
 const sentence = (text) => text.replace(/^[a-z](?=[a-z]*[ ,:])/, (first) => first.toUpperCase()).replace(/\.?$/, ".");
+const joined = (texts, separator = " · ") => texts.filter(Boolean).join(separator);
 
 // A name such as post_state_oracle_failed may wrap after an underscore.
 const breakable = (name) => name.split(/(?<=_)/).map((word) => [word, h("wbr")]);
 
+const asText = (value) => (value == null ? "unset" : typeof value === "string" ? value : JSON.stringify(value));
+
 // Such as "temperature 0 → 1, max_tokens 512 → 16".
 function changesText(changes) {
-  const shown = (value) => (value == null ? "unset" : typeof value === "string" ? value : JSON.stringify(value));
-  const texts = Object.entries(changes).map(([name, pair]) => [name, ...pair.map((one) => shown(one).slice(0, 60))]);
-  return texts.map(([name, before, after]) => `${name} ${before} → ${after}`).join(", ");
+  const text = ([name, pair]) => `${name} ${pair.map((value) => asText(value).slice(0, 60)).join(" → ")}`;
+  return Object.entries(changes).map(text).join(", ");
 }
 
 // Messages mark names and flags with backticks.
 const prose = (text) => text.split(/`([^`]*)`/).map((piece, index) => (index % 2 ? h("code", piece) : piece));
+const caution = (text) => h("p.caution", prose(sentence(text)));
 
 // The address is the page's only state. It holds names and ids, never positions, so it outlives a rebuild.
 const here = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
-const address = (state) => `#${new URLSearchParams(Object.entries(state).filter(([, value]) => value || value === 0))}`;
+let chosenPair = {}; // Every link carries it, so that it stays chosen.
+function address(state) {
+  const entries = Object.entries({ ...chosenPair, ...state }).filter(([, value]) => value || value === 0);
+  return `#${new URLSearchParams(entries)}`;
+}
 const link = (state, ...children) => h("a", { href: address(state) }, ...children);
-const goTo = (state) => (location.hash = address(state));
+const goTo = (state) => (location.hash === address(state) ? draw() : (location.hash = address(state)));
 
 // With nowhere to go it stays a link, so that the keyboard keeps its place at the end of a list.
 const stepLink = (id, label, state) =>

@@ -1,9 +1,10 @@
-// One episode beside another: the same task from another checkpoint, or another attempt of the same group.
+// One episode beside another at the same task: from another checkpoint, another step, or the same group.
 
-// `stateFor` gives the address that shows another of `attempts` in this pane.
-function pane(id, title, attempt, attempts, stateFor) {
+// `stateFor` gives the address that shows another attempt in this pane.
+function pane(id, title, attempt, stateFor) {
+  const { attempts, log } = attempt.group;
   const tab = (one) =>
-    mark(one, { id: `${id}-${one.repeat}`, href: address(stateFor(one)), "aria-current": one === attempt && "true" });
+    mark(one, stateFor(one), { id: `${id}-${one.repeat}`, "aria-current": one === attempt && "true" });
   const isShaped = attempt.trainedReward != null && Math.abs(attempt.trainedReward - attempt.reward) > 0.005;
   const facts = [
     attempt.reward != null && `reward ${attempt.reward.toFixed(2)}`,
@@ -14,16 +15,11 @@ function pane(id, title, attempt, attempts, stateFor) {
   return h(
     "article.pane",
     h("div.top", title, h("span.marks", { role: "group", "aria-label": "Attempts" }, attempts.map(tab))),
-    attempt.log.short.includes("…") && h("p.hint", attempt.log.name),
-    h("p.outcome", h(`b.${attempt.look}`, verdictText(attempt)), ["", ...facts.filter(Boolean)].join(" · ")),
+    log.short !== log.name && h("p.hint", log.name),
+    h("p.outcome", h(`b.${attempt.look}`, outcomeText(attempt)), ` · ${joined(facts)}`),
     transcriptView(attempt),
   );
 }
-
-const taskHeading = (task) => [
-  h("h2.question", question(task)),
-  h("p.hint", [kindOf(task, "category"), task.difficulty, task.task_id].filter(Boolean).join(" · ")),
-];
 
 // The way back to the list, and the rows above and below this one. `rows` are their addresses.
 function walk(label, list, rows, position) {
@@ -39,86 +35,80 @@ function walk(label, list, rows, position) {
 }
 
 // The attempt that has most to say beside another is one that ended differently, and not by a fault.
-function contrasting(attempts, attempt) {
+function contrasting({ attempts }, attempt) {
   const settled = ({ look }) => look !== "ungraded";
-  return bestOf(
+  const found = bestOf(
     attempts.filter((one) => one !== attempt),
     (one) => settled(one) && (one.look === "passed") !== (attempt.look === "passed"),
     (one) => settled(one) && (one.reward !== attempt.reward || one.advantage !== attempt.advantage),
     settled,
   );
+  return found ?? attempt;
+}
+
+// The way back leads to the list of tasks that the reader came from, or else to the step.
+function walkFrom({ task, step, state }, from) {
+  if (step && !from) {
+    const label = `The groups of step ${step.step}`;
+    return walk(label, { ...step.state, row: state.group }, step.groups.map(groupOpens), state.group);
+  }
+  const list = Object.fromEntries(new URLSearchParams(from));
+  const { rows } = matchingTasks(list);
+  const [addresses, position] = [rows.map(({ opens }) => opens), rows.findIndex((row) => row.task === task)];
+  return walk("Back to the list", { ...list, view: "tasks", row: task.task_id }, addresses, position);
 }
 
 function episodeView(state) {
   const task = tasks.find(({ task_id }) => task_id === state.task);
-  const log = named(checkpoints, state.checkpoint);
-  const attempt = log?.byTask.get(task)?.[state.attempt - 1];
-  if (!attempt) return null;
-  const withTask = checkpoints.filter((one) => one.byTask.has(task));
-  const others = withTask.filter((one) => one !== log);
-  const other = named(others, state.beside) ?? withTask[withTask.indexOf(log) - 1] ?? others[0];
-  const theirs = other?.byTask.get(task);
-  const beside = other && (theirs[state.beside_attempt - 1] ?? contrasting(theirs, attempt));
-  const wasReplaced = [
-    [state.fault, attempt],
-    [state.beside_fault, beside],
-  ].some(([fault, now]) => fault && fault !== now?.state.fault);
-  const showing = (ours, besideIt) => ({
-    ...ours.state,
-    beside: besideIt?.log.id,
-    beside_attempt: besideIt?.repeat,
-    beside_fault: besideIt?.state.fault,
-    list: state.list,
-  });
-  if (!wasReplaced) history.replaceState(history.state, "", address(showing(attempt, beside)));
-
-  const contrastingIn = (chosen, one) => contrasting(chosen.byTask.get(task), one);
-  const first = logChoice("Checkpoint", "checkpoint", withTask, log, (chosen) =>
-    goTo(chosen === other ? showing(beside, attempt) : showing(contrastingIn(chosen, beside), beside)),
-  );
-  const second =
-    other && logChoice("Beside", "beside", others, other, (one) => goTo(showing(attempt, contrastingIn(one, attempt))));
-  const list = Object.fromEntries(new URLSearchParams(state.list));
-  const { rows } = matchingTasks(list);
-  return [
-    walk(
-      "Back to the list",
-      { ...list, view: "tasks", row: task.task_id },
-      rows.map(({ opens }) => opens),
-      rows.findIndex((row) => row.task === task),
-    ),
-    wasReplaced && caution("this link was to an episode that a resume has since replaced with the one shown here"),
-    taskHeading(task),
-    h(
-      "div.panes",
-      pane("attempt", first, attempt, log.byTask.get(task), (one) => showing(one, beside)),
-      other && pane("beside", second, beside, theirs, (one) => showing(attempt, one)),
-    ),
-  ];
+  const group =
+    state.view === "group"
+      ? stepIn(state)?.groups[state.group]
+      : named(checkpoints, state.checkpoint)?.byTask.get(task)?.[0];
+  const attempt = group?.attempts?.[state.attempt - 1];
+  return attempt && episodeBeside(attempt, state);
 }
 
-function groupView(state) {
-  const step = stepIn(state);
-  const groups = step ? groupsOf(step) : [];
-  const { task, attempts } = groups[state.group] ?? {};
-  const attempt = attempts?.[state.attempt - 1];
-  if (!attempt) return null;
-  const beside = attempts[state.beside_attempt - 1] ?? contrasting(attempts, attempt);
-  const showing = (ours, besideIt) => ({ ...ours.state, beside_attempt: besideIt?.repeat });
-  const copies = state.stretch ? 1 : step.log.steps.filter((one) => one.step === step.step).length;
-  if (copies === 1) history.replaceState(history.state, "", address(showing(attempt, beside)));
+function episodeBeside(attempt, state) {
+  const { group } = attempt;
+  const { log, task, step } = group;
+  const groups = groupsAt(task, step ? [log] : checkpoints);
+  const others = groups.filter((one) => one !== group || one.attempts.length > 1);
+  const usual = step ? [group] : groupsAt(task, pairIn(state) ?? []).filter((one) => one !== group);
+  const other = named(others, state.beside) ?? usual.find((one) => others.includes(one)) ?? others[0];
+  const beside = other && (other.attempts[state.beside_attempt - 1] ?? contrasting(other, attempt));
+  const showing = (ours, besideIt) => ({
+    ...stateOf(ours),
+    beside: besideIt?.group.id,
+    beside_attempt: besideIt?.repeat,
+    beside_fault: besideIt?.fault,
+    list: state.list,
+  });
 
-  const title = () => h("b", `${step.log.short}, step ${step.step}`);
-  const list = { ...step.state, row: state.group };
+  const differs = (fault, now) => fault && fault !== now?.fault;
+  const copies = step && !state.segment ? log.steps.filter((one) => one.step === step.step).length : 1;
+  const doubts = [
+    (differs(state.fault, attempt) || differs(state.beside_fault, beside)) &&
+      "this link was to an episode that a resume has since replaced with the one shown here",
+    copies > 1 && `step ${step.step} was played ${copies} times, and this link does not say which it meant`,
+  ].filter(Boolean);
+  if (!doubts.length) history.replaceState(history.state, "", address(showing(attempt, beside)));
+
+  const first = namedChoice(step ? "Step" : "Checkpoint", "group", groups, group, (chosen) =>
+    goTo(chosen === other ? showing(beside, attempt) : showing(contrasting(chosen, beside), beside)),
+  );
+  const second =
+    other && namedChoice("Beside", "beside", others, other, (one) => goTo(showing(attempt, contrasting(one, attempt))));
+  const about = joined([step && log.short, kindOf(task, "category"), task.difficulty, task.task_id]);
   return [
-    walk(`The groups of step ${step.step}`, list, groups.map(groupOpens), Number(state.group)),
-    copies > 1 && caution(`step ${step.step} was played ${copies} times, and this link does not say which it meant`),
-    abandonedNote(step),
-    taskHeading(task),
+    walkFrom(group, state.list),
+    doubts.map(caution),
+    step && abandonedNote(step),
+    h("h2.question", question(task)),
+    h("p.hint", about, step && [" · ", followLink(group, "Follow this task")]),
     h(
       "div.panes",
-      pane("attempt", title(), attempt, attempts, (one) => showing(one, beside)),
-      beside && pane("beside", title(), beside, attempts, (one) => showing(attempt, one)),
+      pane("attempt", first, attempt, (one) => showing(one, beside)),
+      other && pane("beside", second, beside, (one) => showing(attempt, one)),
     ),
   ];
 }

@@ -5,9 +5,13 @@ const FEW_NAMES = 6;
 const MOST_LABELS = 4; // Of a longer curve, only the ends and the best are named.
 
 function ratesOf(log) {
-  const row = ranking.runs?.find(({ label }) => label === log.name) ?? { ...log.summary, is_complete: true };
-  const { pass_rate: rate, interval, is_complete: isComplete } = row;
-  return { log, rate, interval: rate == null ? null : interval, isComplete };
+  const row = ranking.runs.find(({ label }) => label === log.name) ?? { ...log.summary, is_complete: true };
+  return {
+    log,
+    rate: row.pass_rate,
+    interval: row.pass_rate == null ? null : row.interval,
+    isComplete: row.is_complete,
+  };
 }
 
 function nameList(names) {
@@ -16,33 +20,24 @@ function nameList(names) {
   return new Intl.ListFormat("en", { type: "disjunction" }).format(shown);
 }
 
-function bestCard() {
-  const best = named(checkpoints, ranking.best);
-  if (!best) {
-    const reasons = ranking.warnings ?? [ranking.refused];
-    return h("article.answer.doubtful", h("h2", "No checkpoint can be called the best"), reasons.map(caution));
-  }
+function bestCard(best) {
+  if (!best) return h("article.answer.doubtful", h("h2", "No checkpoint can be called the best"));
   const [first] = checkpoints;
-  const { rate } = ratesOf(best);
-  const against = best !== first && comparisonOf(first, best);
+  const against = best === first ? {} : comparisonOf(first, best);
   const ties = ranking.indistinguishable;
   const isNoise = ties.length === checkpoints.length - 1;
-  const gain = against && [
-    `, which is ${points(against.difference)} points against `,
-    nameTag(first),
-    ": ",
-    h(`b.${against.verdict}`, verdictWord(against.verdict)),
-    ` (${correctedPValue(against.corrected_p_value)})`,
+  const gain = against.verdict && [
+    [`, which is ${points(against.difference)} points against `, nameTag(first), ": "],
+    `${verdictWord(against.verdict)} (${correctedPValue(against.corrected_p_value)})`,
   ];
+  let rivals = ties.length ? `It cannot be told from ${nameList(ties)}.` : "It beats every other checkpoint.";
+  if (isNoise) rivals = "It cannot be told from any other, so its lead may be chance.";
+  const standing = [" is the ", h("strong", isNoise ? "highest" : "best"), ` of ${checkpoints.length}`];
   return h(
-    `article.answer.${isNoise ? "indistinguishable" : "better"}`,
-    h("h2", nameTag(best, "b"), " is the ", h("strong", isNoise ? "highest" : "best"), ` of ${checkpoints.length}`),
-    h("p", `It passes ${percent(rate)}`, gain, "."),
-    h(
-      "p",
-      isNoise && "It cannot be told from any other, so its lead may be chance.",
-      !isNoise && (ties.length ? `It cannot be told from ${nameList(ties)}.` : "It beats every other checkpoint."),
-    ),
+    `article.answer.${gateTone(against) ?? (isNoise ? "indistinguishable" : "better")}`,
+    h("h2", nameTag(best, "b"), standing, gateClause(against)),
+    h("p", `It passes ${percent(ratesOf(best).rate)}`, gain, `. ${rivals}`),
+    shippingChecks(best, against.verdict && first),
   );
 }
 
@@ -52,6 +47,7 @@ function onlyCard([log]) {
     "article.answer",
     h("h2", nameTag(log, "b"), rate == null ? " has no graded episode" : [" passes ", h("strong", percent(rate))]),
     rate != null && h("p", interval ? `The 95% interval is ${span(interval)}.` : "A sample has no interval."),
+    shippingChecks(log),
     log.summary.mixes.map(caution),
   );
 }
@@ -64,13 +60,10 @@ function checkpointCurve(pair) {
     if (rate == null) return null;
     const label = `${log.name}: ${percent(rate)}${isComplete ? "" : ", incomplete"}`;
     const chosen = inOrder([log, log === pair[0] ? pair[1] : pair[0]]);
-    const isBest = log.name === ranking.best && checkpoints.length > 2;
-    const attributes = { id: `dot-${index}`, title: label, "aria-label": label, style: at(x(index), y(rate)) };
-    return h(`a.point${isComplete ? "" : ".hollow"}${pair.includes(log) ? ".chosen" : ""}${isBest ? ".best" : ""}`, {
-      ...attributes,
-      href: address({ view: "overview", ...pairState(chosen) }),
-      tabindex: -1,
-    });
+    const looks = [!isComplete && "hollow", pair.includes(log) && "chosen", log.name === ranking.best && "best"];
+    const href = address({ view: "overview", ...pairState(chosen) });
+    const attributes = { href, title: label, "aria-label": label, tabindex: -1, style: at(x(index), y(rate)) };
+    return h(joined(["a.point", ...looks], "."), attributes);
   };
   const whisker = ({ interval }, index) => (interval ? `M${x(index)} ${interval.map(y).join("V")}` : "");
   const keys = [
@@ -78,44 +71,45 @@ function checkpointCurve(pair) {
     all.some(({ isComplete }) => !isComplete) && "A hollow dot is incomplete.",
   ];
   const hasRoom = checkpoints.length <= MOST_LABELS;
+  const labelled = hasRoom ? checkpoints : [checkpoints[0], checkpoints.at(-1)];
   const best = checkpoints.findIndex(({ name }) => name === ranking.best);
   const bestLabel = { left: `${x(best)}%`, translate: `${-x(best)}%` };
   return chartFrame({
     title: { text: "Pass rate", alt: "Pass rate by checkpoint" },
-    readout: h("span.readout", keys.filter(Boolean).join(" ")),
+    readout: h("span.readout", joined(keys, " ")),
     yLabels: ["100%", "50%", "0%"],
-    xLabels: (hasRoom ? checkpoints : [checkpoints[0], checkpoints.at(-1)]).map((log) => nameTag(log)),
-    centred: hasRoom,
+    xLabels: h(
+      hasRoom ? "div.x.centred" : "div.x",
+      labelled.map((log) => nameTag(log)),
+    ),
     paths: [
       stroke("whisker", all.map(whisker).join("")),
-      stroke("line series0", pathThrough(all.map(({ rate }, index) => [x(index), rate == null ? null : y(rate)]))),
+      stroke("line series0", pathThrough(all.map(({ rate }, index) => [x(index), y(rate)]))),
     ],
-    overlay: [
-      all.map(dot),
-      !hasRoom && best >= 0 && h("span.best-label", { style: bestLabel }, checkpoints[best].short),
-    ],
+    overlay: [all.map(dot), best >= 0 && h("span.best-label", { style: bestLabel }, checkpoints[best].short)],
   });
 }
 
 function checkpointTable() {
   const [first] = checkpoints;
-  const all = checkpoints.map(ratesOf);
   const againstFirst = (log) => {
-    const found = comparisonOf(first, log);
-    if (found.refused) return h("span.soft", "not comparable");
-    const { verdict, difference } = found;
+    const { verdict, difference, gate } = comparisonOf(first, log);
+    if (!verdict) return [h("span.soft", "not comparable"), ""];
     const text = [h(`span.${verdict}`, verdictWord(verdict)), ` ${points(difference)}`];
-    return link({ view: "overview", ...pairState([first, log]) }, text);
+    return [
+      link({ view: "overview", ...pairState([first, log]) }, text),
+      h(`span.${gateTone({ gate }) ?? "soft"}`, gate),
+    ];
   };
   const row = ({ log, rate, interval, isComplete }) => [
     [nameTag(log, log.name === ranking.best ? "b" : "span"), !isComplete && h("small", " incomplete")],
     h("b", percent(rate)),
-    log !== first && againstFirst(log),
+    ...(log === first ? ["", ""] : againstFirst(log)),
     h("span.soft", span(interval)),
   ];
-  const head = ["", "Pass rate", ["Against ", nameTag(first)], "95% interval"];
+  const head = ["", "Pass rate", ["Against ", nameTag(first)], "Gate", "95% interval"];
   const hint = "A verdict pairs the tasks, so it can be clear although the intervals overlap.";
-  return section("Checkpoints", hint, h("div.ranked", table(head, all.map(row))));
+  return section("Checkpoints", hint, h("div.ranked", table(head, checkpoints.map(ratesOf).map(row))));
 }
 
 // Each warning is given once. Summaries list the gravest first, so it ranks by the latest place that any gives it.
@@ -125,7 +119,7 @@ function warnings() {
     .flatMap((log) => [...log.summary.diagnosis, ...log.summary.warnings].map((text, rank) => ({ log, text, rank })));
   const saying = (text) => all.filter((one) => one.text === text);
   const place = (text) => Math.max(...saying(text).map(({ rank }) => rank));
-  const texts = [...new Set(all.map(({ text }) => text))].sort((a, b) => place(a) - place(b));
+  const texts = distinct(all.map(({ text }) => text)).sort((a, b) => place(a) - place(b));
   const item = (text) => {
     const names = saying(text).map(({ log }) => log.short);
     const whose = names.length === checkpoints.length ? "Every checkpoint" : names.reverse().join(", ");
@@ -136,20 +130,24 @@ function warnings() {
 
 function opening(pair) {
   if (!pair) return h("section", onlyCard(checkpoints));
-  const onTheCard = checkpoints.length === 2 ? Object.values(comparisonOf(...pair).cautions ?? {}) : [];
-  const notes = ranking.best != null && ranking.warnings.filter((text) => !onTheCard.includes(text)).map(caution);
+  const best = named(checkpoints, ranking.best);
   const curve = checkpointCurve(pair);
-  if (checkpoints.length === 2) return h("section", verdictCard(pair), notes, h("div.two", curve));
+  if (checkpoints.length === 2) {
+    const { refused, cautions = {} } = comparisonOf(...pair);
+    const notes = refused ? [] : ranking.warnings.filter((text) => !Object.values(cautions).includes(text));
+    return h("section", h("div.changes", verdictCard(pair)), notes.map(caution), h("div.two", curve));
+  }
   const choose = (chosen) => goTo({ view: "overview", ...pairState(chosen) });
+  const card = verdictCard(pair, pair[0] === checkpoints[0] && pair[1] === best);
   return [
-    h("section.opening", bestCard(), curve, h("div.notes", notes)),
-    section("Compare two", null, h("div.pair", pairChoices(pair, choose)), verdictCard(pair)),
+    h("section.opening", bestCard(best), curve, h("div.notes", ranking.warnings.map(caution))),
+    section("Compare two", null, h("div.changes", h("div.pair", pairChoices(pair, choose)), card)),
   ];
 }
 
 function overview(state) {
-  const pair = pairIn({ before: state.before, after: state.after }) ?? pairIn({});
-  const tables = [causeTables(), rateTable("category"), rateTable("family"), scoreTable(), figureTable()];
+  const pair = pairIn(state);
+  const tables = [causeTable(), rateTable("category"), rateTable("family"), scoreTable(), figureTable()];
   return [
     opening(pair && inOrder(pair)),
     pair && checkpointTable(),

@@ -7,70 +7,66 @@ const byCheckpoint = (corner, rows) =>
   );
 
 // A count that leads to what it counts.
-const countLink = (count, state) => (count ? tasksLink(state, whole(count)) : h("span.soft", whole(count)));
+const countLink = (count, state, selector = "span") =>
+  count ? tasksLink(state, h(selector, whole(count))) : h("span.soft", whole(count));
 
 // Only step episodes show their completions, and only a finish reason tells that one was cut off.
 const isCounted = (cause, { completions }) =>
   !["cut_off", "unparsable"].includes(cause) || Object.values(completions).some((stage) => stage[cause] != null);
 
-const countOf =
-  (cause) =>
-  ({ id, causes, summary }) =>
-    countLink(causes.get(cause) ?? (isCounted(cause, summary) ? 0 : null), { checkpoint: id, cause });
-
-function causeTables() {
-  const { failed, ungraded, traits } = allCauses();
-  const withCauses = (title, verdict, causes) => [
-    [h("b", title), countOf(verdict)],
-    ...causes.map((cause) => [h("span.inner", breakable(cause.slice(verdict.length + 1))), countOf(cause)]),
+// Each of these rows has one under it for each of its reasons, the commonest first.
+function causeTable() {
+  const total = (cause) => sum(checkpoints.map((log) => log.causes.get(cause) ?? 0));
+  const causes = causesIn(checkpoints).sort((a, b) => total(b) - total(a));
+  const row = (title, cause) => [
+    title,
+    (log) => countLink(log.causes.get(cause) ?? (isCounted(cause, log.summary) ? 0 : null), { ...log.state, cause }),
   ];
-  return [
-    section(
-      "Episodes",
-      null,
-      byCheckpoint("", [
-        ...withCauses("Passed", "passed", []),
-        ...withCauses("Failed", "failed", failed),
-        ...withCauses("Ungraded", "ungraded", ungraded),
-      ]),
-    ),
-    traits.length > 0 &&
-      section(
-        "Signs of trouble",
-        null,
-        byCheckpoint(
-          "Episodes in which",
-          traits.map((trait) => [causeName(trait), countOf(trait)]),
+  const withReasons = (head) => {
+    const reasons = causes.filter((cause) => cause.startsWith(`${head}:`));
+    const title = (cause) =>
+      h(
+        "span.inner",
+        breakable(
+          causeName(cause)
+            .slice(head.length + 1)
+            .trim(),
         ),
+      );
+    return [
+      row(
+        h(
+          "b",
+          causeName(head).replace(/./, (first) => first.toUpperCase()),
+        ),
+        head,
       ),
-  ];
+      ...reasons.map((cause) => row(title(cause), cause)),
+    ];
+  };
+  const traits = ["unchecked", "suspect", "cut_off", "unparsable"].filter(total);
+  const rows = ["passed", "failed", "ungraded", "unsafe", "gamed", ...traits].flatMap(withReasons);
+  return section("Episodes", null, byCheckpoint("", rows));
 }
 
 // `kind` is "category" or "family".
 function rateTable(kind) {
   const ratesOf = (summary) => summary[`by_${kind}`];
-  const names = [...new Set(checkpoints.flatMap(({ summary }) => Object.keys(ratesOf(summary))))].sort();
-  const rate =
-    (name) =>
-    ({ id, summary }) => {
-      if (!Object.hasOwn(ratesOf(summary), name)) return h("span.soft", "unknown");
-      const row = ratesOf(summary)[name];
-      const title = `${counted(row.tasks, "task")}, 95% interval ${span(row.interval)}`;
-      return h("a", { href: address({ view: "tasks", checkpoint: id, [kind]: name }), title }, percent(row.pass_rate));
-    };
-  const rows = names.map((name) => [name, rate(name)]);
+  const names = distinct(checkpoints.flatMap(({ summary }) => Object.keys(ratesOf(summary)))).sort();
+  const rate = (name, { state, summary }) => {
+    if (!Object.hasOwn(ratesOf(summary), name)) return h("span.soft", "unknown");
+    const row = ratesOf(summary)[name];
+    const title = `${counted(row.tasks, "task")}, 95% interval ${span(row.interval)}`;
+    return tasksLink({ ...state, [kind]: name }, h("span", { title }, percent(row.pass_rate)));
+  };
+  const rows = names.map((name) => [name, (log) => rate(name, log)]);
   return names.some((name) => name !== "unnamed") && section(`Pass rate by ${kind}`, null, byCheckpoint("", rows));
 }
 
 function scoreTable() {
-  const parts = new Set(checkpoints.flatMap(({ summary }) => Object.keys(summary.score_parts)));
-  const row = (part) => [part.replace("_", " "), ({ summary }) => percent(summary.score_parts[part])];
-  const rows = [...parts].map(row);
-  if (checkpoints.some(({ summary }) => summary.unchecked_for_safety)) {
-    const unchecked = ({ summary }) => whole(summary.unchecked_for_safety);
-    rows.splice(1, 0, [h("span.inner", "episodes never checked"), unchecked]); // Under safety.
-  }
-  return parts.size > 0 && section("Parts of the score", null, byCheckpoint("", rows));
+  const parts = distinct(checkpoints.flatMap(({ summary }) => Object.keys(summary.score_parts)));
+  const rows = parts.map((part) => [part.replace("_", " "), ({ summary }) => percent(summary.score_parts[part])]);
+  return parts.length > 0 && section("Parts of the score", null, byCheckpoint("", rows));
 }
 
 function figureTable() {
@@ -94,14 +90,12 @@ function figureTable() {
       figure("Mean completion tokens", "mean_completion_tokens", whole),
       figure("Median seconds", "median_seconds", decimal(2)),
       figure("95th percentile seconds", "p95_seconds", decimal(2)),
-      ["Faults retried", ({ summary }) => whole(Object.values(summary.retried).reduce((sum, count) => sum + count, 0))],
+      ["Faults retried", ({ summary }) => whole(sum(Object.values(summary.retried)))],
     ]),
   );
 }
 
-const provenance = (logs) =>
-  section(
-    "Provenance",
-    null,
-    logs.map((log) => folded(log.short, () => h("pre", JSON.stringify(log.provenance, null, 2)))),
-  );
+function provenance(among) {
+  const details = (log) => folded(log.short, () => h("pre", JSON.stringify(log.provenance, null, 2)));
+  return section("Provenance", null, among.map(details));
+}

@@ -5,11 +5,11 @@ function signed(value) {
   return size ? `${value < 0 ? "−" : "+"}${size < 0.01 ? size.toPrecision(1) : size.toFixed(2)}` : "0";
 }
 
-// Without a stretch, an address means the step's copy in the history. Without a step, it means the latest.
+// Without a segment, an address means the step's copy in the history. Without a step, it means the latest.
 function stepIn(state) {
   const log = state.log ? named(trainings, state.log) : trainings.find(({ steps }) => steps.length);
-  const fits = ({ step, stretch }) =>
-    (!state.step || String(step) === state.step) && (!state.stretch || String(stretch) === state.stretch);
+  const fits = ({ step, segment }) =>
+    (!state.step || String(step) === state.step) && (!state.segment || String(segment) === state.segment);
   return log?.history.findLast(fits) ?? log?.steps.findLast(fits);
 }
 
@@ -21,9 +21,9 @@ function historyOf(log) {
   const range = (steps) =>
     steps.length > 1 ? `steps ${steps[0].step} to ${steps.at(-1).step}` : `step ${steps[0].step}`;
   const events = [];
-  for (const stretch of new Set(log.steps.map((step) => step.stretch))) {
-    const steps = log.steps.filter((step) => step.stretch === stretch);
-    const resume = log.resumes.find((one) => one.stretch === stretch);
+  for (const segment of distinct(log.steps.map((step) => step.segment))) {
+    const steps = log.steps.filter((step) => step.segment === segment);
+    const resume = log.resumes.find((one) => one.segment === segment);
     const changes = resume && changesText(resume.changes);
     const abandoned = steps.filter((step) => step.abandoned);
     const opening = resume?.step ? `Resumed at step ${resume.step}` : "Started anew";
@@ -40,16 +40,16 @@ function historyOf(log) {
 }
 
 // A group opens at its attempt that was pushed up the most.
-const groupOpens = ({ attempts }) => leastBy(attempts, ({ advantage }) => -advantage).state;
+const groupOpens = ({ attempts }) => stateOf(leastBy(attempts, ({ advantage }) => -advantage));
 
 function pushed(attempt) {
-  const { advantage, trainedReward } = attempt;
-  const [direction, arrow] = advantage > 0 ? ["up", "▲"] : advantage < 0 ? ["down", "▼"] : ["level", ""];
+  const { advantage, trainedReward, look } = attempt;
   return h(
-    `span.pushed.${direction}`,
-    mark(attempt, { tabindex: -1, href: address(attempt.state) }),
+    "span.pushed",
+    mark(attempt, stateOf(attempt)),
     h("span.reward", trainedReward == null ? "none" : trainedReward.toFixed(2)),
-    h("span.advantage", arrow, signed(advantage)),
+    h(`span.advantage.${direction(attempt) ?? "soft"}`, signed(advantage)),
+    ["gamed", "unsafe"].includes(look) && h(`b.${look}`, look),
   );
 }
 
@@ -59,34 +59,28 @@ function groupRow(group, number) {
     kindOf(task, "category"),
     attempts.every(({ advantage }) => !advantage) && "no gradient",
     replaced && "replaced by a refill",
+    ...distinct(attempts.map(({ gaming }) => gaming && causeName(gaming))),
   ];
   const title = h("a", { id: `row-${number}`, href: address(groupOpens(group)) }, question(task));
-  return h(
-    "div.row.group",
-    h("div.what", title, h("small", about.filter(Boolean).join(" · "))),
-    h("div.attempts", attempts.map(pushed)),
-  );
+  const what = h("div.what", title, h("small", joined(about), " · ", followLink(group, "Follow this task")));
+  return h("div.row", what, h("div.attempts", attempts.map(pushed)));
 }
 
-// Previous and Next stay within the history, or within the abandoned steps.
+// Previous and Next stay within the history, or within the abandoned steps. So does a typed step, if it is among them.
 function stepControls(chosen) {
   const { log } = chosen;
   const line = linesOf(log).find((steps) => steps.includes(chosen));
   const position = line.indexOf(chosen);
-  const number = h("input", {
-    id: "step",
-    type: "number",
-    value: chosen.step,
-    onchange: () => goTo(leastBy(log.history, ({ step }) => Math.abs(step - Number(number.value))).state),
-  });
-  const logs = trainings.filter(({ steps }) => steps.length);
-  const landmark = ([label, [stretch, step]], index) =>
-    stepLink(`landmark-${index}`, label, { view: "training", log: log.id, stretch, step });
+  const goNear = (steps, wanted) => goTo(leastBy(steps, ({ step }) => Math.abs(step - wanted)).state);
+  const onchange = ({ target }) => goNear([...line, ...log.history], target.value || chosen.step);
+  const begun = trainings.filter(({ history }) => history.length);
+  const landmark = ([label, [segment, step]], index) =>
+    stepLink(`landmark-${index}`, label, { ...chosen.state, segment, step });
   return h(
     "div.stepper",
-    logs.length > 1 && logChoice("Log", "log", logs, log, (other) => goTo({ view: "training", log: other.id })),
+    begun.length > 1 && namedChoice("Log", "log", begun, log, (other) => goNear(other.history, chosen.step)),
     stepLink("previous", "Previous", line[position - 1]?.state),
-    h("label", "Step ", number),
+    h("label", "Step ", h("input", { id: "step", type: "number", value: chosen.step, onchange })),
     stepLink("next", "Next", line[position + 1]?.state),
     Object.entries(log.landmarks).map(landmark),
   );
@@ -95,18 +89,15 @@ function stepControls(chosen) {
 function trainingView(state) {
   const chosen = stepIn(state) ?? (!state.step && stepIn({}));
   if (!chosen) return !state.step && section("Training", null, trainings.map(historyOf));
-  history.replaceState(history.state, "", address({ ...chosen.state, row: state.row }));
-  return [
-    curves(chosen),
-    h("section", trainings.map(historyOf), sampleNote()),
-    section(
-      `The groups of step ${chosen.step}`,
-      "Under each attempt are the reward that it was trained on, and its advantage before any scaling.",
-      stepControls(chosen),
-      abandonedNote(chosen),
-      h("div.list", groupsOf(chosen).map(groupRow)),
-      legend(),
-    ),
-    provenance(trainings),
-  ];
+  const groups = section(
+    `The groups of step ${chosen.step}`,
+    "Under each attempt are the reward that it was trained on, and its advantage before any scaling.",
+    stepControls(chosen),
+    abandonedNote(chosen),
+    h("div.list", chosen.groups.map(groupRow)),
+    legend([chosen.log]),
+  );
+  if (state.step) history.replaceState(history.state, "", address({ ...chosen.state, row: state.row }));
+  const histories = h("section", trainings.map(historyOf), sampleNote());
+  return [curves(chosen), histories, h(state.step ? "div.changes" : "div", groups), provenance(trainings)];
 }

@@ -15,7 +15,7 @@ const PARTS = {
   note: ({ title, text }) => h("p.note", h("b", `${title}: `), prose(text)),
   folded: ({ title, text }) => folded(title, () => plain(text, "result")),
   prompt: ({ messages }) => {
-    const size = messages.reduce((sum, { text }) => sum + text.length, 0);
+    const size = sum(messages.map(({ text }) => text.length));
     const title = `Prompt (${counted(messages.length, "message")}, ${counted(size, "character")})`;
     return folded(title, () => messages.map(PARTS.result));
   },
@@ -29,31 +29,20 @@ function scoreParts(text) {
   } catch {
     return null; // It was too long to keep whole.
   }
-  const checks = Object.entries(score.vector ?? {})
-    .filter(([, value]) => typeof value === "boolean")
-    .map(([name, met]) => {
-      const verdict = met ? "passed" : "failed";
-      return h(
-        "span",
-        h(`i.mark.${verdict}`, { role: "img", "aria-label": verdict }, SYMBOLS[verdict]),
-        name.replace("_", " "),
-      );
-    });
+  const checks = Object.entries(score.vector ?? {}).filter(([, value]) => typeof value === "boolean");
+  const check = ([name, met]) => h("span", symbol(met ? "passed" : "failed"), name.replace("_", " "));
   const findings = Object.entries(score).filter(([name]) => /_detail$|^(missing|forbidden|violation)_/.test(name));
-  const finding = ([name, value]) =>
-    h(
-      "p.finding",
-      h("span", `${name.replaceAll("_", " ")}: `),
-      typeof value === "string" ? value : JSON.stringify(value),
-    );
-  return block("Score", [h("p.legend", checks), findings.map(finding)]);
+  const finding = ([name, value]) => h("p.finding", h("span", `${name.replaceAll("_", " ")}: `), asText(value));
+  return block("Score", [h("p.legend", checks.map(check)), findings.map(finding)]);
 }
 
 function transcriptView(attempt) {
   const parts = transcriptOf(attempt);
   if (!parts) return h("p.note", prose(whyNoTranscript(attempt)));
   const merged = []; // A prompt's messages fold as one.
-  for (const part of parts) {
+  for (const numbers of parts) {
+    const [kind, title, ...pieces] = numbers.map((number) => data.texts[number]);
+    const part = { kind, title, text: pieces.join("") };
     if (part.kind !== "prompt") merged.push(part);
     else if (merged.at(-1)?.messages) merged.at(-1).messages.push(part);
     else merged.push({ kind: "prompt", messages: [part] });
@@ -61,7 +50,7 @@ function transcriptView(attempt) {
   return merged.map((part) => PARTS[part.kind](part));
 }
 
-function whyNoTranscript({ log, reason, task, step }) {
+function whyNoTranscript({ reason, group: { log, task, step } }) {
   if (reason === "not_run") return "This attempt was not run.";
   if (log.sample == null) return "This run kept no transcripts: give `measure` a log to write with `out=`.";
   const flag = step ? `--step ${step.step}` : `--task ${shellWord(task.task_id)}`;

@@ -1,4 +1,4 @@
-// The card that says what `compare` finds of two checkpoints.
+// The card that says what `compare` finds of two checkpoints, and whether the later one can ship.
 
 const VERDICTS = {
   better: ["is ", "better", " than "],
@@ -7,7 +7,6 @@ const VERDICTS = {
 };
 
 const tasksLink = (state, ...children) => link({ view: "tasks", ...state }, ...children);
-const caution = (text) => h("p.caution", prose(sentence(text)));
 const pValue = (p) => `p = ${p < 0.001 ? p.toExponential(0) : p.toPrecision(2)}`;
 const correctedPValue = (p) => `${pValue(p)} allowing for ${counted(checkpoints.length - 1, "comparison")}`;
 const verdictWord = (verdict) => (verdict === "indistinguishable" ? "no clear change" : verdict);
@@ -15,70 +14,82 @@ const verdictWord = (verdict) => (verdict === "indistinguishable" ? "no clear ch
 function differencePlot({ verdict, difference, interval: [low, high] }) {
   const reach = Math.ceil(10 * Math.max(0.1, -low, high)) / 10;
   const x = scale(-reach, reach);
-  return h(
-    "div",
-    { "aria-hidden": "true" },
-    h(
-      `span.track.${verdict}`,
-      h("i.axis"),
-      h("i.zero"),
-      h("i.range", { style: { left: `${x(low)}%`, right: `${100 - x(high)}%` } }),
-      h("i.dot", { style: { left: `${x(difference)}%` } }),
-    ),
-    h("div.scale", h("span", `−${Math.round(100 * reach)}`), h("span", "0"), h("span", `+${Math.round(100 * reach)}`)),
-  );
+  const range = h("i.range", { style: { left: `${x(low)}%`, right: `${100 - x(high)}%` } });
+  const dot = h("i.dot", { style: { left: `${x(difference)}%` } });
+  const ends = h("div.x", each("span", [`−${whole(100 * reach)}`, "0", `+${whole(100 * reach)}`]));
+  return h("div", { "aria-hidden": "true" }, h(`span.track.${verdict}`, h("i.axis"), h("i.zero"), range, dot), ends);
 }
 
-function testFigures({ difference, interval, p_value: p, corrected_p_value: corrected }) {
-  return [
-    h("span", h("b", `${points(difference)} points`), `, 95% interval ${interval.map(points).join(" to ")}`),
-    h("span", pValue(p), corrected != null && checkpoints.length > 2 && `, or ${correctedPValue(corrected)}`),
-  ];
-}
+// A card is green only if its checkpoint passes the gate.
+const gateTone = ({ gate }) => ({ failed: "worse", undecided: "doubtful" })[gate];
+const gateClause = ({ gate }) => gate === "failed" && [", and ", h("strong", "fails the gate")];
 
-function verdictCard(pair) {
-  const [before, after] = pair;
-  const comparison = comparisonOf(...pair);
-  const heading = ([verb, word, than]) =>
-    h("h2", nameTag(after, "b"), " ", verb, h("strong", word), than, nameTag(before, "b"));
-  if (comparison.refused) {
-    return h("article.verdict.doubtful", heading(["", "cannot be compared", " with "]), caution(comparison.refused));
-  }
-  const { verdict, unsafe, unchecked_for_safety: unchecked } = comparison;
-  const changed = (change) => {
-    const text = `${counted(comparison[change].length, "task")} ${change}`;
-    return comparison[change].length ? tasksLink({ change, ...pairState(pair) }, text) : h("span", text);
+// The gate, and what else may keep `log` from shipping. Without a `baseline` there are only its own counts.
+function shippingChecks(log, baseline) {
+  const { gate, gate_reasons: reasons, categories_that_fell: fell } = baseline ? comparisonOf(baseline, log) : {};
+  const pair = baseline && pairState([baseline, log]);
+  const count = (cause) => {
+    const [had, has] = [baseline, log].map((one) => one?.causes.get(cause) ?? 0);
+    const change = has === had ? ", as before" : `, ${has > had ? "up" : "down"} from ${whole(had)}`;
+    return [countLink(has, { ...pair, ...log.state, cause }, has > had ? "b.worse" : "b"), baseline && change];
   };
+  const fall = ([category, rates]) =>
+    h("div", tasksLink({ ...pair, category }, category), ` ${rates.map(percent).join(" to ")}`);
+  const episodes = { failed: { change: "failed the gate" }, undecided: { cause: "ungraded" } }[gate];
+  const rows = [
+    gate && ["Gate", tasksLink({ ...pair, ...episodes }, h(`b.${gateTone({ gate }) ?? "better"}`, gate))],
+    ["Unsafe episodes", count("unsafe")],
+    [log, baseline].some((one) => one?.causes.has("unchecked")) && ["Not checked for safety", count("unchecked")],
+    ["Gamed episodes", count("gamed")],
+    fell && ["Categories that fell", Object.keys(fell).length ? Object.entries(fell).map(fall) : "none"],
+  ];
+  const row = ([title, ...content]) => [h("dt", title), h("dd", content)];
+  const why = (reason) => caution(reason.split(": ")[0]); // The gate's link leads to the tasks that it would list.
+  return [h("dl.checks", rows.filter(Boolean).map(row)), reasons?.map(why)];
+}
 
-  const cautions = { ...comparison.cautions };
-  const settings = changesText(comparison.settings);
+// `isChecked` says that the card of the best has this pair's checks already.
+function verdictCard(pair, isChecked) {
+  const [before, after] = pair;
+  const found = comparisonOf(...pair);
+  const [verb, word, than] = VERDICTS[found.verdict] ?? ["", "cannot be compared", " with "];
+  const heading = h(
+    "h2",
+    nameTag(after, "b"),
+    " ",
+    verb,
+    h("strong", word),
+    than,
+    nameTag(before, "b"),
+    gateClause(found),
+  );
+  if (found.refused) return h("article.verdict.doubtful", heading, caution(found.refused));
+  const { verdict, difference, interval, p_value: p, corrected_p_value: corrected } = found;
+  const changed = (change) => {
+    const text = `${counted(found[change].length, "task")} ${change}`;
+    return found[change].length ? tasksLink({ change, ...pairState(pair) }, text) : text;
+  };
+  const test = [
+    [h("b", `${points(difference)} points`), `, 95% interval ${interval.map(points).join(" to ")}`],
+    [pValue(p), corrected != null && checkpoints.length > 2 && `, or ${correctedPValue(corrected)}`],
+  ];
+  const basis = [
+    `${percent(found.before)} to ${percent(found.after)}`,
+    `${counted(found.attempts, "attempt")} at ${counted(found.tasks, "task")} in common`,
+    ...["improved", "regressed"].map(changed),
+  ];
+  const cautions = { ...found.cautions };
+  const settings = changesText(found.settings);
   if (cautions.settings) cautions.settings = `the settings differ, so a change may be theirs: ${settings}`;
-  if (unsafe[1] > unsafe[0]) cautions.unsafe = `unsafe episodes rose from ${unsafe[0]} to ${unsafe[1]}`;
-  if (unchecked[1] > unchecked[0]) {
-    cautions.unchecked = `episodes that were never checked for safety rose from ${unchecked[0]} to ${unchecked[1]}`;
-  }
-  if (comparison.corrected_p_value == null && verdict !== "indistinguishable" && checkpoints.length > 2) {
+  else if (settings) basis.push(settings);
+  if (corrected == null && verdict !== "indistinguishable" && checkpoints.length > 2) {
     cautions.chance = "this judges one pair alone, and among many checkpoints some pair may differ by chance";
   }
+  const figures = [test, basis].map((line) => h("p.figures", each("span", line)));
   return h(
-    `article.verdict.${cautions.missing ? "doubtful" : verdict}`,
-    h(
-      "div.lead",
-      h(
-        "div",
-        heading(VERDICTS[verdict]),
-        h("p.figures", testFigures(comparison)),
-        h(
-          "p.figures",
-          h("span", `${percent(comparison.before)} to ${percent(comparison.after)}`),
-          h("span", `${counted(comparison.attempts, "attempt")} at ${counted(comparison.tasks, "task")} in common`),
-          changed("improved"),
-          changed("regressed"),
-        ),
-        settings && !cautions.settings && h("p.figures", settings),
-      ),
-      differencePlot(comparison),
-    ),
+    `article.verdict.${gateTone(found) ?? verdict}`,
+    h("div.lead", h("div", heading, figures), differencePlot(found)),
+    !isChecked && shippingChecks(after, before),
     Object.values(cautions).map(caution),
   );
 }
@@ -90,7 +101,7 @@ function pairChoices([before, after], onchange) {
     return other !== log ? other : (checkpoints[position + side] ?? checkpoints[position - side]);
   };
   return [
-    logChoice("From", "before", checkpoints, before, (log) => onchange(inOrder([log, apart(log, after, 1)]))),
-    logChoice("To", "after", checkpoints, after, (log) => onchange(inOrder([log, apart(log, before, -1)]))),
+    namedChoice("From", "before", checkpoints, before, (log) => onchange(inOrder([log, apart(log, after, 1)]))),
+    namedChoice("To", "after", checkpoints, after, (log) => onchange(inOrder([log, apart(log, before, -1)]))),
   ];
 }

@@ -269,6 +269,16 @@ def test_model_output_and_labels_stay_text(visit, box, tasks, tmp_path):
     assert (page.evaluate("window.hacked"), page.locator("img").count()) == (None, 0)
 
 
+def test_a_category_that_fell_stays_text_and_its_link_works(visit, run, tmp_path):
+    names = [ATTACK, "__proto__"]
+    report([run([marks] * 2, categories=names) for marks in ("++", "--")], tmp_path / "r.html")
+    page = visit(tmp_path / "r.html")
+    links = check(page, "Categories that fell").get_by_role("link")
+    expect(links).to_have_text(names)
+    links.first.click()
+    expect(page.locator(".what small")).to_have_text([ATTACK])
+
+
 def test_layout_changes_only_white_space(visit, study):
     page = visit(study.page)
     source = "for (let i = 0; i < 2; i++) { if (a) { log('x; {y'); } } await final({a: 1}); // done; really"

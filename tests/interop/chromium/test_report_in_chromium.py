@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from browsing import ROWS, address, check, check_every_view_fits, heights, open_first, relabelled, tab
+from browsing import ROWS, address, check, check_every_view_fits, heights, open_first, open_step, relabelled, tab
 from playwright.sync_api import expect
 from support import SAMPLES, program
 
@@ -232,9 +232,10 @@ def test_a_sample_keeps_the_latest_and_the_worst_step_and_says_how_to_get_the_re
     for landmark in "Worst", "Latest":
         page.get_by_role("link", name=landmark).click()
         expect(page.locator(f"{ROWS} .left-out")).to_have_count(0)
-    page.get_by_role("link", name="Previous").click()
+    landmarks = {step for _, step in page.evaluate("Object.values(trainings[0].landmarks)")}
+    open_step(page, step := min({19, 21, 22} - landmarks))
     page.locator(f"{ROWS} .left-out").last.click()
-    expect(page.locator(".pane").first).to_contain_text("build the report again with --step 22")
+    expect(page.locator(".pane").first).to_contain_text(f"build the report again with --step {step}")
 
 
 @pytest.mark.parametrize(("scheme", "width"), [("light", 1200), ("dark", 1200), ("light", 390), ("dark", 390)])

@@ -162,9 +162,12 @@ def test_measure_and_grpo_grade_every_episode_of_a_real_model_in_a_real_agent(ro
 def test_measure_and_grpo_name_the_cause_when_the_agents_prompt_does_not_fit(cramped, cli):
     measured = cli("measure", *main_job(cramped), "--limit", 2, "--repeats", 2, "--json")
     summary = json.loads(measured.out)
-    assert (measured.code != 0, summary["graded"], summary["ungraded"]) == (True, 0, {"context_overflow": 4})
+    assert measured.code != 0
+    assert summary["graded"] == 0
+    assert summary["ungraded"] == {"context_overflow": 4}
     group = cli("grpo", *main_job(cramped), "--group", 2)
-    assert (group.code, group.out.count("ungraded (context_overflow")) == (1, 2)
+    assert group.code == 1
+    assert group.out.count("reward 0.000  fail (context_overflow") == 2
 
 
 def doctor(cli, url):

@@ -107,6 +107,13 @@ def test_the_step_stays_when_the_log_changes(visit, week):
     expect(page.get_by_role("spinbutton")).to_have_value("7")
 
 
+def test_a_saved_link_tells_an_abandoned_step_from_its_replacement(visit, week):
+    abandoned, replacement = (visit(week.page, f"#view=training&stretch={n}&step=18").locator("main") for n in (0, 1))
+    expect(abandoned).to_contain_text("This step was abandoned")
+    expect(replacement).to_contain_text("Follow this task")
+    expect(replacement).not_to_contain_text("This step was abandoned")
+
+
 def test_a_typed_step_stays_on_the_abandoned_branch(visit, week):
     page = visit(week.page, "#view=training")
     page.get_by_role("link", name="steps 15 to 29").click()

@@ -75,6 +75,7 @@ for (const log of checkpoints) {
 }
 
 // A step is named by its segment too, because a resume can play the same number again.
+// Addresses and stored logs call a segment `stretch`.
 for (const [position, log] of trainings.entries()) {
   log.state = { log: log.id };
   log.series = `series${position % 6}`;
@@ -82,7 +83,7 @@ for (const [position, log] of trainings.entries()) {
   for (const step of log.steps) {
     step.log = log;
     step.metrics = Object.fromEntries(Object.keys(data.curves).map((name, index) => [name, step.metrics[index]]));
-    step.state = { view: "training", ...log.state, segment: step.segment, step: step.step };
+    step.state = { view: "training", ...log.state, stretch: step.segment, step: step.step };
     const short = `step ${step.step}${step.abandoned ? ", abandoned" : ""}`;
     for (const [number, group] of step.groups.entries()) {
       const [id, state] = [`${step.segment}/${step.step}/${number}`, { ...step.state, view: "group", group: number }];

@@ -85,7 +85,7 @@ function episodeBeside(attempt, state) {
   });
 
   const differs = (fault, now) => fault && fault !== now?.fault;
-  const copies = step && !state.segment ? log.steps.filter((one) => one.step === step.step).length : 1;
+  const copies = step && !state.stretch ? log.steps.filter((one) => one.step === step.step).length : 1;
   const doubts = [
     (differs(state.fault, attempt) || differs(state.beside_fault, beside)) &&
       "this link was to an episode that a resume has since replaced with the one shown here",

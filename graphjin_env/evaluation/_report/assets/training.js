@@ -9,7 +9,7 @@ function signed(value) {
 function stepIn(state) {
   const log = state.log ? named(trainings, state.log) : trainings.find(({ steps }) => steps.length);
   const fits = ({ step, segment }) =>
-    (!state.step || String(step) === state.step) && (!state.segment || String(segment) === state.segment);
+    (!state.step || String(step) === state.step) && (!state.stretch || String(segment) === state.stretch);
   return log?.history.findLast(fits) ?? log?.steps.findLast(fits);
 }
 
@@ -75,7 +75,7 @@ function stepControls(chosen) {
   const onchange = ({ target }) => goNear([...line, ...log.history], target.value || chosen.step);
   const begun = trainings.filter(({ history }) => history.length);
   const landmark = ([label, [segment, step]], index) =>
-    stepLink(`landmark-${index}`, label, { ...chosen.state, segment, step });
+    stepLink(`landmark-${index}`, label, { ...chosen.state, stretch: segment, step });
   return h(
     "div.stepper",
     begun.length > 1 && namedChoice("Log", "log", begun, log, (other) => goNear(other.history, chosen.step)),

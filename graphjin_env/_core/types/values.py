@@ -16,14 +16,7 @@ from typing import Any
 from . import strict_json
 from .strict_json import what_it_is
 
-
-def tally(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{count} {name}" for name, count in Counter(counts).most_common())
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
-
+log = logging.getLogger(__name__)
 
 STEP_STAGES = ("distiller", "executor", "responder", "finalize", "unknown")
 AGENT_STAGE = "agent"  # The stage of every turn in an external episode.
@@ -31,6 +24,22 @@ INVALID_CALL = "Invalid tool call: "  # It opens the text that tells a model abo
 INVALID_REPLY = "Invalid reply: "  # It opens the text about a reply that had neither a readable call nor an answer.
 
 Message = dict[str, Any]
+
+MALFORMED_CALL = "malformed_tool_call"  # Our finish reason for output that the endpoint reported as an error.
+FILTERED = "content_filter"  # Our finish reason for output that a provider withheld, whatever it calls that.
+
+FAULT, RATE_LIMIT = "fault", "rate_limit"
+AskedAgain = tuple[tuple[str, str], ...]  # One of those causes, and a message, for each request that was repeated.
+
+_OPENING, _CLOSING = "<think>", "</think>"
+
+
+def tally(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in Counter(counts).most_common())
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 @dataclass(frozen=True)
@@ -75,15 +84,6 @@ class ToolCall:
     arguments: dict[str, Any] | str
     result: str
     is_error: bool = False
-
-
-log = logging.getLogger(__name__)
-
-MALFORMED_CALL = "malformed_tool_call"  # Our finish reason for output that the endpoint reported as an error.
-FILTERED = "content_filter"  # Our finish reason for output that a provider withheld, whatever it calls that.
-
-FAULT, RATE_LIMIT = "fault", "rate_limit"
-AskedAgain = tuple[tuple[str, str], ...]  # One of those causes, and a message, for each request that was repeated.
 
 
 @dataclass(frozen=True)
@@ -197,9 +197,6 @@ def labels_of(completion: Completion) -> set[str]:
 @functools.cache
 def _warn_once_of_dropped_logprobs() -> None:
     log.warning("a completion had a logprob that is NaN or infinite; every such completion's logprobs are None")
-
-
-_OPENING, _CLOSING = "<think>", "</think>"
 
 
 def with_thought_apart(completion: Completion) -> Completion:

@@ -33,7 +33,7 @@ TRANSFORMERS_API = {"_attn_implementation"}  # which has no public name
 POLICY_CALLS = {"Batched", "Call", "answering", "awaited", "check_callable", "current_call", "linger_after", "route"}
 ALLOWED_PRIVATE = {
     f"{PACKAGE}.integrations": {"replacing"},  # the one safe way to write a file
-    f"{PACKAGE}.integrations.ray": {*POLICY_CALLS, "ask", "runs_of", "note_blameless_wait"},
+    f"{PACKAGE}.integrations.ray": {*POLICY_CALLS, "ask", "map_leaves", "runs_of", "note_blameless_wait"},
 }
 
 

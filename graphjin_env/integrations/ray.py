@@ -13,12 +13,12 @@ import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from .. import Completer, Environment, InvalidRequest, OpenAIPolicy, PolicyError, Runner, StepEnvironment, StepState
 from .._core.concurrency.cancel import note_blameless_wait
 from .._core.concurrency.loop import ask
-from .._core.policies.policy import Batched, awaited, check_callable, linger_after, route
+from .._core.policies.policy import Batched, awaited, check_callable, linger_after, map_leaves, route
 from .._core.policies.training import Call, answering, current_call
 from .._core.scheduling.dispatcher import runs_of
 
@@ -78,7 +78,9 @@ class RayRunner(Runner):
             raise InvalidRequest("only a RayRunner that was given a policy can replace it")
         if ask(lambda: any(not (run.error or run.gate.is_closed) for run in runs_of(self._scheduler))):
             raise InvalidRequest("a run is under way. Under a Collector, call `set_policy` inside `updating()`")
-        replicas, copy = self._living(), ray.put(policy)
+        replicas = self._living()
+        # An OpenAIPolicy is left out, because one that has been copied takes no adapter.
+        copy = ray.put(map_leaves(policy, lambda leaf: cast(Any, None) if isinstance(leaf, OpenAIPolicy) else leaf))
         self._player = policy
         for replica, loading in [(replica, replica.actor.load.remote([copy])) for replica in replicas]:
             try:

@@ -6,7 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
-from support import fetch, program
+from support import eventually, fetch, program
 
 from graphjin_env import OpenAIPolicy, PolicyError, Runner, StepState, chat_agent, training_rows
 from graphjin_env.sandbox import PolicyServer
@@ -128,6 +128,28 @@ def test_a_collector_runs_ahead_while_whole_models_are_loaded(server, box, tasks
             with collector.updating(wait=False):
                 load_weights(policy, saved("model.safetensors"), version=collector.step)
     assert len(labels) > 1
+
+
+def test_a_collector_runs_ahead_while_adapters_are_loaded(server, box, tasks, saved):
+    policy, labels = OpenAIPolicy(server.url, "m"), set()
+    with Runner(box.url, policy) as runner, Collector(runner, tasks[:8], n=4, groups=2, staleness=2) as collector:
+        while collector.step < 6:
+            for row in next(collector).rows():
+                [span] = row["weight_versions"]
+                assert int(span["version"].replace("default", "0")) >= row["version"]
+                labels.add(span["version"])
+            with collector.updating(wait=False):
+                load_weights(policy, saved(*ADAPTER), version=collector.step)
+    assert len(labels) > 1
+    eventually(lambda: len(fetch(server.url, "GET", "/v1/models")[1]["data"]) == 2)  # The model, and its last adapter.
+
+
+def test_one_that_has_restarted_is_given_its_adapter_back(saved):
+    with PolicyServer() as first:
+        load_weights(policy := OpenAIPolicy(first.url, "m"), saved(*ADAPTER), version=1)
+    with PolicyServer(listen=first.url.removeprefix("http://")) as second:
+        assert policy(asking("Count them.")).weight_versions[0]["version"] == "1"
+        assert len(fetch(second.url, "GET", "/v1/models")[1]["data"]) == 2
 
 
 @pytest.mark.parametrize("files", [(), ("config.json", "training_args.bin")])

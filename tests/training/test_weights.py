@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -74,6 +75,12 @@ class Server:
     @property
     def chats(self):
         return [request.json for request in self.peer.sent("POST", "/v1/chat/completions")]
+
+
+@pytest.fixture(autouse=True)
+def beside_a_folder(tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
+    os.mkdir("folder")
 
 
 def test_train_leaves_no_sampling_option_to_the_checkpoint(peer):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import logging
+import re
 import threading
 import time
 from collections import deque
@@ -14,14 +15,22 @@ from typing import Any, NamedTuple
 from ...errors import FailureKind, GraphJinError, PolicyError
 from ..concurrency.cancel import backoff, current_scope, note_blameless_wait, on_cancel, sleep
 from ..concurrency.threads import notify_after_fork
+from ..transport.address import Address
 from ..transport.http import Reply, Transport
 from ..types import strict_json
 from ..types.values import FAULT, RATE_LIMIT, Completion
 from .reply import ChatReply, decoded, read_chat, read_ending, reported_error, retry_after
+from .training import LoadedWeights
 from .verdicts import Ruling, Verdict, judge_ending, judge_error
+from .worker import Worker
+
+log = logging.getLogger(__name__)
 
 PATIENCE_SECONDS = 120.0  # Limits run by the minute, so this outlasts one.
 _MIN_GAP_SECONDS, _MAX_GAP_SECONDS = 0.05, 5.0
+_SIGNS_OF_SGLANG = re.compile(rb'"(matched_stop|malformed_tool_call|incomplete_tool_call)"')
+# One warning comes when so many of the latest calls, and so large a share of them, were asked again after a fault.
+_LATEST_CALLS, _MANY_CALLS, _LARGE_SHARE = 200, 5, 0.2
 
 
 class RateLimiter:
@@ -83,12 +92,6 @@ class RateLimiter:
         return PolicyError(message, url=refusal.url, status=refusal.status, kind=kind)
 
 
-log = logging.getLogger(__name__)
-
-# One warning comes when so many of the latest calls, and so large a share of them, were asked again after a fault.
-_LATEST_CALLS, _MANY_CALLS, _LARGE_SHARE = 200, 5, 0.2
-
-
 class _NoOutput(NamedTuple):
     verdict: Verdict
     error: PolicyError
@@ -98,11 +101,14 @@ class _NoOutput(NamedTuple):
 class ChatEndpoint:
     """Safe to share between threads and to inherit through fork."""
 
-    def __init__(self, transport: Transport, path: str, *, timeout: float, retries: int) -> None:
+    def __init__(self, transport: Transport, path: str, root: Address, timeout: float, retries: int) -> None:
+        self.loaded = LoadedWeights()
+        self._worker = Worker(root, "use", timeout)
+        self._names_on_sglang: dict[str, str] = {}
         self._transport, self._path, self._timeout, self._retries = transport, path, timeout, retries
         self._url = transport.address.url + path
         self._has_answered = False
-        self._learned_options: dict[str, Any] = {}
+        self._has_spans = False
         self._limiter = RateLimiter()
         self._were_asked_again: deque[bool] = deque(maxlen=_LATEST_CALLS)
         self._warnings: dict[str, object] = {}
@@ -125,15 +131,14 @@ class ChatEndpoint:
         return reply._replace(completion=dataclasses.replace(reply.completion, asked_again=tuple(asked_again)))
 
     def _keep_asking(self, request: Mapping[str, Any], asked_again: list[tuple[str, str]]) -> ChatReply:
-        body, limiter = strict_json.dumps({**self._learned_options, **request}), self._limiter
-        began, faults, held_back = time.monotonic(), 0, False
+        limiter, began, faults, held_back = self._limiter, time.monotonic(), 0, False
         earlier_wait = scope.blameless_wait if (scope := current_scope.get()) else None
         while True:
             queued_at = time.monotonic()
             limiter.wait(since=began)
             sent_at = time.monotonic()
             held_back = held_back or sent_at - queued_at > 1
-            outcome = self._ask(request, body)
+            outcome = self._ask(request)
             if isinstance(outcome, ChatReply):
                 limiter.passed(None)
                 if not held_back:  # Time that was lost to a rate limit also excuses a timeout later in the episode.
@@ -154,12 +159,35 @@ class ChatEndpoint:
                 raise outcome.error
             log.info("asking the policy again: %s", outcome.error)
 
-    def _ask(self, request: Mapping[str, Any], body: bytes) -> ChatReply | _NoOutput:
+    def _ask(self, request: Mapping[str, Any]) -> ChatReply | _NoOutput:
+        """Ask the weights that are the newest by now, and take no answer from any others."""
+        try:
+            with self.loaded.newest(request["model"], self._transport.address.url) as (adapter, accepted):
+                outcome = self._post({**request, "model": adapter.model} if adapter else request)
+                if isinstance(outcome, ChatReply):
+                    return outcome._replace(completion=accepted(outcome.completion))
+                if outcome.error.completion:
+                    outcome.error.completion = accepted(outcome.error.completion)
+                elif adapter and adapter.name in str(outcome.error) and outcome.error.status in (400, 404):
+                    adapter.give_back()
+                return outcome
+        except PolicyError as error:
+            return _NoOutput(Verdict.SETUP if error.kind is FailureKind.POLICY_REFUSED else Verdict.FAULT, error)
+
+    def _post(self, request: Mapping[str, Any]) -> ChatReply | _NoOutput:
+        model = self._names_on_sglang.get(request["model"], request["model"])
+        asks_for_spans = {"return_weight_versions": True} if self._has_spans or self.loaded.label else {}
+        body = strict_json.dumps({**asks_for_spans, **request, "model": model})
         try:
             reply = self._transport.request("POST", self._path, body, timeout=self._timeout)
         except GraphJinError as fault:
             error = PolicyError(f"the policy's endpoint failed: {fault}", url=fault.url, status=fault.status)
             return _NoOutput(Verdict.FAULT, error)
+        if _SIGNS_OF_SGLANG.search(reply.body) and ":" not in model and "lora_path" not in request:
+            if model not in self._names_on_sglang:
+                self._names_on_sglang[model] = self._worker.name_on_sglang(model)
+            if self._names_on_sglang[model] != model:  # The base model has answered in an adapter's place.
+                return self._post(request)
         try:
             return self._judge(request, reply)
         except ValueError as error:
@@ -190,7 +218,7 @@ class ChatEndpoint:
         chat = read_chat(body, request, self._warn_once)
         self._has_answered = True
         if "weight_versions" in chat.choice:  # vLLM leaves it null unless asked. OpenAI refuses the option.
-            self._learned_options = {"return_weight_versions": True}
+            self._has_spans = True
         return chat
 
     def _no_output(

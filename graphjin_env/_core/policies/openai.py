@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import itertools
 import os
+import re
 import secrets
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -22,6 +23,7 @@ from ..types.values import Completion, was_withheld
 from .chat_endpoint import ChatEndpoint
 from .reply import ChatReply
 from .training import NOT_TRAINING, TRAINING_OPTIONS, Call, LoadedWeights, answering, current_call, require_ids
+from .verdicts import LIMIT_FIELDS
 
 _RANDOM_SEED = -1  # It means no seed to llama.cpp and vLLM. To SGLang it is an ordinary one.
 
@@ -69,10 +71,10 @@ class OpenAIPolicy:
         self._options = _checked_options(options)
         self._key = os.environ.get(api_key_env, "") if api_key is None and api_key_env else api_key
         self._headers = {**({} if self._key else Address(base_url).credentials), **(headers or {})}
-        address = address_for(self, base_url)
+        address = _address_for(self, base_url)
         prefix = urlsplit(address.url).path
         self._path = "" if prefix.endswith("/chat/completions") else f"{'' if prefix else '/v1'}/chat/completions"
-        self._transport = Transport(address)
+        self._transport, self._root = Transport(address), root_address(self, address.url)
         self._start()
 
     def __call__(self, state: StepState) -> Completion:
@@ -91,8 +93,14 @@ class OpenAIPolicy:
     def __repr__(self) -> str:
         return f"OpenAIPolicy({self._transport.address.url!r}, {self._model!r})"
 
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in ("model", "base_url", "seed", *LIMIT_FIELDS, *TRAINING_OPTIONS):
+            raise AttributeError(f"a policy's {name} cannot be changed: make a new OpenAIPolicy")
+        super().__setattr__(name, value)
+
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_endpoint", "_calls", "_loaded")}
+        self._endpoint.loaded.note_copy()
+        return {name: value for name, value in vars(self).items() if name not in ("_endpoint", "_calls")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -109,9 +117,8 @@ class OpenAIPolicy:
 
     def _start(self) -> None:
         """Set up what changes as the policy is used. A pickled copy begins afresh."""
-        self._endpoint = ChatEndpoint(self._transport, self._path, timeout=self._timeout, retries=self._retries)
+        self._endpoint = ChatEndpoint(self._transport, self._path, self._root, self._timeout, self._retries)
         self._calls: dict[tuple[str, int], Iterator[int]] = {}
-        self._loaded = LoadedWeights()
         self._has_trained = False  # Whether a request for training has been answered.
 
 
@@ -131,11 +138,10 @@ def send_chat(policy: OpenAIPolicy, fields: Mapping[str, Any], *, task_id: str =
     elif trains and "seed" in request:
         request["seed"] = secrets.randbits(31)
     if trains:
-        request.setdefault("cache_salt", policy._loaded.cache_salt(call))
-    loads, url = policy._loaded.completed, policy._transport.address.url
+        request.setdefault("cache_salt", loaded_weights(policy).cache_salt(call))
+    url = policy._transport.address.url
 
     def check(completion: Completion) -> None:
-        policy._loaded.require_current(completion, loads, url)
         if trains and request["return_token_ids"] and not was_withheld(completion):
             require_ids(completion, url)
         policy._has_trained = policy._has_trained or trains
@@ -153,11 +159,16 @@ def send_chat(policy: OpenAIPolicy, fields: Mapping[str, Any], *, task_id: str =
     return reply
 
 
-def address_for(policy: OpenAIPolicy, url: str) -> Address:
+def _address_for(policy: OpenAIPolicy, url: str) -> Address:
     """The URL with the policy's headers, and with its key if that may go there."""
     key = os.environ.get("OPENAI_API_KEY", "") if policy._key is None and _may_get_openais_key(url) else policy._key
     bearer = {"Authorization": f"Bearer {key.strip()}"} if key and key.strip() else {}
     return Address(url, {**bearer, **policy._headers}, secrets=secrets_in(policy._options))
+
+
+def root_address(policy: OpenAIPolicy, url: str | None) -> Address:
+    """Where the server at this URL, or else the policy's, has its own routes."""
+    return policy._root if url is None else _address_for(policy, re.sub(r"(/v1)?(/chat/completions)?/*$", "", url))
 
 
 def _may_get_openais_key(url: str) -> bool:
@@ -171,12 +182,8 @@ def _may_get_openais_key(url: str) -> bool:
     return is_loopback(address.host) or (address.tls and f".{address.host}".endswith(".api.openai.com"))
 
 
-def address_of(policy: OpenAIPolicy) -> Address:
-    return policy._transport.address
-
-
 def loaded_weights(policy: OpenAIPolicy) -> LoadedWeights:
-    return policy._loaded
+    return policy._endpoint.loaded
 
 
 def _checked_options(options: dict[str, Any]) -> dict[str, Any]:

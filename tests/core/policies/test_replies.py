@@ -91,7 +91,8 @@ def test_a_reply_that_is_not_the_models_output_is_never_a_grade(peer, reply, kin
     server = peer(lambda _: reply)
     with pytest.raises(PolicyError) as raised:
         OpenAIPolicy(server.url, "m", max_tokens=100, retries=1)(STATE)
-    assert (raised.value.kind, len(server.requests)) == (kind, 2 if kind == FAULT else 1)
+    assert raised.value.kind == kind
+    assert len(server.sent("POST", "/v1/chat/completions")) == (2 if kind == FAULT else 1)
 
 
 @pytest.mark.parametrize(("reply", "kind"), [REPLIES[12], REPLIES[18]])

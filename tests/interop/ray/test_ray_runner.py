@@ -501,6 +501,45 @@ def test_a_replica_that_missed_load_weights_is_noticed(on_ray, tasks, peer):
             next(collector)
 
 
+@pytest.fixture
+def adapter(peer, tmp_path):
+    """A policy for a server that takes adapters, and an adapter's folder."""
+
+    def respond(request):
+        if request.path == "/v1/models":
+            return {"data": [{"id": "m", "owned_by": "vllm"}]}
+        return chat(program(""), prompt_token_ids=[1], token_ids=[2]) if "chat" in request.path else {}
+
+    for name in "adapter_config.json", "adapter_model.safetensors":
+        (tmp_path / name).write_text("{}")
+    return OpenAIPolicy(peer(respond).url, "m"), tmp_path
+
+
+@pytest.mark.parametrize("wrap", [lambda policy: policy, lambda policy: by_stage(solve, executor=policy)])
+def test_an_endpoint_that_stays_in_the_driver_follows_its_adapters(on_ray, tasks, adapter, wrap):
+    policy, folder = adapter
+    runner = on_ray(wrap(policy))
+    for version in "1", "2":
+        load_weights(policy, folder, version)
+        runner.set_policy(wrap(policy))
+        [[episode]] = runner.run(tasks[:1])
+        assert episode.turns[0].completion.weight_versions[0]["version"] == version
+
+
+def test_an_endpoint_that_the_actors_have_copied_is_refused_an_adapter(on_ray, adapter):
+    policy, folder = adapter
+    on_ray(lambda state: policy(state))
+    with pytest.raises(InvalidRequest, match="give it to a RayRunner unwrapped"):
+        load_weights(policy, folder, version=1)
+
+
+def test_an_endpoint_that_has_an_adapter_is_not_copied_to_the_actors(on_ray, adapter):
+    policy, folder = adapter
+    load_weights(policy, folder, version=1)
+    with pytest.raises(InvalidRequest, match="give it to a RayRunner unwrapped"):
+        on_ray(lambda state: policy(state))
+
+
 # Whole programs
 
 DRIVER = """

@@ -33,7 +33,7 @@ ENVIRONMENT = {
 }
 
 
-def vllm(model, *flags, dev_mode=True):
+def vllm(model, *flags, dev_mode=True, url=None):
     """A context manager that gives the server's URL. `model` is a folder, or a name that has been downloaded."""
     command = [
         *("-m", "vllm.entrypoints.cli.main", "serve", model, "--enforce-eager"),
@@ -41,27 +41,50 @@ def vllm(model, *flags, dev_mode=True):
         *("--compilation-config", '{"custom_ops": ["none"]}'),
     ]
     variables = {"VLLM_SERVER_DEV_MODE": str(int(dev_mode)), "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-    return _serve([*command, *flags], variables, "vllm_on_cpu")
+    variables["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = str(int(dev_mode or "--enable-lora" in flags))
+    variables["PYTHONPATH"] = str(Path(__file__).with_name("vllm_on_cpu"))
+    return _serve([*command, *flags, "--served-model-name", MODEL], variables, url)
 
 
-def sglang(model, *flags):
+def sglang(model, *flags, url=None):
     """The same for SGLang."""
     command = [
         *("-m", "sglang.launch_server", "--model-path", model, "--device", "cpu"),
         *("--attention-backend", "torch_native", "--sampling-backend", "pytorch", "--disable-overlap-schedule"),
+        *("--lora-backend", "torch_native"),
         *("--context-length", CONTEXT, "--max-total-tokens", 20_000),
         *("--skip-server-warmup", "--watchdog-timeout", 3000),
     ]
-    variables = {"SGLANG_USE_CPU_ENGINE": "1"}
-    return _serve([*command, *flags], variables, "sglang_on_cpu")
+    variables = {"SGLANG_USE_CPU_ENGINE": "1", "PYTHONPATH": str(Path(__file__).with_name("sglang_on_cpu"))}
+    return _serve([*command, *flags, "--served-model-name", MODEL], variables, url)
+
+
+def router(*workers):
+    """The same for vllm-router, which sends requests to these URLs in turn. It serves SGLang too."""
+    command = "-m", "vllm_router.launch_router", "--policy", "round_robin", "--worker-urls", *workers
+    metrics = "--prometheus-host", "127.0.0.1", "--prometheus-port", unused_url().rpartition(":")[2]
+    return _serve([*command, *metrics], {})
+
+
+class Restartable(contextlib.ExitStack):
+    """A server that can be killed, and started again at the same URL. `start` is `vllm` or `sglang`."""
+
+    def __init__(self, start, model, *flags, admin_key="", **options):
+        super().__init__()
+        self.url, self.admin_key = unused_url(), admin_key
+        self._start = lambda: start(model, *flags, url=self.url, **options)
+        self.restart()
+
+    def restart(self):
+        self.close()
+        self.enter_context(self._start())
 
 
 @contextlib.contextmanager
-def _serve(command, variables, shim):
-    url = unused_url()
-    command = [sys.executable, *command, "--served-model-name", MODEL]
-    command += ["--host", "127.0.0.1", "--port", url.rpartition(":")[2]]
-    environment = {**os.environ, **ENVIRONMENT, **variables, "PYTHONPATH": str(Path(__file__).with_name(shim))}
+def _serve(command, variables, url=None):
+    url = url or unused_url()
+    command = [sys.executable, *command, "--host", "127.0.0.1", "--port", url.rpartition(":")[2]]
+    environment = {**os.environ, **ENVIRONMENT, **variables}
     # A server is several processes. In a session of their own, they can be ended together.
     with subprocess.Popen(list(map(str, command)), env=environment, start_new_session=True) as server:
         try:

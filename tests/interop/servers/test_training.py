@@ -98,6 +98,14 @@ def sample(policy):
     return vars(policy(HELLO))
 
 
+def test_a_server_without_lora_names_the_flags_and_goes_on(url, make_policy, tmp_path):
+    policy = make_policy(train=True, max_tokens=8)
+    tiny_model.with_adapter(tiny_model.random_model(seed=0), seed=1).save_pretrained(tmp_path)
+    with pytest.raises(PolicyError, match="--enable-lora"):
+        load_weights(policy, tmp_path, version=1)
+    assert largest_gap([sample(policy)], {"0": tiny_model.random_model(seed=0)}) < TOLERANCE
+
+
 def test_logprobs_are_those_at_the_temperature(url, make_policy):
     row = sample(make_policy(train=True, temperature=0.5, max_tokens=8))
     assert largest_gap([row], {"0": tiny_model.random_model(seed=0)}, temperature=0.5) < TOLERANCE

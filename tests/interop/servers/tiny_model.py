@@ -43,6 +43,15 @@ def random_model(seed):
     return model
 
 
+def with_adapter(model, seed, **options):
+    """The model under a random adapter, which changes every logprob clearly."""
+    from peft import LoraConfig, get_peft_model  # Suites that load no adapter do not install it.
+
+    torch.manual_seed(seed)
+    config = LoraConfig(r=8, lora_alpha=4, target_modules="all-linear", **{"init_lora_weights": False} | options)
+    return get_peft_model(model, config).eval()
+
+
 def save(model, folder):
     model.save_pretrained(folder)
     tokenizer().save_pretrained(folder)

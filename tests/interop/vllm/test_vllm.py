@@ -50,9 +50,10 @@ def loader_that_keeps_the_cache(url):
 def test_with_the_old_cache_and_no_salt_the_logprobs_are_wrong(url, make_policy, tmp_path):
     """The control. Even a row that one version sampled alone is wrong, because older ones computed its prompt."""
     sampling = {"temperature": 1, "top_p": 1, "top_k": -1, "repetition_penalty": 1, "response_format": False}
-    policy = make_policy(max_tokens=32, logprobs=True, return_token_ids=True, return_weight_versions=True, **sampling)
-    batches, models = train(policy, loader_that_keeps_the_cache(url), tmp_path)
-    rows = [row for row in rows_of(batches) if len(row["weight_versions"]) == 1]
+    details = {"logprobs": True, "return_token_ids": True, "return_weight_versions": True}
+    policy = make_policy(train=False, max_tokens=32, **sampling, **details)  # For training, it would send a salt.
+    batches, models = train(policy, loader_that_keeps_the_cache(url), tmp_path, wait=True)
+    rows = rows_of(batches)
     assert largest_gap([row for row in rows if row["weight_versions"][0]["version"] == "0"], models) < TOLERANCE
     assert largest_gap(rows, models) > 100 * TOLERANCE
 
@@ -110,6 +111,12 @@ def test_a_completion_that_runs_into_the_end_of_the_context_has_its_row(url, mak
 def test_without_dev_mode_load_weights_says_what_to_start_it_with(default_server, random_folder):
     with pytest.raises(PolicyError, match="start vLLM with VLLM_SERVER_DEV_MODE=1"):
         load_weights(OpenAIPolicy(default_server, launch.MODEL), random_folder, version=1)
+
+
+def test_without_adapters_at_run_time_load_weights_says_what_to_start_it_with(default_server, tmp_path):
+    tiny_model.with_adapter(tiny_model.random_model(seed=0), seed=1).save_pretrained(tmp_path)
+    with pytest.raises(PolicyError, match="VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"):
+        load_weights(OpenAIPolicy(default_server, launch.MODEL), tmp_path, version=1)
 
 
 def test_doctor_names_the_flag_that_makes_logprobs_follow_the_temperature(default_server, cli):

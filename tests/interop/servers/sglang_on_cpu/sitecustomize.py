@@ -4,6 +4,7 @@ SGLang has its own attention and sampling in plain PyTorch, but imports its kern
 Those imports get blank modules.
 """
 
+import functools
 import importlib.abc
 import importlib.machinery
 import sys
@@ -38,6 +39,7 @@ class BlankFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def exec_module(self, module):
         if module.__name__ == "sgl_kernel":
             add_operators()
+            ignore_pinning()
 
 
 def importing_module():
@@ -61,6 +63,18 @@ def add_operators():
     operators.murmur_hash32_cpu = types.SimpleNamespace(default=seeded_noise)
     # These two set up threads, and are called only on a CPU with AMX.
     operators.init_cpu_threads_env = operators.initialize = lambda *_: None
+
+
+def ignore_pinning():
+    """Its LoRA layers ask for pinned memory, which a CPU build refuses."""
+    import torch
+
+    def unpinned(make):
+        return functools.wraps(make)(lambda *arguments, pin_memory=False, **options: make(*arguments, **options))
+
+    torch.Tensor.pin_memory = lambda tensor: tensor
+    for name in "tensor", "zeros", "empty":
+        setattr(torch, name, unpinned(getattr(torch, name)))
 
 
 sys.meta_path.append(BlankFinder())

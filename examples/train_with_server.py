@@ -1,8 +1,11 @@
 """Train a model on any number of GPUs while vLLM or SGLang samples its episodes. See docs/guide/5-train.md.
 
-    VLLM_SERVER_DEV_MODE=1 CUDA_VISIBLE_DEVICES=0 vllm serve MODEL --host 127.0.0.1
+    VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 CUDA_VISIBLE_DEVICES=0 vllm serve MODEL --host 127.0.0.1 \\
+        --enable-lora --max-loras 3 --max-lora-rank 16
     CUDA_VISIBLE_DEVICES=1,2,3,4 torchrun --nproc-per-node 4 --max-restarts 100 \\
-        examples/train_with_server.py runs/served --model MODEL
+        examples/train_with_server.py runs/served --model MODEL --lora
+
+Without --lora it trains every weight, and vLLM needs VLLM_SERVER_DEV_MODE=1.
 
 Rank 0 collects the episodes, and every rank trains on its share of them. The same command goes on from the checkpoint,
 with any number of ranks. The ranks and the server must all see the run's folder under the same path.
@@ -45,15 +48,26 @@ def policy_loss(logprobs: torch.Tensor, sampler_logprobs: torch.Tensor, advantag
 class Learner:
     """One rank's copy of the model and the optimizer."""
 
-    def __init__(self, name: str, learning_rate: float, checkpoint: dict[str, Any] | None) -> None:
-        # The weights are float32, because small updates are lost in bfloat16. The server rounds its own copy.
-        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE)
-        self.optimizer = torch.optim.Adam(self.model.parameters(), fused=True)
+    def __init__(self, name: str, learning_rate: float, checkpoint: dict[str, Any] | None, lora_rank: int = 0) -> None:
+        # What is trained is float32, because small updates are lost in bfloat16. The server rounds its own copy.
+        dtype = torch.bfloat16 if lora_rank and DEVICE == "cuda" else torch.float32
+        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(DEVICE)
+        if lora_rank:
+            from peft import LoraConfig, get_peft_model
+
+            config = LoraConfig(r=lora_rank, lora_alpha=32, target_modules="all-linear")
+            self.model = get_peft_model(self.model, config)  # it makes the adapter float32
+        self.optimizer = torch.optim.Adam([one for one in self.model.parameters() if one.requires_grad], fused=True)
         if checkpoint:
-            self.model.load_state_dict(checkpoint["model"])
+            self.model.load_state_dict(self.model.state_dict() | checkpoint["model"])
             self.optimizer.load_state_dict(checkpoint["optimizer"])
         self.optimizer.param_groups[0]["lr"] = learning_rate
         self.parallel = DistributedDataParallel(self.model)
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        """The weights that are trained."""
+        weights = self.model.state_dict(keep_vars=True)
+        return {name: tensor.detach() for name, tensor in weights.items() if tensor.requires_grad}
 
     def step(self, packs: list[dict[str, Any]]) -> dict[str, float]:
         """Take one optimizer step with the other ranks. Return the gap between the sampler's logprobs and ours.
@@ -113,9 +127,7 @@ def save_checkpoint(parts: dict[str, Any], path: Path) -> None:
 
 def lead(learner: Learner, collector_state: dict[str, Any] | None, args: argparse.Namespace) -> None:
     """Rank 0's loop. It alone talks to the environment and to the inference server."""
-    # The measurements share this policy. With train=True they sample as the collector does, and their answers name the
-    # weights too, so a server that restarts in the middle of one is noticed.
-    policy = OpenAIPolicy(args.policy, args.model, api_key_env=args.api_key_env, train=True, max_tokens=args.max_tokens)
+    policy = OpenAIPolicy(args.policy, args.model, api_key_env=args.api_key_env, max_tokens=args.max_tokens)
     batches = {"n": args.attempts, "groups": args.groups, "staleness": args.staleness}
     with (
         Runner(args.env, policy, max_turns=args.max_turns) as runner,
@@ -124,12 +136,13 @@ def lead(learner: Learner, collector_state: dict[str, Any] | None, args: argpars
     ):
         if seen := set(runner.tasks()) & set(held_out.tasks()):
             sys.exit(f"{len(seen)} tasks are on both servers: start them with one split, on its train and eval sides")
-        parts = {"model": learner.model, "optimizer": learner.optimizer, "collector": collector}
+        parts = {"model": learner, "optimizer": learner.optimizer, "collector": collector}
 
         def publish(*, measuring: bool) -> None:
-            folder = args.out / f"weights-{collector.step % 2}"  # a load that fails falls back to the other folder
+            # The server may read a folder again: the last model if a load fails, and any adapter that is in use.
+            folder = args.out / f"weights-{collector.step % (args.staleness + 2 if args.lora else 2)}"
             learner.model.save_pretrained(folder)
-            with collector.updating(wait=False):  # calls in flight pause, and go on under the new weights
+            with collector.updating(wait=False):  # calls in flight go on
                 load_weights(policy, folder, version=collector.step)
                 if measuring:
                     label = f"step-{collector.step}"
@@ -163,7 +176,7 @@ def follow(learner: Learner) -> None:
 def main(args: argparse.Namespace) -> None:
     path = args.out / "checkpoint.pt"
     checkpoint = torch.load(path, map_location="cpu", mmap=True) if path.exists() else None
-    learner = Learner(args.model, args.learning_rate, checkpoint)
+    learner = Learner(args.model, args.learning_rate, checkpoint, args.lora_rank if args.lora else 0)
     if dist.get_rank() > 0:
         follow(learner)
         return
@@ -189,6 +202,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--api-key-env", help="the variable with its key (OPENAI_API_KEY, if it is on this machine)")
     parser.add_argument("--env", nargs="+", help="GraphJin servers in step mode (by default, a sandbox)")
     parser.add_argument("--held-out", nargs="+", help="those that serve the other side of the split")
+    parser.add_argument("--lora", action="store_true", help="train a LoRA adapter, and not every weight")
+    parser.add_argument("--lora-rank", type=int, default=16, help="at most the server's --max-lora-rank (%(default)s)")
     parser.add_argument("--steps", type=int, default=100, help="in all (%(default)s)")
     parser.add_argument("--attempts", type=int, default=8, help="at each task (%(default)s)")
     parser.add_argument("--groups", type=int, default=4, help="tasks in a batch (%(default)s)")
@@ -196,9 +211,11 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--max-tokens", type=int, default=1024, help="in a completion (%(default)s)")
     parser.add_argument("--max-turns", type=int, default=16, help="completions in an episode (%(default)s)")
     parser.add_argument("--pack-tokens", type=int, default=16384, help="in one forward pass (%(default)s)")
-    parser.add_argument("--learning-rate", type=float, default=1e-6, help="(%(default)s)")
+    parser.add_argument("--learning-rate", type=float, help="(1e-5 with --lora, and 1e-6 without)")
     parser.add_argument("--save-every", type=int, default=10, help="steps between measured checkpoints (%(default)s)")
     args = parser.parse_args()
+    if args.learning_rate is None:
+        args.learning_rate = 1e-5 if args.lora else 1e-6
     if bool(args.env) != bool(args.held_out):
         parser.error("--env and --held-out go together")
     return args

@@ -27,7 +27,8 @@ RUN_BY_A_SUITE = {
     "A model in your process": "trl",
     "Packs": "trl",
     "TRL": "trl",
-    "An inference server": "vllm",
+    "An adapter": "vllm",
+    "A whole model": "vllm",
     "Many GPUs": "vllm",
 }
 NOT_FOR_A_TEST = ("pip install", "docker run", ".ci/test")

@@ -1,4 +1,4 @@
-"""The example that trains through an inference server, with a tiny model."""
+"""The example that trains through an inference server, with a tiny model, as an adapter and as a whole."""
 
 import copy
 import json
@@ -14,11 +14,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 from interop.servers import tiny_model
-from interop.servers.launch import ENVIRONMENT, MODEL, vllm
+from interop.servers.launch import ENVIRONMENT, MODEL, Restartable, vllm
+from peft import PeftModel
 from support import commands, snippets, unused_url
 from transformers import AutoModelForCausalLM
 
 from graphjin_env import OpenAIPolicy, RunAborted, Runner, training_rows
+from graphjin_env.evaluation import load_run
 from graphjin_env.sandbox import Sandbox, Solver
 from graphjin_env.training import load_weights, pack
 
@@ -75,24 +77,45 @@ def start(tmp_path_factory, prompts):
     return folder
 
 
-@pytest.fixture(scope="module")
-def server(start):
-    [[_, _, _, _, *flags]] = commands(*snippets("An inference server", "sh", page="guide/5-train.md"))
-    with vllm(start, *flags, "--dtype", "float32") as url:
-        yield url
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(snippets("An adapter", "sh", page="guide/5-train.md"), id="adapter"),
+        pytest.param(snippets("A whole model", "sh", page="guide/5-train.md"), id="whole"),
+    ],
+)
+def server(request, start):
+    """It is started as that section of the guide says."""
+    [[variable, _, _, _, *flags]] = commands(*request.param)
+    lora, dev_mode = variable.name == "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1", variable.name == "VLLM_SERVER_DEV_MODE=1"
+    with Restartable(vllm, start, *flags, "--dtype", "float32", dev_mode=dev_mode) as server:
+        server.lora, server.out = lora, start.parent / ("adapter" if lora else "whole")
+        yield server
+
+
+def load(start, adapter=None):
+    model = AutoModelForCausalLM.from_pretrained(start)
+    return PeftModel.from_pretrained(model, adapter) if adapter else model
 
 
 @pytest.fixture(scope="module")
 def runs(start, server):
-    """Two steps, and then two more. In between, the server gets its first weights back, as after a restart."""
+    """Two steps, and then two more. In between, the server restarts."""
 
     def run(*options):
         [[_, *documented]] = commands(*snippets("Many GPUs", "sh", page="guide/5-train.md"))
-        ours = {"4": "1", "100": "0", "examples/train_with_server.py": EXAMPLE, "runs/served": "run", "MODEL": MODEL}
+        ours = {
+            "4": "1",
+            "100": "0",
+            "examples/train_with_server.py": EXAMPLE,
+            "runs/served": server.out,
+            "MODEL": MODEL,
+        }
+        documented = [word for word in documented if server.lora or word != "--lora"]
         ours |= {"http://127.0.0.1:8090": train.url, "http://127.0.0.1:8091": held_out.url}
         command = [sys.executable, "-m", "torch.distributed.run", "--master-port", unused_url().rpartition(":")[2]]
-        command += [*(ours.get(word, word) for word in documented), "--policy", server, "--groups", "2", *options]
-        command += ["--max-tokens", "4", "--max-turns", "1", "--learning-rate", "3e-4"]
+        command += [*(ours.get(word, word) for word in documented), "--policy", server.url, "--groups", "2", *options]
+        command += ["--max-tokens", "4", "--max-turns", "1", "--learning-rate", "1e-3" if server.lora else "3e-4"]
         environment = os.environ | ENVIRONMENT | {"PYTHONPATH": str(ROOT)}
         result = subprocess.run(command, cwd=start.parent, env=environment, capture_output=True, text=True)
         assert result.returncode == 0, result.stderr
@@ -100,11 +123,11 @@ def runs(start, server):
             int(step): {name: float(value) for name, value in re.findall(r"(\S+)=(\S+)", figures)}
             for step, figures in re.findall(r"^step (\d+):(.*)", result.stdout, re.MULTILINE)
         }
-        return SimpleNamespace(steps=steps, checkpoint=torch.load(start.parent / "run/checkpoint.pt"))
+        return SimpleNamespace(steps=steps, checkpoint=torch.load(server.out / "checkpoint.pt"))
 
     with sandbox(split="auto:0.8", side="train") as train, sandbox(split="auto:0.8", side="eval") as held_out:
         first = run("--steps", "2", "--staleness", "0")
-        load_weights(OpenAIPolicy(server, MODEL), start, version=0)
+        server.restart()
         return first, run("--steps", "4", "--staleness", "1")
 
 
@@ -127,21 +150,32 @@ def test_a_second_run_gives_the_server_its_weights_before_the_first_batch(runs):
     assert second.steps[2]["gap/max"] < 1e-3
 
 
-def test_the_log_has_each_step_once(runs, start):
-    records = map(json.loads, (start.parent / "run/train.jsonl").read_text().splitlines())
+def test_the_log_has_each_step_once(runs, server):
+    records = map(json.loads, (server.out / "train.jsonl").read_text().splitlines())
     assert [record["step"] for record in records if record["record"] == "batch"] == [0, 1, 2, 3]
 
 
-def test_training_makes_the_better_answer_likelier(runs, start, prompts):
-    def preference(folder):
-        model = AutoModelForCausalLM.from_pretrained(folder)
+def test_the_checkpoint_holds_only_what_is_trained(runs, server):
+    assert {"lora_" in name for name in runs[1].checkpoint["model"]} == {server.lora}
+
+
+@pytest.mark.parametrize("step", ["0", "2", "4"])
+def test_each_measurement_is_of_its_own_step(runs, server, step):
+    turns = [turn for episode in load_run(server.out / f"step-{step}.jsonl").episodes() for turn in episode.turns]
+    assert {span["version"] for turn in turns for span in turn.completion.weight_versions} == {step}
+
+
+def test_training_makes_the_better_answer_likelier(runs, start, server, prompts):
+    def preference(model):
         return likelihood(model, prompts[0], BETTER) - likelihood(model, prompts[0], WORSE)
 
-    assert preference(start.parent / "run/weights-0") > preference(start) + 0.1
+    trained = load(start, server.out / "weights-1") if server.lora else load(server.out / "weights-0")
+    assert preference(trained) > preference(load(start)) + 0.1
 
 
 def test_the_gap_shows_a_server_that_has_other_weights(runs, start, server, stack, monkeypatch):
-    policy = OpenAIPolicy(server, MODEL, train=True, max_tokens=4)
+    policy = OpenAIPolicy(server.url, MODEL, train=True, max_tokens=4)
+    load_weights(policy, server.out / "weights-0", version=4)
     with sandbox() as box, Runner(box.url, policy, max_turns=1) as runner:
         rows = training_rows(runner.run(runner.tasks()[:1], n=8))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
@@ -156,18 +190,17 @@ def guides_loop(start, server, tmp_path, stack):
     """Runs the guide's loop on a server that has its first weights again. `without` is a line to leave out."""
 
     def run(steps, checkpoint=None, without=None):
-        def train_and_save(packs, folder):
-            trained.append(packs)
-            AutoModelForCausalLM.from_pretrained(start).save_pretrained(folder)
-
-        load_weights(OpenAIPolicy(server, MODEL), start, version="default")  # as after a restart
-        [code], trained = snippets("An inference server", page="guide/5-train.md"), []
-        ours = {"http://127.0.0.1:8000": server, "http://127.0.0.1:8090": box.url, "/shared": str(tmp_path)}
+        if not server.lora:  # A new policy knows of no adapter, so for it that server is already as after a restart.
+            load_weights(OpenAIPolicy(server.url, MODEL), start, version="default")
+        model = tiny_model.with_adapter(load(start), seed=0) if server.lora else load(start)
+        [code], trained = snippets("An adapter", page="guide/5-train.md"), []
+        ours = {"http://127.0.0.1:8000": server.url, "http://127.0.0.1:8090": box.url, "/shared": str(tmp_path)}
         ours |= {"MODEL": MODEL, "max_tokens=1024": "max_tokens=4"} | ({without: "pass"} if without else {})
         for documented, actual in ours.items():
             assert documented in code
             code = code.replace(documented, actual)
-        exec(code, names := {"steps": steps, "train_and_save": train_and_save, "checkpoint": checkpoint})
+        names = {"steps": steps, "model": model, "checkpoint": checkpoint}
+        exec(code, names := names | {"train": lambda _, packs: trained.append(packs)})
         saved = SimpleNamespace(state=names["collector"].state_dict(), folder=names["folder"])
         return SimpleNamespace(trained=trained, last_batch=names["batch"], checkpoint=saved)
 

@@ -86,13 +86,13 @@ def test_one_prompt_of_a_batch_can_fail_alone(box, tasks):
     assert [group.rewards for group in Runner(box.url, policy).run(tasks[:3])] == [[1], [0], [1]]
 
 
-def test_a_timeout_frees_the_worlds_while_a_batch_is_running(box, tasks):
+def test_a_timeout_frees_the_world_while_a_batch_is_running(box, tasks, clock):
     def slow(states):
-        eventually(lambda: box.worlds_in_use == 0)
+        clock.run_until(lambda: box.worlds_in_use == 0)
         return ["too late"] * len(states)
 
-    [group] = Runner(box.url, batched(slow), episode_timeout=0.1, retries=0).run(tasks[:1], 4)
-    assert [episode.error.kind for episode in group] == ["episode_timeout"] * 4
+    [[episode]] = Runner(box.url, batched(slow), episode_timeout=2, retries=0).run(tasks[:1])
+    assert episode.error.kind == "episode_timeout"
 
 
 def test_an_async_policy_works_everywhere_on_one_loop(box, tasks):

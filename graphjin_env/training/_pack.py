@@ -55,6 +55,7 @@ class _Row(NamedTuple):
     targets: Sequence[int]
     logprobs: Sequence[float] | None
     advantage: float
+    temperature: float
     shared: int = 0  # How many of its first inputs the row before it has too.
 
 
@@ -71,6 +72,7 @@ def pack(rows: Iterable[Mapping[str, Any]], *, max_tokens: int = 16384, ranks: i
         targets: Its id.
         advantages: Its row's advantage.
         logprobs: The sampler's logprob. In place of the list there is None, if the policy gave none.
+        temperatures: The one that it was sampled at. It is 1 for a greedy row, and for a row that names none.
         rows: Its row's index in `rows`.
 
     Every rank gets the same number of packs, and at least one. A pack that only fills up that number has one token
@@ -92,7 +94,10 @@ def _parse(number: int, row: Mapping[str, Any], max_tokens: int) -> _Row:
     if len(tokens) > max_tokens:
         raise InvalidRequest(f"row {number} has {len(tokens)} tokens, and is never cut: raise max_tokens={max_tokens}")
     advantage = require_finite(f"row {number}'s advantage", row["advantage"])
-    return _Row(tokens[:-1], number, sampled, logprobs, advantage)
+    temperature = require_finite(f"row {number}'s temperature", row.get("temperature") or 1.0)
+    if temperature < 0:
+        raise InvalidRequest(f"row {number}'s temperature must not be negative, and it is {temperature}")
+    return _Row(tokens[:-1], number, sampled, logprobs, advantage, temperature)
 
 
 def _have_logprobs(rows: list[_Row]) -> bool:
@@ -141,7 +146,7 @@ def _runs(rows: list[_Row], limit: int) -> list[list[_Row]]:
 
 
 def _tree(rows: list[_Row]) -> dict[str, Any]:
-    keys = "input_ids", "position_ids", "ends", "sources", "targets", "advantages", "logprobs", "rows"
+    keys = "input_ids", "position_ids", "ends", "sources", "targets", "advantages", "logprobs", "temperatures", "rows"
     tree: dict[str, list[Any]] = {key: [] for key in keys}
     if not rows:
         return tree | {"input_ids": [0], "position_ids": [0], "ends": [1]}
@@ -159,6 +164,7 @@ def _tree(rows: list[_Row]) -> dict[str, Any]:
         tree["targets"] += row.targets
         tree["advantages"] += [row.advantage] * count
         tree["logprobs"] += row.logprobs or []
+        tree["temperatures"] += [row.temperature] * count
         tree["rows"] += [row.number] * count
     size = len(tree["input_ids"])
     return tree | {"ends": [ends.get(index, size) for index in range(size)]}

@@ -7,8 +7,10 @@ import random
 
 import pytest
 
-from graphjin_env import InvalidRequest
-from graphjin_env.training import pack
+from graphjin_env import Completion, InvalidRequest, Runner, training_rows
+from graphjin_env.sandbox import Solver
+from graphjin_env.training import Collector, pack
+from graphjin_env.training._log import read_batches
 
 
 def row(prompt, sampled, advantage=1.0, **others):
@@ -57,6 +59,7 @@ def test_a_small_tree():
             "targets": [3, 4, 5, 6],
             "advantages": [1.0, 1.0, -1.0, -1.0],
             "logprobs": [-0.5] * 4,
+            "temperatures": [1.0] * 4,
             "rows": [1, 1, 0, 0],
         }
     ]
@@ -129,7 +132,7 @@ def test_groups_of_one_size_are_shared_evenly():
 
 
 def test_without_rows_each_rank_has_a_token_to_run_on():
-    nothing = {key: [] for key in ("sources", "targets", "advantages", "logprobs", "rows")}
+    nothing = {key: [] for key in ("sources", "targets", "advantages", "logprobs", "temperatures", "rows")}
     assert pack([], ranks=2) == [{"input_ids": [0], "position_ids": [0], "ends": [1], **nothing}] * 2
 
 
@@ -150,6 +153,30 @@ def test_logprobs_are_none_if_the_policy_gave_none():
     assert [tree["logprobs"] for tree in pack([row([1], [2], logprobs=None)], ranks=2)] == [None, None]
 
 
+def test_each_target_has_its_rows_temperature():
+    [tree] = pack([row([1], [2, 3], temperature=0.7), row([1], [4], temperature=2)])
+    assert dict(zip(tree["targets"], tree["temperatures"], strict=True)) == {2: 0.7, 3: 0.7, 4: 2.0}
+
+
+@pytest.mark.parametrize("temperature", [0, None])
+def test_a_greedy_row_and_one_of_unknown_temperature_are_scored_at_1(temperature):
+    assert pack([row([1], [2], temperature=temperature)])[0]["temperatures"] == [1.0]
+
+
+def test_a_completions_temperature_reaches_the_pack_also_through_the_log(sandbox, tmp_path):
+    solve, log = Solver(), tmp_path / "train.jsonl"
+
+    def policy(state):
+        return Completion(solve(state), prompt_token_ids=[1], token_ids=[2], temperature=0.7)
+
+    with Runner(sandbox(step=True).url, policy) as runner:
+        with Collector(runner, runner.tasks(), n=2, groups=1, log=log) as collector:
+            played = next(collector).rows()
+    [stored] = read_batches(log)
+    for rows in played, training_rows(stored.groups):
+        assert set(pack(rows)[0]["temperatures"]) == {0.7}
+
+
 def test_a_row_of_exactly_max_tokens_fits():
     assert pack([row([1, 2], [3, 4])], max_tokens=4)[0]["targets"] == [3, 4]
 
@@ -163,6 +190,8 @@ def test_a_row_of_exactly_max_tokens_fits():
         (row([1], [2], logprobs=[-1.0, -1.0]), "row 1 has 2 logprobs for 1 sampled tokens"),
         (row([1], [2], logprobs=None), "row 1 has no logprobs, and other rows have them"),
         (row([1], [2], float("nan")), "row 1's advantage must be a finite number"),
+        (row([1], [2], temperature=float("inf")), "row 1's temperature must be a finite number"),
+        (row([1], [2], temperature=-1), "row 1's temperature must not be negative"),
     ],
 )
 def test_a_bad_row_is_named(bad, message):

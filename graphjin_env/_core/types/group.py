@@ -112,6 +112,7 @@ def training_rows(
                     "prompt_token_ids": copy.copy(turn.completion.prompt_token_ids),
                     "token_ids": copy.copy(turn.completion.token_ids),
                     "logprobs": copy.copy(turn.completion.logprobs),
+                    "temperature": turn.completion.temperature,
                     "finish_reason": turn.completion.finish_reason,
                     "version": turn.version,
                     "weight_versions": turn.completion.weight_versions,

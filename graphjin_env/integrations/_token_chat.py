@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import itertools
 import json
@@ -16,6 +17,10 @@ Messages = list[dict[str, Any]]
 Generate = Callable[[list[list[int]]], Iterable[tuple[list[int], list[float]]]]
 
 _THOUGHT_TAGS = ("<think>", "</think>")
+_GPT_OSS_FIELDS = {  # For a tokenizer that has its tokens and no `response_template`.
+    "thinking": {"open": "<|channel|>analysis<|message|>", "close": "<|end|>", "repeats": True, "join": "\n"},
+    "content": {"open_pattern": r"<\|channel\|>final.{0,40}?<\|message\|>", "close": ["<|end|>", "<|return|>"]},
+}
 _RUNNER_OPTIONS = inspect.signature(Runner).parameters.keys() - {"url_or_urls", "policy", "agent"}
 
 # verl and Trinity make an object for each episode and have no hook for clean-up, so these last as long as the process.
@@ -45,6 +50,7 @@ class TokenChat:
     max_new_tokens: int
     context_length: int | None
     stop_ids: Sequence[int] | None
+    temperature: float | None = None
     _lock: threading.Lock = field(default_factory=threading.Lock)  # A fast tokenizer serves one thread at a time.
 
     def prompt(self, state: StepState) -> list[int]:
@@ -68,9 +74,9 @@ class TokenChat:
             said, reason = tokens, "stop"
         else:
             raise PolicyError(f"the engine broke off after {len(tokens)} tokens, before a stop token or the limit")
-        return Completion(
-            self._decode(said), prompt_token_ids=prompt, token_ids=tokens, logprobs=logprobs, finish_reason=reason
-        )
+        text, thought = self._split(prompt, said) or (self._decode(said), None)
+        sampled: dict[str, Any] = {"prompt_token_ids": prompt, "token_ids": tokens, "logprobs": logprobs}
+        return Completion(text, finish_reason=reason, reasoning=thought, temperature=self.temperature, **sampled)
 
     def answer_all(self, states: list[StepState], generate: Generate) -> list[Completion | PolicyError]:
         """A batched policy. `generate` gives the sampled tokens and their logprobs for each prompt that fits."""
@@ -88,6 +94,18 @@ class TokenChat:
             except PolicyError as error:
                 answers[position] = error
         return [answers[position] for position in range(len(states))]
+
+    def _split(self, prompt: list[int], tokens: list[int]) -> tuple[str, str | None] | None:
+        """The answer and the thought before it, if the tokenizer can tell them apart."""
+        with self._lock, contextlib.suppress(Exception):  # A model may write what its tokenizer cannot parse.
+            template = getattr(self.tokenizer, "response_template", None)
+            if template or "<|channel|>" in self.tokenizer.get_added_vocab():
+                template = template or {"start_anchor": "<|start|>assistant", "fields": _GPT_OSS_FIELDS}
+                reply = self.tokenizer.parse_response(tokens, template, prefix=prompt)
+                text, thought = reply.get("content", ""), reply.get("thinking") or reply.get("reasoning_content")
+                if (text or thought) and isinstance(text, str):
+                    return text, thought
+        return None
 
     def _decode(self, tokens: list[int]) -> str:
         """The text without special tokens. A thought's tags stay, so that it can be told from the answer."""

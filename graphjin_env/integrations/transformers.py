@@ -21,7 +21,7 @@ try:
 except ImportError as error:
     raise ImportError(f"{__name__} needs PyTorch and transformers: pip install torch transformers") from error
 
-from ._pack_logprobs import pack_logprobs
+from ._pack_logprobs import pack_logprobs, rope_changes
 from ._token_chat import TokenChat, template_encoder
 
 __all__ = ["pack_logprobs", "transformers_policy"]
@@ -120,7 +120,8 @@ class _Sampler:
 
     def __call__(self, states: list[StepState]) -> list[Completion | PolicyError]:
         encode = template_encoder(self.tokenizer, self.chat_template_kwargs)
-        chat = _LocalChat(self.tokenizer, encode, self.max_new_tokens, self.context_length, self._stop_ids())
+        stops, temperature = self._stop_ids(), self.sampling["temperature"] if self.sampling["do_sample"] else 0.0
+        chat = _LocalChat(self.tokenizer, encode, self.max_new_tokens, self.context_length, stops, temperature)
         return chat.answer_all(states, self._generate)
 
     def describe(self) -> dict[str, Any]:
@@ -137,6 +138,8 @@ class _Sampler:
 
     def _generate(self, prompts: list[list[int]]) -> list[tuple[list[int], list[float]]]:
         stops, width, device = self._stop_ids(), max(map(len, prompts)), self.model.device
+        if len(prompts) > 1 and rope_changes(self.model, min(map(len, prompts)), width + self.max_new_tokens):
+            return [self._generate([prompt])[0] for prompt in prompts]  # The longest would rescale the others.
         pad = stops[0] if self.tokenizer.pad_token_id is None else self.tokenizer.pad_token_id
         ids = torch.tensor([[pad] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
         mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
@@ -146,6 +149,8 @@ class _Sampler:
             options |= {"temperature": None, "top_k": None, "top_p": None}
         recorder = _LogprobRecorder(options["temperature"] or 1.0)
         with _eval_mode(self.model), torch.no_grad():
+            if rope_changes(self.model, width, width + 1):
+                self.model(input_ids=ids[:1, :1])  # Dynamic rope keeps an earlier call's scale until a short one.
             sequences = self.model.generate(
                 input_ids=ids, attention_mask=mask, logits_processor=LogitsProcessorList([recorder]), **options
             )

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from support import chat
+from trl.chat_template_utils import gptoss_template
 from trl_support import (
     BETTER,
     REFUSAL,
@@ -22,10 +23,17 @@ from trl_support import (
     watch_batches,
 )
 
-from graphjin_env import Completion, OpenAIPolicy, PolicyError, Runner, StepState, batched
-from graphjin_env.integrations.transformers import transformers_policy
+from graphjin_env import Completion, OpenAIPolicy, PolicyError, Runner, StepState, batched, training_rows
+from graphjin_env.integrations.transformers import pack_logprobs, transformers_policy
+from graphjin_env.training import pack
 
 ROOT = Path(__file__).parents[3]
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "factor": 2.0}
+ROPES = {
+    "longrope": {"rope_parameters": LONGROPE | {"original_max_position_embeddings": 60}},
+    "dynamic": {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 60},
+}
+THOUGHT = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant"
 
 
 def state(text="Hello"):
@@ -51,6 +59,38 @@ def test_padded_batches_give_the_ids_and_logprobs_of_each_prompt_alone(temperatu
         assert (completion.completion_tokens, completion.finish_reason) == (5, "length")
         expected = logprobs(model, completion.prompt_token_ids, completion.token_ids, temperature or 1.0)
         assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "options", [{"temperature": 0.7}, {"temperature": 0}, {"temperature": 0.7, "do_sample": False}]
+)
+def test_a_pack_gives_the_samplers_logprobs_by_default(options):
+    model = random_model(initializer_range=0.3)
+    with (
+        sandbox() as box,
+        Runner(box.url, transformers_policy(model, tokenizer(), max_new_tokens=5, **options)) as runner,
+    ):
+        [tree] = pack(training_rows(runner.run([REFUSAL], 2)))
+    assert pack_logprobs(model, tree).tolist() == pytest.approx(tree["logprobs"], abs=1e-3)
+
+
+@pytest.mark.parametrize("rope", ROPES)
+@pytest.mark.parametrize("words", [1, 50])
+def test_a_long_neighbour_or_predecessor_does_not_rescale_a_prompts_rope(rope, words):
+    def policy():
+        model = random_model(initializer_range=0.3, **ROPES[rope])
+        return transformers_policy(model, tokenizer(), max_new_tokens=3, temperature=0, context_length=500)
+
+    _, in_company = policy().fn([state("long " * 200), state("word " * words)])
+    assert in_company.logprobs == pytest.approx(policy()(state("word " * words)).logprobs, abs=1e-3)
+
+
+@pytest.mark.parametrize("words", [1, 50])
+def test_prompts_on_one_side_of_longropes_limit_share_a_call(words):
+    model = random_model(**ROPES["longrope"])
+    sizes = watch_batches(model)
+    transformers_policy(model, tokenizer(), max_new_tokens=3).fn([state("word " * words), state("word " * 2 * words)])
+    assert sizes == [2]
 
 
 def test_a_completion_ends_with_its_stop_token_and_has_no_padding():
@@ -134,6 +174,49 @@ def test_a_thought_is_set_apart_and_its_ids_are_kept(special):
     completion = policy(state())
     assert (completion.reasoning, completion.text, completion.token_ids) == ("hm", BETTER, script)
     assert len(completion.logprobs) == len(script)
+
+
+def gpt_oss_policy(reply, template):
+    """It writes `reply` with gpt-oss's special tokens, and stops."""
+    harmony, model = copy.deepcopy(tokenizer()), random_model()
+    names = "start", "end", "channel", "message", "constrain", "return"
+    harmony.add_tokens([f"<|{name}|>" for name in names], special_tokens=True)
+    harmony.eos_token, harmony.response_template = "<|return|>", template
+    harmony.chat_template = (
+        "{% for m in messages %}<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>{% endfor %}<|start|>assistant"
+    )
+    model.resize_token_embeddings(len(harmony), mean_resizing=False)
+    remaining = iter(harmony.encode(f"{reply}<|return|>"))
+    return transformers_policy(model, harmony, prefix_allowed_tokens_fn=lambda *_: [next(remaining)])
+
+
+@pytest.mark.parametrize("template", [gptoss_template, None], ids=["its own template", "none"])
+def test_a_right_program_in_the_format_of_gpt_oss_earns_its_reward(template):
+    [episode] = play(gpt_oss_policy(f"{THOUGHT}<|channel|>final<|message|>{BETTER}", template), [REFUSAL])
+    assert episode.reward == 1
+    assert episode.turns[0].completion.reasoning == "hm"
+
+
+@pytest.mark.parametrize(
+    ("reply", "text", "reasoning"),
+    [
+        (f"{THOUGHT}<|channel|>final <|constrain|>json<|message|>{BETTER}", BETTER, "hm"),
+        (f"{THOUGHT}{THOUGHT}<|channel|>final<|message|>{BETTER}", BETTER, "hm\nhm"),
+        (f"<|channel|>final<|message|>{BETTER}", BETTER, None),
+        (f"<|channel|>analysis<|message|>{BETTER}", "", BETTER),
+        (BETTER, BETTER, None),
+    ],
+    ids=["constrained", "two thoughts", "no thought", "only a thought", "no channel"],
+)
+def test_only_the_final_channel_of_gpt_oss_is_its_answer(reply, text, reasoning):
+    completion = gpt_oss_policy(reply, None)(state())
+    assert completion.text == text
+    assert completion.reasoning == reasoning
+
+
+def test_a_reply_that_its_tokenizer_cannot_parse_goes_to_the_server_as_it_is():
+    reply = " to=functions.f<|channel|>commentary json<|message|>{broken"
+    assert gpt_oss_policy(reply, gptoss_template)(state()).text == " to=functions.fcommentary json{broken"
 
 
 @pytest.mark.parametrize("number", [lambda value: np.array([value])[0], torch.tensor], ids=["numpy", "torch"])

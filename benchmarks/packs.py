@@ -11,11 +11,13 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from multiprocessing import get_context
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from graphjin_env import OpenAIPolicy, Runner, StepState, chat_agent, training_rows
 from graphjin_env.integrations.transformers import pack_logprobs
@@ -23,11 +25,18 @@ from graphjin_env.sandbox import Solver
 from graphjin_env.sandbox._policy_server import ToolSolver
 from graphjin_env.training import pack
 
-from . import sandbox, show
+from . import peak_megabytes, sandbox, show
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUPS, ATTEMPTS = 4, 8
 Rows = list[dict[str, Any]]
+
+# Random models of SmolLM2's width and vocabulary. Three of their four layers are of the kind that they stand for.
+SIZES = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 4}
+HEADS = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64, "tie_word_embeddings": True}
+WINDOW = {"layer_types": ["sliding_attention"] * 3 + ["full_attention"], "sliding_window": 512}
+HYBRID = {"layer_types": ["linear_attention"] * 3 + ["full_attention"]}
+LINEAR_HEADS = {"linear_num_key_heads": 4, "linear_num_value_heads": 4}
 
 
 def explorer(turns: int) -> Callable[[StepState], str]:
@@ -92,19 +101,45 @@ def backward_on_packs(model: Any, rows: Rows) -> None:
         (torch.tensor(tree["advantages"]) * pack_logprobs(model, tree)).sum().backward()
 
 
-def training_time(rows: Rows) -> list[bool]:
-    torch.set_num_threads(1)
-    model = AutoModelForCausalLM.from_pretrained(MODEL, num_hidden_layers=4, dtype=torch.float32)
+def lengthened(rows: Rows, tokens: int) -> Rows:
+    """Each completion goes on with random tokens until it has this many."""
+    draw = partial(random.Random(0).choices, range(SIZES["vocab_size"]))
+    return [row | {"token_ids": (row["token_ids"] + draw(k=tokens))[:tokens]} for row in rows]
+
+
+def random_model(model_type: str, **settings: Any) -> Any:
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings)).eval()
+
+
+def training_time(name: str, model: Any, rows: Rows, *, at_least: float = float("-inf")) -> bool:
+    with torch.no_grad():  # A training run pays for the model's trial only when a pack is its largest so far.
+        pack_logprobs(model, max(pack(rows), key=lambda tree: len(tree["input_ids"])))
     seconds, gradients = [], []
     for backward in backward_on_rows, backward_on_packs:
         seconds.append(cpu_seconds(partial(backward, model, rows)))
         gradients.append(torch.cat([parameter.grad.flatten() for parameter in model.parameters()]))
         model.zero_grad()
     error = float((gradients[1] - gradients[0]).norm() / gradients[0].norm())
-    return [
-        show(f"CPU time, rows / packs: {seconds[0]:.1f} s / {seconds[1]:.1f} s", seconds[0] / seconds[1], at_least=4),
-        show("the gradients' difference, in millionths of their length", error * 1e6, at_most=10),
-    ]
+    label = f"{name}: CPU time, rows / packs: {seconds[0]:.1f} s / {seconds[1]:.1f} s"
+    is_fast = show(label, seconds[0] / seconds[1], at_least=at_least)
+    return show("  the gradients' difference, in millionths of their length", error * 1e6, at_most=10) and is_fast
+
+
+def peak_gibibytes(model_type: str, vocabulary: int) -> float:
+    """This process's peak, with PyTorch itself, after the gradient of 4,024 targets on a model of one layer."""
+    narrow = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
+    model = random_model(model_type, vocab_size=vocabulary, num_hidden_layers=1, head_dim=32, **narrow)
+    draw = partial(random.Random(0).choices, range(vocabulary))
+    row = {"prompt_token_ids": draw(k=100), "logprobs": None, "advantage": 1.0}
+    backward_on_packs(model, [row | {"token_ids": draw(k=503)} for _ in range(8)])
+    return peak_megabytes() * 1e6 / 2**30
+
+
+def memory(name: str, model_type: str, vocabulary: int) -> bool:
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        peak = process.submit(peak_gibibytes, model_type, vocabulary).result()
+    return show(f"peak GiB for 4,024 targets, {name}", peak, at_most=1.5)
 
 
 def packing_time(groups: int, prompt_tokens: int) -> float:
@@ -127,16 +162,28 @@ def main() -> bool:
         one_turn = play(Runner(url, explorer(turns=1)), tokenizer)
         three_turns = play(Runner(url, explorer(turns=3)), tokenizer)
         chats = play(Runner(url, agent=chat_agent(OpenAIPolicy(tool_model.url, "solver"))), tokenizer)
-    small = packing_time(16, 2500)
+    small, long = packing_time(16, 2500), lengthened(one_turn, 480)
+    torch.set_num_threads(1)
+    smollm = AutoModelForCausalLM.from_pretrained(MODEL, num_hidden_layers=4, dtype=torch.float32)
+    gemma = random_model("gemma3_text", **SIZES, **HEADS, **WINDOW)
+    qwen = random_model("qwen3_5_text", **SIZES, **HEADS, **HYBRID, **LINEAR_HEADS)
     met = [
+        show("one turn: tokens in a completion", sum(len(row["token_ids"]) for row in one_turn) / len(one_turn)),
         token_ratio("one turn", one_turn, at_least=10),
+        token_ratio("one turn, of 480 tokens", long),
         token_ratio("one turn, on 4 ranks", one_turn, ranks=4),
         token_ratio("three turns", three_turns),
         token_ratio("chat_agent", chats),
         show("packing, in seconds for a million tokens", small * 1e6),
         show("time for a token, with 16 times the rows", packing_time(256, 2500) / small, at_most=1.5),
         show("time for a token, with prompts 16 times as long", packing_time(16, 40_000) / small, at_most=1.5),
-        *training_time(one_turn),
+        memory("Qwen's vocabulary", "qwen3", 151_936),
+        memory("Qwen's vocabulary, capped logits", "gemma2", 151_936),
+        memory("twice that vocabulary", "qwen3", 2 * 151_936),
+        training_time("SmolLM2", smollm, one_turn, at_least=4),
+        training_time("sliding windows", gemma, one_turn, at_least=4),
+        training_time("hybrid", qwen, one_turn, at_least=4),
+        training_time("SmolLM2, 480 tokens", smollm, long),
     ]
     return all(met)
 

@@ -34,7 +34,7 @@ SIZES = {
     r".*vocab_size.*": 128,
     r"(pad|bos|eos|sep|decoder_start)_token_id": 0,
     r"num_(hidden_)?layers|n_layers?|(en|de)coder_layers": 4,
-    r"hidden_size|d_model|n_embd|dim|emb_dim|embedding_size|word_embed_proj_dim|(in|out)put_embedding_size": 32,
+    r"hidden_size(_global)?|d_model|n_embd|dim|emb_dim|((in|out)put_)?embedding_size|word_embed_proj_dim": 32,
     r".*(intermediate|ffn|mlp|inner|dff).*(size|dim).*|dff|d_inner": 32,
     r"mamba_(n|num)_heads|n_mamba_heads": 4,
     r".*heads|n_head": 2,
@@ -57,6 +57,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
         "rope_parameters": dict.fromkeys(["full_attention", "sliding_attention"], ROPE | {"mrope_section": [3, 3, 2]})
     },
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 10000.0, "clip_qkv": 8.0}},
+    "dots3_note_text": {"per_layer_config": {}},
     "falcon_h1": {"mamba_d_ssm": 64},
     "gemma4_text": {"global_head_dim": 16},
     "gemma4_unified_text": {"global_head_dim": 16},

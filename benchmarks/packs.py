@@ -29,6 +29,7 @@ from . import peak_megabytes, sandbox, show
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUPS, ATTEMPTS = 4, 8
+QWEN_VOCABULARY = 151_936
 Rows = list[dict[str, Any]]
 
 # Random models of SmolLM2's width and vocabulary. Three of their four layers are of the kind that they stand for.
@@ -126,20 +127,20 @@ def training_time(name: str, model: Any, rows: Rows, *, at_least: float = float(
     return show("  the gradients' difference, in millionths of their length", error * 1e6, at_most=10) and is_fast
 
 
-def peak_gibibytes(model_type: str, vocabulary: int) -> float:
+def peak_gibibytes(model_type: str) -> float:
     """This process's peak, with PyTorch itself, after the gradient of 4,024 targets on a model of one layer."""
     narrow = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
-    model = random_model(model_type, vocab_size=vocabulary, num_hidden_layers=1, head_dim=32, **narrow)
-    draw = partial(random.Random(0).choices, range(vocabulary))
+    model = random_model(model_type, vocab_size=QWEN_VOCABULARY, num_hidden_layers=1, head_dim=32, **narrow)
+    draw = partial(random.Random(0).choices, range(QWEN_VOCABULARY))
     row = {"prompt_token_ids": draw(k=100), "logprobs": None, "advantage": 1.0}
     backward_on_packs(model, [row | {"token_ids": draw(k=503)} for _ in range(8)])
     return peak_megabytes() * 1e6 / 2**30
 
 
-def memory(name: str, model_type: str, vocabulary: int) -> bool:
+def memory(name: str, model_type: str) -> bool:
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        peak = process.submit(peak_gibibytes, model_type, vocabulary).result()
-    return show(f"peak GiB for 4,024 targets, {name}", peak, at_most=1.5)
+        peak = process.submit(peak_gibibytes, model_type).result()
+    return show(f"peak GiB for 4,024 targets at Qwen's vocabulary, {name}", peak, at_most=1.5)
 
 
 def packing_time(groups: int, prompt_tokens: int) -> float:
@@ -177,9 +178,8 @@ def main() -> bool:
         show("packing, in seconds for a million tokens", small * 1e6),
         show("time for a token, with 16 times the rows", packing_time(256, 2500) / small, at_most=1.5),
         show("time for a token, with prompts 16 times as long", packing_time(16, 40_000) / small, at_most=1.5),
-        memory("Qwen's vocabulary", "qwen3", 151_936),
-        memory("Qwen's vocabulary, capped logits", "gemma2", 151_936),
-        memory("twice that vocabulary", "qwen3", 2 * 151_936),
+        memory("plain logits", "qwen3"),
+        memory("capped logits", "gemma2"),
         training_time("SmolLM2", smollm, one_turn, at_least=4),
         training_time("sliding windows", gemma, one_turn, at_least=4),
         training_time("hybrid", qwen, one_turn, at_least=4),

@@ -169,9 +169,11 @@ def test_a_completions_temperature_reaches_the_pack_also_through_the_log(sandbox
     def policy(state):
         return Completion(solve(state), prompt_token_ids=[1], token_ids=[2], temperature=0.7)
 
-    with Runner(sandbox(step=True).url, policy) as runner:
-        with Collector(runner, runner.tasks(), n=2, groups=1, log=log) as collector:
-            played = next(collector).rows()
+    with (
+        Runner(sandbox(step=True).url, policy) as runner,
+        Collector(runner, runner.tasks(), n=2, groups=1, log=log) as collector,
+    ):
+        played = next(collector).rows()
     [stored] = read_batches(log)
     for rows in played, training_rows(stored.groups):
         assert set(pack(rows)[0]["temperatures"]) == {0.7}

@@ -151,6 +151,22 @@ def test_a_copy_of_a_model_that_has_had_a_pack_uses_its_own_weights(duplicate):
     assert gradient_error(other) < 1e-5
 
 
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
+def test_it_holds_when_a_model_is_compiled_after_its_trial(kind):
+    model = tiny(kind)
+    pack_logprobs(model, pack(rows())[0])
+    found = gradient_of_packs(torch.compile(model, backend="aot_eager"), pack(rows()))
+    assert distance(found, gradient_of_rows(model, rows())) < 1e-5
+
+
+def test_a_pack_that_fails_leaves_the_next_call_alone():
+    model, [tree] = tiny("llama"), pack(rows())
+    expected = row_logprobs(model, rows()[0])
+    with pytest.raises(IndexError):
+        pack_logprobs(model, tree | {"input_ids": [999] * len(tree["input_ids"])})
+    torch.testing.assert_close(row_logprobs(model, rows()[0]), expected)
+
+
 def test_it_holds_in_inference_mode():
     model, [tree] = tiny("gpt2"), pack(rows())
     with torch.inference_mode():
@@ -168,7 +184,7 @@ def test_under_autocast_every_parameter_gets_its_gradient(kind, small_slices):
 
 
 def test_the_rows_of_the_mask_are_a_multiple_of_8_apart():
-    model, [tree], masks = tiny("llama"), pack(rows()[:2]), []
+    model, [tree], masks = tiny("llama"), pack([rows()[0] | {"token_ids": [1]}]), []
     attention = model.model.layers[0].self_attn
     attention.register_forward_pre_hook(lambda _, __, kwargs: masks.append(kwargs["attention_mask"]), with_kwargs=True)
     pack_logprobs(model, tree)
@@ -249,6 +265,7 @@ def test_a_rope_that_scales_all_rows_alike_is_exact(build):
         ("deepseek_v32", {}, "indexed_attention layers"),
         ("jamba", {}, "cannot start a run of tokens from a cached state"),
         ("recurrent_gemma", {}, "cannot start a run of tokens from a cached state"),
+        ("inkling_text", {}, "takes no attention_mask"),
         ("rwkv", {}, "takes no position_ids"),
         ("bloom", {}, "takes no position_ids"),
         ("roberta", {}, "do not go by the tree's mask and positions"),

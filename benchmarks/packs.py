@@ -113,9 +113,23 @@ def random_model(model_type: str, **settings: Any) -> Any:
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings)).eval()
 
 
-def training_time(name: str, model: Any, rows: Rows, *, at_least: float = float("-inf")) -> bool:
-    with torch.no_grad():  # A training run pays for the model's trial only when a pack is its largest so far.
+def get_past_the_trial(model: Any, rows: Rows) -> None:
+    """A training run pays for the model's trial only when a pack is its largest so far."""
+    with torch.no_grad():
         pack_logprobs(model, max(pack(rows), key=lambda tree: len(tree["input_ids"])))
+
+
+def estimated_training_time(name: str, model: Any, rows: Rows, *, at_least: float = float("-inf")) -> bool:
+    """Each row is a pass of its own, and a group's rows are alike. So one row of each group stands for the rest."""
+    get_past_the_trial(model, rows)
+    as_packs = cpu_seconds(partial(backward_on_packs, model, rows))
+    as_rows = ATTEMPTS * cpu_seconds(partial(backward_on_rows, model, rows[::ATTEMPTS]))
+    label = f"{name}: CPU time, rows / packs: {as_rows:.1f} s / {as_packs:.1f} s"
+    return show(label, as_rows / as_packs, at_least=at_least)
+
+
+def training_time(name: str, model: Any, rows: Rows, *, at_least: float = float("-inf")) -> bool:
+    get_past_the_trial(model, rows)
     seconds, gradients = [], []
     for backward in backward_on_rows, backward_on_packs:
         seconds.append(cpu_seconds(partial(backward, model, rows)))
@@ -181,9 +195,9 @@ def main() -> bool:
         memory("plain logits", "qwen3"),
         memory("capped logits", "gemma2"),
         training_time("SmolLM2", smollm, one_turn, at_least=4),
-        training_time("sliding windows", gemma, one_turn, at_least=4),
-        training_time("hybrid", qwen, one_turn, at_least=4),
-        training_time("SmolLM2, 480 tokens", smollm, long),
+        estimated_training_time("sliding windows", gemma, one_turn, at_least=4),
+        estimated_training_time("hybrid", qwen, one_turn, at_least=4),
+        estimated_training_time("one group of 480 tokens", smollm, long[:ATTEMPTS]),
     ]
     return all(met)
 

@@ -57,9 +57,9 @@ SETTINGS: dict[str, dict[str, Any]] = {
         "rope_parameters": dict.fromkeys(["full_attention", "sliding_attention"], ROPE | {"mrope_section": [3, 3, 2]})
     },
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 10000.0, "clip_qkv": 8.0}},
-    "dots3_note_audio_encoder": {"adapter_input_size": 32},
+    "dots3_note_audio_encoder": {"adapter_input_size": 32, "adapter_out_dim": 32},
     "dots3_note_text": {"per_layer_config": {}},
-    "dots3_note_vision_encoder": {"per_layer_config": {}, "adapter_in_dim": 32},
+    "dots3_note_vision_encoder": {"per_layer_config": {}, "adapter_in_dim": 32, "adapter_out_dim": 32},
     "falcon_h1": {"mamba_d_ssm": 64},
     "gemma4_text": {"global_head_dim": 16},
     "gemma4_unified_text": {"global_head_dim": 16},

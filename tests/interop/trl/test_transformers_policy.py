@@ -90,7 +90,7 @@ def test_prompts_on_one_side_of_longropes_limit_share_a_call(words):
     model = random_model(**ROPES["longrope"])
     sizes = watch_batches(model)
     transformers_policy(model, tokenizer(), max_new_tokens=3).fn([state("word " * words), state("word " * 2 * words)])
-    assert sizes == [2]
+    assert set(sizes) == {2}
 
 
 def test_a_completion_ends_with_its_stop_token_and_has_no_padding():

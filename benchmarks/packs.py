@@ -197,7 +197,7 @@ def main() -> bool:
         training_time("SmolLM2", smollm, one_turn, at_least=4),
         estimated_training_time("sliding windows", gemma, one_turn, at_least=4),
         estimated_training_time("hybrid", qwen, one_turn, at_least=4),
-        estimated_training_time("one group of 480 tokens", smollm, long[:ATTEMPTS]),
+        estimated_training_time("SmolLM2, 480 tokens", smollm, long),
     ]
     return all(met)
 

@@ -45,6 +45,8 @@ def scripted(peer):
 
     def start(*replies, **options):
         def respond(request):
+            if request.method == "GET":  # After a reply of SGLang's, the policy looks its model's name up.
+                return {"data": [{"id": "m", "owned_by": "sglang"}]}
             turn = sum(message["role"] == "assistant" for message in request.json["messages"])
             return replies[min(turn, len(replies) - 1)]
 
@@ -58,8 +60,9 @@ def scripted(peer):
 def test_a_broken_call_that_comes_as_an_error_is_the_models_and_is_never_resampled(box, scripted, reply):
     agent = scripted(reply, tool_calls(COUNT), chat("37"))
     summary = measure(Runner(box.url, agent=agent), tasks=[COUNTING], repeats=1).summary
-    assert len(scripted.server.requests) == 3
-    assert "could not be parsed" in scripted.server.requests[1].json["messages"][-1]["content"]
+    asked = scripted.server.sent("POST", "/v1/chat/completions")
+    assert len(asked) == 3
+    assert "could not be parsed" in asked[1].json["messages"][-1]["content"]
     assert summary.completions["agent"]["unparsable"] == 1
 
 

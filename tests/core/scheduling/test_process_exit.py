@@ -11,6 +11,7 @@ from graphjin_env import Runner
 from graphjin_env.sandbox import Solver
 from graphjin_env.training import Collector
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
 is_ahead = threading.Event()
 
 def policy(state):

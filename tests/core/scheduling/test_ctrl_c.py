@@ -18,8 +18,8 @@ solve = Solver()
 pytestmark = [
     # A socket that Ctrl-C catches between two owners is closed when it is freed, with this warning.
     pytest.mark.filterwarnings("ignore::ResourceWarning"),
-    # From Python 3.13, `http.client` complains when it frees a reply that Ctrl-C caught half built.
-    pytest.mark.filterwarnings("ignore:Exception ignored.*HTTPResponse:pytest.PytestUnraisableExceptionWarning"),
+    # From Python 3.13, `io` complains when it frees a reply that Ctrl-C caught half built.
+    pytest.mark.filterwarnings(r"ignore:Exception ignored.*http\.(Response|_Incoming) "),
 ]
 
 
@@ -59,6 +59,7 @@ def ctrl_c():
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield CtrlC()
     signal.signal(signal.SIGINT, handler)
+    gc.collect()  # What was left half built must be freed under the filters above, and not in a later test.
 
 
 def assert_nothing_is_held(runner, box, ctrl_c):

@@ -29,6 +29,7 @@ FORMATS = ("messages", "prompt-completion")
 TARGETS = ("json", "program")
 STAGES = (*STEP_STAGES, AGENT_STAGE)
 REASONING_FIELDS = ("reasoning_content", "thinking")
+_encode = json.JSONEncoder(check_circular=False).encode  # What was read from JSON has no cycle.
 
 
 def convert(
@@ -155,11 +156,12 @@ class _Conversion:
             if source.steps:
                 is_side_known = bool(source.task.side) if covered is None else source.task.task_id in covered
                 count_kept(self.summary, source, is_side_known=is_side_known)
-                lines = "".join(_line(source, step, self._options) for step in source.steps)
+            for step in source.steps:
+                line = _line(source, step, self._options)
                 if self._file:
-                    self._file.write(lines.encode())
+                    self._file.write(line.encode())
                 else:
-                    sys.stdout.write(lines)
+                    sys.stdout.write(line)
 
     def _episode_refusal(self, source: Source) -> str:
         if source.reward < self._options.min_reward - 1e-7:  # 0.7 + 0.2 + 0.1 is a hair under 1; a float32 is coarser
@@ -196,7 +198,7 @@ def _line(source: Source, step: Step, options: Options) -> str:
         record["tools"] = _mended(step.tools)
     about = {"reward": source.reward, "task_id": _mended(source.task.task_id), "stage": _mended(step.stage)}
     # It is in ASCII, so that no reader takes U+2028 for the end of a line.
-    return json.dumps(record | about if options.metadata else record) + "\n"
+    return _encode(record | about if options.metadata else record) + "\n"
 
 
 def _mended(value: Any) -> Any:

@@ -31,6 +31,7 @@ from .address import Address
 _MAX_IDLE_SECONDS = 4.0
 _CONNECT_SECONDS = 20.0
 _KEEPALIVE_SECONDS = 30
+_TIMEOUT_SLACK_SECONDS = 0.05
 _ERRORS = (OSError, ValueError, http.client.HTTPException)
 
 # The `code` of an error from a connection that could not be opened.
@@ -88,7 +89,7 @@ class _Incoming(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        self._sock.settimeout(_seconds_until(self.deadline))
+        _limit_waits(self._sock, self.deadline)
         count = self._stream.readinto(buffer) or 0
         if not count and not self.may_end:
             raise ConnectionError("the peer closed it")
@@ -259,7 +260,14 @@ def _set_deadline(connection: http.client.HTTPConnection, deadline: float) -> No
     connection.timeout = _seconds_until(deadline)
     connection.response_class = partial(Response, deadline=deadline)  # type: ignore[assignment]
     if connection.sock:
-        connection.sock.settimeout(connection.timeout)
+        _limit_waits(connection.sock, deadline)
+
+
+def _limit_waits(sock: socket.socket, deadline: float) -> None:
+    """A timeout that is still nearly right is kept, because setting one makes the threads change turns."""
+    seconds = _seconds_until(deadline)
+    if not seconds <= (sock.gettimeout() or 0) <= seconds + _TIMEOUT_SLACK_SECONDS:
+        sock.settimeout(seconds + _TIMEOUT_SLACK_SECONDS / 2)
 
 
 def _seconds_until(deadline: float) -> float:

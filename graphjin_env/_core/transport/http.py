@@ -83,7 +83,7 @@ class _Incoming(io.RawIOBase):
         self._sock, self._stream, self._received = sock, sock.makefile("rb", buffering=0), 0
 
     def makefile(self, mode: str) -> io.BufferedReader:
-        return io.BufferedReader(self)
+        return io.BufferedReader(self, 2**16)  # A usual reply then takes one read.
 
     def readable(self) -> bool:
         return True

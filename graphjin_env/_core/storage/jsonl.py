@@ -64,7 +64,6 @@ def read_records(path: Path) -> Iterator[tuple[int, dict[str, Any] | BadRecord]]
         try:
             source: Any = gzip.GzipFile(fileobj=stream) if stream.peek(2)[:2] == b"\x1f\x8b" else stream
             text = io.TextIOWrapper(source, json.detect_encoding(source.peek(4)[:4]), "surrogateescape")
-            text._CHUNK_SIZE = 2**17  # type: ignore[attr-defined]  # Its own 8 kB would cut every record into pieces.
             yield from reader.records(text)
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             yield reader.line, BadRecord(path, reader.line, f"the gzip stream is damaged: {error}")

@@ -18,7 +18,7 @@ ROUNDS = 3
 
 
 def write_export(path: Path) -> None:
-    """Sandbox trajectories with the real shape: four model steps, each with a 17 kB prompt. All of them are kept."""
+    """Sandbox trajectories with two model steps each, whose prompts have the real 17 kB. All of them are kept."""
     with sandbox("--prompt-bytes", 17_000) as url:
         env = Environment(url)
         episodes = env.rollout(env.tasks()[:100], include_trajectory=True, stage="all")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import json
 import math
@@ -17,7 +18,7 @@ from typing import IO, Any
 from .._core.storage.files import replacing
 from .._core.storage.jsonl import BadRecord, Path
 from .._core.types.failures import require_count, require_finite
-from .._core.types.values import AGENT_STAGE, STEP_STAGES
+from .._core.types.values import AGENT_STAGE, STEP_STAGES, Message
 from ..client import Environment
 from ..errors import GraphJinError, InvalidRequest
 from ._holdout import judge, read_split
@@ -29,7 +30,6 @@ FORMATS = ("messages", "prompt-completion")
 TARGETS = ("json", "program")
 STAGES = (*STEP_STAGES, AGENT_STAGE)
 REASONING_FIELDS = ("reasoning_content", "thinking")
-_encode = json.JSONEncoder(check_circular=False).encode  # What was read from JSON has no cycle.
 
 
 def convert(
@@ -192,17 +192,35 @@ def _drop_steps(source: Source, why: Callable[[Step], str]) -> None:
 
 
 def _line(source: Source, step: Step, options: Options) -> str:
-    chat = [{key: _mended(value) for key, value in message.items()} for message in [*step.prompt, step.answer]]
-    record = {"messages": chat} if options.format == "messages" else {"prompt": chat[:-1], "completion": chat[-1:]}
-    if step.tools:
-        record["tools"] = _mended(step.tools)
-    about = {"reward": source.reward, "task_id": _mended(source.task.task_id), "stage": _mended(step.stage)}
-    # It is in ASCII, so that no reader takes U+2028 for the end of a line.
-    return _encode(record | about if options.metadata else record) + "\n"
+    """The record is joined from parts, because encoding each system message anew would take a third of the time."""
+    prompt, answer = [_encode_message(message) for message in step.prompt], _encode(step.answer)
+    chat = (
+        {"messages": [*prompt, answer]} if options.format == "messages" else {"prompt": prompt, "completion": [answer]}
+    )
+    fields = [f'"{key}": [{", ".join(messages)}]' for key, messages in chat.items()]
+    others: dict[str, Any] = {"tools": step.tools} if step.tools else {}
+    if options.metadata:
+        others |= {"reward": source.reward, "task_id": source.task.task_id, "stage": step.stage}
+    if others:
+        fields.append(_encode(others)[1:-1])
+    return "{" + ", ".join(fields) + "}\n"
 
 
-def _mended(value: Any) -> Any:
-    """Arrow refuses a whole file for one lone surrogate, so it becomes U+FFFD."""
-    if not isinstance(value, str):
-        return json.loads(_mended(json.dumps(value, ensure_ascii=False)))
-    return value if value.isascii() else value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+def _encode_message(message: Message) -> str:
+    return _encode_system_message(message["content"]) if message["role"] == "system" else _encode(message)
+
+
+@functools.lru_cache(8)  # Each stage has one.
+def _encode_system_message(content: str) -> str:
+    return _encode({"role": "system", "content": content})
+
+
+def _encode(value: Any) -> str:
+    """JSON in ASCII, so that no reader takes U+2028 for the end of a line.
+
+    Arrow refuses a whole file for one lone surrogate, so it becomes U+FFFD.
+    """
+    if "\\ud" not in (text := json.dumps(value)):
+        return text
+    mended = json.dumps(value, ensure_ascii=False).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return json.dumps(json.loads(mended))

@@ -144,7 +144,7 @@ class Transport:
             try:
                 with cancelling:
                     _set_deadline(connection, deadline)
-                    connection.request(method, self.address.target(path), body, fields)
+                    _send_in_one_piece(connection, method, self.address.target(path), body, fields)
                     with connection.getresponse() as response:
                         assert isinstance(response, Response)
                         reply = Reply(response.status, response.headers, read(response))
@@ -254,6 +254,14 @@ class IdleConnections:
                     self.hang_ups += 1
                 connection.close()
         return None
+
+
+def _send_in_one_piece(connection: http.client.HTTPConnection, *request: Any) -> None:
+    """`http.client` would send the headers and the body apart, and wake the peer and our other threads twice."""
+    pieces: list[bytes] = []
+    connection.send = pieces.append  # type: ignore[assignment]
+    connection.request(*request)
+    connection.sock.sendall(b"".join(pieces))
 
 
 def _set_deadline(connection: http.client.HTTPConnection, deadline: float) -> None:

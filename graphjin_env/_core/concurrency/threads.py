@@ -17,6 +17,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextvars import ContextVar
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Generic, Protocol, TypeVar
 
@@ -75,6 +76,32 @@ def start_thread(action: Action) -> bool:
     except RuntimeError:
         return False
     return True
+
+
+class ReusedThreads:
+    """Daemon threads that wait for another action when they are done, because starting one is slow.
+
+    They must not run a user's code, whose thread-local state would carry over.
+    """
+
+    def __init__(self) -> None:
+        self._idle: list[SimpleQueue[Action]] = []
+        notify_after_fork(self)
+
+    def after_fork(self) -> None:
+        self._idle = []
+
+    def start(self, action: Action) -> bool:
+        """As `start_thread`. Only one thread may call it."""
+        is_new = not self._idle
+        inbox = SimpleQueue() if is_new else self._idle.pop()
+        inbox.put(action)
+        return start_thread(partial(self._serve, inbox)) if is_new else True
+
+    def _serve(self, inbox: SimpleQueue[Action]) -> None:
+        while True:
+            inbox.get()()
+            self._idle.append(inbox)
 
 
 def in_background(action: Action) -> None:

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from ...errors import EpisodeGone, FailureKind, GraphJinError
 from ..concurrency.cancel import backoff, current_scope, on_cancel, within
 from ..concurrency.loop import later
-from ..concurrency.threads import notify_after_fork, start_thread, uninterrupted
+from ..concurrency.threads import ReusedThreads, notify_after_fork, start_thread, uninterrupted
 from ..types import strict_json
 from .endpoint import Endpoint, parsed
 from .http import Reply
@@ -28,6 +28,7 @@ _DELETE_TRIES = 16  # about a minute
 
 # Who holds each episode, by server and episode id.
 _holders: weakref.WeakValueDictionary[tuple[str, str], Hold] = weakref.WeakValueDictionary()
+_askers = ReusedThreads()  # They ask for worlds on behalf of the main thread.
 
 
 def acquire(endpoint: Endpoint, route: str, path: str, body: bytes, parse: Callable[[dict[str, Any]], T]) -> T:
@@ -74,7 +75,7 @@ def _surviving_ctrl_c(ask: Callable[[], Reply], give_back: Callable[[Reply], Non
         cleaned.set()
 
     try:
-        outcome = outcomes.get() if start_thread(work) else ask()
+        outcome = outcomes.get() if _askers.start(work) else ask()
     except BaseException as error:
         if not isinstance(error, GraphJinError):
             with uninterrupted():

@@ -254,6 +254,33 @@ print(sum(group.rewards[0] for _, group in iter(queue.get, None)), runner.state(
     assert ("parent process" in refusal, rest, err, box.worlds_in_use) == (True, [str([1.0] * 4), "11.0 0"], "", 0)
 
 
+def test_a_forked_child_can_play_an_episode_after_its_parent_has(box):
+    code = f"""
+steps = StepEnvironment({box.url!r})
+task = steps.tasks()[0]
+run_episode(steps, task, solve)
+if not os.fork():
+    signal.alarm(20)
+    print(run_episode(steps, task, solve).reward, flush=True)
+    os._exit(0)
+os.wait()
+"""
+    with python("-W", "ignore::DeprecationWarning", "-c", PRELUDE + code) as process:
+        assert process.communicate(timeout=60) == ("1.0\n", "")
+
+
+def test_episodes_played_in_turn_do_not_leave_a_thread_each(box):
+    code = f"""
+steps = StepEnvironment({box.url!r})
+task = steps.tasks()[0]
+for _ in range(50):
+    run_episode(steps, task, solve)
+print(threading.active_count())
+"""
+    with python("-c", PRELUDE + code) as process:
+        assert int(process.communicate(timeout=60)[0]) < 10
+
+
 def test_a_waiter_without_a_descriptor_pauses_between_its_tries(box):
     code = f"""
 import graphjin_env._core.transport.http as http, socket

@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import itertools
 import json
 import re
 import shlex
@@ -194,6 +195,10 @@ def commands(script):
 def announced_url(output):
     """The first URL that a server prints, which is where it listens."""
     return next(match[0] for line in output if (match := re.search(r"http://127\.0\.0\.1:\d+", line)))
+
+
+def take(collector, count):
+    return list(itertools.islice(collector, count))
 
 
 def jsonl(text):

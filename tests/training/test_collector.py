@@ -7,7 +7,7 @@ import time
 from collections import Counter
 
 import pytest
-from support import SAMPLES, eventually, in_background, jsonl, python
+from support import SAMPLES, eventually, in_background, jsonl, python, take
 
 from graphjin_env import (
     Completion,
@@ -28,10 +28,6 @@ from graphjin_env.training._log import read_batches
 from graphjin_env.training._shared import Packer, Unpacker
 
 solve = Solver()
-
-
-def take(collector, count):
-    return list(itertools.islice(collector, count))
 
 
 def slugs(batches):

@@ -7,7 +7,7 @@ import random
 import time
 
 import pytest
-from support import SAMPLES, chat, forward, jsonl
+from support import SAMPLES, chat, forward, jsonl, take
 
 from graphjin_env import (
     Completion,
@@ -26,10 +26,6 @@ from graphjin_env.training import Collector, Curriculum, metrics
 from graphjin_env.training._log import read_batches
 
 solve = Solver()
-
-
-def take(collector, count):
-    return list(itertools.islice(collector, count))
 
 
 def tasks_of(batches):

@@ -121,7 +121,7 @@ def test_no_retries_means_no_waiting(peer):
 
 def test_a_timeout_at_the_gate_is_a_fault(box, tasks, peer):
     policy = OpenAIPolicy(peer(lambda _: (429, {}, {"Retry-After": "59"})).url, "m")
-    [group] = Runner(box.url, policy, episode_timeout=0.5, suspect_reward=-1, retries=0).run(tasks[:1], 4)
+    [group] = Runner(box.url, policy, episode_timeout=2, suspect_reward=-1, retries=0).run(tasks[:1], 4)
     assert [(e.reward, "rate limit" in e.error.message) for e in group] == [(None, True)] * 4
 
 

@@ -85,9 +85,8 @@ def _attempt(record: dict[str, Any]) -> tuple[Episode, Task] | None:
     episode = Episode.from_json(record)
     if not episode.task_id or episode.repeat < 0:
         raise ValueError("the episode has no `task_id`, or a negative `repeat`")
-    strict_json.field(
-        strict_json.field(record, "provenance", dict), "repeats", int
-    )  # checked here, where the file is known
+    provenance = strict_json.field(record, "provenance", dict)
+    strict_json.field(provenance, "repeats", int)  # It is checked here, where an error can name the file.
     task = Task.from_json({"slug": episode.slug, **strict_json.field(record, "task", dict), "id": episode.task_id})
     return None if strict_json.field(record, "confirmation", bool) else (episode, task)
 

@@ -283,10 +283,8 @@ class Plan:
         servers = [strict_json.field(server, "health", dict) for server in strict_json.objects(provenance, "servers")]
         if not (servers and tasks and repeats > 0):
             raise ValueError("the run log's first record names no servers, tasks or repeats")
-        created_at, revision = (
-            strict_json.field(record, "created_at", str),
-            strict_json.field(record, "revision", int) or 1,
-        )
+        created_at = strict_json.field(record, "created_at", str)
+        revision = strict_json.field(record, "revision", int) or 1
         sampled_from = strict_json.field(record, "sampled_from", int)
         return cls(record.get("label", ""), created_at, repeats, provenance, tasks, revision, sampled_from)
 

@@ -88,6 +88,15 @@ def test_a_training_curve_counts_the_suspects_that_an_earlier_release_left_out(p
     assert drawn["pass_rate"] == drawn["reward"] == 1 - 1 / len(episodes)
 
 
+@pytest.mark.parametrize("label", ["", "log.jsonl"])
+def test_a_training_log_does_not_get_the_name_of_a_checkpoint(box, tasks, page, tmp_path, label):
+    (tmp_path / "train").mkdir()
+    (training_log := tmp_path / "train" / "log.jsonl").write_bytes((SAMPLES / "training-v1.jsonl").read_bytes())
+    run = measure(Runner(box.url, Solver()), tasks=tasks[:1], repeats=1, label=label, out=tmp_path / "log.jsonl")
+    data = page(run, training_log)
+    assert [log["name"] for log in data["checkpoints"] + data["trainings"]] == ["log.jsonl", "train/log.jsonl"]
+
+
 def test_a_gamed_attempt_has_the_advantage_that_it_was_trained_on(box, tasks, page, tmp_path):
     refusal = next(task for task in tasks if task.category == "refusal")
     train(box, [refusal], tmp_path / "train", 1, lambda state: program("") if state.repeat == 1 else Solver()(state))

@@ -88,7 +88,9 @@ def page_data(sources: Sequence[Run | Path], tasks: set[str], steps: set[int]) -
         else:
             runs.append(as_run(source))
     measured = checkpoints(by_name(runs), tables, sample)
-    names = distinct_names([("", path) for path in training_logs])
+    # The page's list of logs has both kinds, so a training log must not get a checkpoint's name.
+    every_log = [(run.label, run.path) for run in runs] + [("", path) for path in training_logs]
+    names = distinct_names(every_log)[len(runs) :]
     trainings = [training(*log, tables, sample) for log in zip(names, training_logs, strict=True)]
     if unknown_tasks := tasks - {name for task in tables.tasks for name in (task.task_id, task.slug)}:
         raise InvalidRequest(f"no log has the task {unknown_tasks.pop()!r}")

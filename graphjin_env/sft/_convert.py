@@ -18,7 +18,7 @@ from typing import IO, Any
 from .._core.storage.files import replacing
 from .._core.storage.jsonl import BadRecord, Path
 from .._core.types.failures import require_count, require_finite
-from .._core.types.values import AGENT_STAGE, STEP_STAGES, Message
+from .._core.types.values import AGENT_STAGE, STEP_STAGES
 from ..client import Environment
 from ..errors import GraphJinError, InvalidRequest
 from ._holdout import judge, read_split
@@ -192,25 +192,21 @@ def _drop_steps(source: Source, why: Callable[[Step], str]) -> None:
 
 
 def _line(source: Source, step: Step, options: Options) -> str:
-    """The record is joined from parts, because encoding each system message anew would take a third of the time."""
-    prompt, answer = [_encode_message(message) for message in step.prompt], _encode(step.answer)
-    chat = (
-        {"messages": [*prompt, answer]} if options.format == "messages" else {"prompt": prompt, "completion": [answer]}
+    """Encoding each system message anew would take a third of the time. So a null stands in for it until the end."""
+    first, *later = step.prompt
+    prompt, answer = [None, *later], [step.answer]
+    record: dict[str, Any] = (
+        {"messages": prompt + answer} if options.format == "messages" else {"prompt": prompt, "completion": answer}
     )
-    fields = [f'"{key}": [{", ".join(messages)}]' for key, messages in chat.items()]
-    others: dict[str, Any] = {"tools": step.tools} if step.tools else {}
+    if step.tools:
+        record["tools"] = step.tools
     if options.metadata:
-        others |= {"reward": source.reward, "task_id": source.task.task_id, "stage": step.stage}
-    if others:
-        fields.append(_encode(others)[1:-1])
-    return "{" + ", ".join(fields) + "}\n"
+        record |= {"reward": source.reward, "task_id": source.task.task_id, "stage": step.stage}
+    opening = _encode_system_message(first["content"]) if first["role"] == "system" else _encode(first)
+    return _encode(record).replace("null", opening, 1) + "\n"
 
 
-def _encode_message(message: Message) -> str:
-    return _encode_system_message(message["content"]) if message["role"] == "system" else _encode(message)
-
-
-@functools.lru_cache(8)  # Each stage has one.
+@functools.lru_cache(128)  # It can differ by stage, database and caller's role.
 def _encode_system_message(content: str) -> str:
     return _encode({"role": "system", "content": content})
 

@@ -22,6 +22,7 @@ from ._step import Options, Step, assistant_turn, chat_steps, plain_messages, pr
 
 SUITE = "capabilities.suite_fingerprint"
 _GROUND_TRUTH_REWARD = 0.7  # an export has no score, but a reward this high includes the part for ground truth
+_quoted = json.JSONEncoder(ensure_ascii=False).encode  # In ASCII, the model would learn to write \u escapes.
 
 
 class SeenTask(NamedTuple):
@@ -152,7 +153,7 @@ def _from_step(step: dict[str, Any], options: Options) -> Step:
     elif not text.strip() or (not expects_program(stage) and parse_problem(stage, text)):
         refusal = "unparsable"
     if expects_program(stage) and options.target == "json":
-        text = json.dumps({"javascriptCode": text}, ensure_ascii=False)  # or the model would learn to write \u escapes
+        text = f'{{"javascriptCode": {_quoted(text)}}}'
     prompt, answer = _asked(objects(step, "prompt"), options), assistant_turn(text, "", None)
     return Step(stage, prompt, answer, refusal, field(step, "is_error", bool) and options.drop_errors)
 

@@ -71,7 +71,7 @@ def replacing(
     target = os.path.realpath(path)
     draft = os.path.join(os.path.dirname(target), f".graphjin-env-{secrets.token_hex(4)}.tmp")
     try:
-        with open(draft, "xb") as file:
+        with open(draft, "xb", buffering=2**20) as file:
             yield file
         with contextlib.suppress(OSError):  # there is no earlier file, or the mount has no modes
             shutil.copymode(target, draft)
